@@ -1,0 +1,198 @@
+"""Every private torch API that spectp uses. A new torch release can only break this file."""
+
+import types
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+Op = torch._ops.OpOverload
+OpPacket = torch._ops.OpOverloadPacket
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+no_dispatch_modes = _python_dispatch._disable_current_modes
+tree_map_only: Any = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+no_torch_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # modes too
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
+under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+graph_task: Callable[[], int] = _C._current_graph_task_id
+running_node: Callable[[], Any] = _C._current_autograd_node
+grouped_mm: Any = torch._grouped_mm
+foreach_norm: Any = torch._foreach_norm
+_AD_INPLACE_OR_VIEW = _C.DispatchKey.ADInplaceOrView
+
+
+def in_backward() -> bool:
+    return graph_task() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tracking_versions() -> Any:
+    """Lets views share, and writes bump, version counters again: dispatch runs with that off."""
+    return _C._SetExcludeDispatchKeyGuard(_AD_INPLACE_OR_VIEW, False)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(_C._storage_id(tensor))
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """No view, graph or other tensor refers to `tensor`'s memory."""
+    storage = tensor.untyped_storage()
+    return bool(tensor._use_count() == 1 and _C._storage_Use_Count(storage._cdata) == 2)
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """`tensor` keeps its identity and its hooks, and takes `other`'s data and class.
+
+    Unlike `torch.utils.swap_tensors`, this accepts a tensor with views or weak references.
+    """
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        hooks = getattr(tensor, name)
+        if hooks is not None:
+            setattr(tensor, name, hooks)  # attaches them to the new contents
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    _C.TensorBase.data.__set__(tensor, data)
+
+
+def get_data(tensor: torch.Tensor) -> torch.Tensor:
+    data: torch.Tensor = _C.TensorBase.data.__get__(tensor)
+    return data
+
+
+def restride_wrapper(wrapper: torch.Tensor, shape: Iterable[int], strides: Iterable[int]) -> None:
+    with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+        torch.ops.aten.as_strided_.default(wrapper, list(shape), list(strides))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return bool(torch._debug_has_internal_overlap(tensor) == 0)
+
+
+@cache
+def written_arguments(op: Op) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that `op` writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def op_name(op: Op) -> str:
+    return op._schema.name.partition("::")[2]
+
+
+def overload_name(op: Op) -> str:
+    return op._overloadname
+
+
+def overloads(op: Any) -> list[Op]:
+    """The operators behind a packet, an overload or a custom op; none for a Python function."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, OpPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, Op) else []
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Is `op` defined by other ops? Those only reach dispatch under inference mode."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
+
+
+def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@cache
+def without_override_check(function: Any) -> Any:
+    """A copy of one of torch's Python functions that runs its body even on tensor subclasses."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def hidden_from_compiler(function: F) -> F:
+    """Like `torch.compiler.disable`, but without importing the compiler or any cost a call."""
+    frames: Any = eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def allow_foreach(*classes: type) -> None:
+    """Lets optimizers and gradient clipping hand whole lists of these classes to one op."""
+    for supported in (_optimizer_foreach_types, _foreach_utils._foreach_supported_types):
+        supported.extend(classes)  # type: ignore[arg-type]
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Calls `check(target, value)` before `target.data = value` if either is a wrapper subclass."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, value: torch.Tensor) -> Any:
+        check(target, value)
+        with no_torch_function():
+            return decompose(op, target, value)
+
+    _library.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which `module` keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Removes the forward hooks and pre-hooks that are `unwanted`."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if unwanted(hook)]:
+            del hooks[key]
+
+
+def in_function_forward() -> bool:
+    """In an autograd Function's forward, such as reentrant checkpointing's, gradients only look off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -1,0 +1,149 @@
+"""The collectives along one mesh axis, on plain tensors and outside autograd."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spectp import _torch
+from spectp.comm.pieces import join, landing_places, packed, resized, take
+from spectp.comm.records import CollectiveRecord, open_logs
+from spectp.comm.transport import Call, Transport, Wait
+from spectp.errors import ShardError
+from spectp.spec.cut import Cut
+
+
+class Axis:
+    """The ranks that differ from this one along one axis. All results are equal on all of them."""
+
+    def __init__(
+        self,
+        name: str,
+        ranks: tuple[int, ...],
+        rank: int,
+        cpu: Transport | None = None,
+        device: Transport | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.name, self.ranks, self.group = name, ranks, group
+        self.rank, self.size = ranks.index(rank), len(ranks)
+        self._cpu, self._device = cpu, device
+
+    def transport(self, tensor: torch.Tensor | None = None) -> Transport:
+        transport = self._cpu if tensor is None or tensor.is_cpu else self._device
+        if transport is None:
+            raise ShardError("a simulated group counts traffic on meta tensors; it moves no data")
+        return transport
+
+    def _run(self, call: Call, tensor: torch.Tensor, received: float, *args: Any) -> Any:
+        """Hands a collective that brings this rank `received` elements to the transport."""
+        for log in open_logs:
+            log.append(CollectiveRecord(call.kind, round(received * tensor.itemsize), self.name))
+        if tensor.is_meta:
+            return lambda: None
+        collective = getattr(self.transport(tensor), call.kind)
+        if not _torch.profiler_enabled():
+            return collective(call, *args)
+        with torch.profiler.record_function(f"spectp::{call.kind}"):
+            return collective(call, *args)
+
+    def all_reduce_(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        """Reduces with "sum", "max" or "min". It may overwrite `tensor`, and returns the result."""
+        if self.size > 1:
+            tensor = packed(tensor)
+            call = Call("all_reduce", tensor.shape, tensor.dtype, op)
+            self._run(call, tensor, tensor.numel() * 2 * (self.size - 1) / self.size, tensor, op)
+        return tensor
+
+    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        return self.all_reduce_(tensor.clone(memory_format=torch.contiguous_format), op)
+
+    def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
+        """Starts to fill the contiguous `outs`, one for each rank's piece."""
+        received = sum(out.numel() for out in outs) - piece.numel()
+        wait: Wait = self._run(call, piece, received, packed(piece), outs)
+        return wait
+
+    def start_all_gather(
+        self, piece: torch.Tensor, dim: int, cut: Cut, detail: str = ""
+    ) -> Callable[[], torch.Tensor]:
+        """`all_gather` in two steps: call the result to get the tensor."""
+        if self.size == 1:
+            return piece.clone
+        shape = resized(piece.shape, dim, cut.size)
+        whole = piece.new_empty(shape)
+        direct = landing_places(whole, dim, cut)
+        outs = direct or [piece.new_empty(resized(shape, dim, size)) for size in cut.sizes]
+        wait = self.gather_into(piece, outs, Call("all_gather", shape, piece.dtype, detail))
+
+        def finish() -> torch.Tensor:
+            wait()
+            return whole if direct else join(outs, dim, cut)
+
+        return finish
+
+    def all_gather(self, piece: torch.Tensor, dim: int, cut: Cut) -> torch.Tensor:
+        return self.start_all_gather(piece, dim, cut, f"dim {dim}")()
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's `tensor`, along a new first dim."""
+        return self.all_gather(tensor.unsqueeze(0), 0, Cut.even(self.size, self.size))
+
+    def reduce_pieces(self, pieces: Sequence[torch.Tensor], call: Call) -> torch.Tensor:
+        """The sum of the pieces that the ranks hold for this one."""
+        out = pieces[0].new_empty(pieces[self.rank].shape)
+        self._run(call, out, out.numel() * (self.size - 1), [packed(p) for p in pieces], out)
+        return out
+
+    def reduce_scatter(self, tensor: torch.Tensor, dim: int, cut: Cut) -> torch.Tensor:
+        if self.size == 1:
+            return tensor.clone()
+        pieces = [take(tensor, dim, cut, rank) for rank in range(self.size)]
+        call = Call("reduce_scatter", tensor.shape, tensor.dtype, f"dim {dim}")
+        return self.reduce_pieces(pieces, call)
+
+    def all_to_all(
+        self, piece: torch.Tensor, old_dim: int, old: Cut, new_dim: int, new: Cut
+    ) -> torch.Tensor:
+        """Turns this rank's piece under the `old` cut into its piece under the `new` one."""
+        if self.size == 1:
+            return piece.clone()
+        whole = resized(piece.shape, old_dim, old.size)
+        shape = resized(whole, new_dim, new.sizes[self.rank])
+        if old_dim == new_dim:
+            old, new = old.restricted(new.ranges(self.rank)), new.restricted(old.ranges(self.rank))
+        pieces = [packed(take(piece, new_dim, new, rank)) for rank in range(self.size)]
+        outs = [piece.new_empty(resized(shape, old_dim, size)) for size in old.sizes]
+        received = sum(out.numel() for out in outs) - outs[self.rank].numel()
+        call = Call("all_to_all", whole, piece.dtype, f"dim {old_dim} to {new_dim}")
+        self._run(call, piece, received, pieces, outs)
+        return join(outs, old_dim, old)
+
+    def broadcast_(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+        """Overwrites `tensor` with that of the rank at position `source`."""
+        if self.size > 1:
+            buffer = packed(tensor)
+            call = Call("broadcast", tensor.shape, tensor.dtype, f"from {self.ranks[source]}")
+            self._run(call, tensor, tensor.numel() * (self.rank != source), buffer, source)
+            if buffer is not tensor and self.rank != source:
+                tensor.copy_(buffer)
+        return tensor
+
+    def exchange(self, purpose: str, message: bytes) -> list[bytes]:
+        """Every rank's `message`: at most 128 bytes, and the same length on all."""
+        if self.size == 1:
+            return [message]
+        return self.transport().exchange(Call(purpose, (len(message),), torch.uint8), message)
+
+    def exchange_json(self, purpose: str, value: Any) -> list[Any]:
+        """Every rank's `value`, of any length."""
+        if self.size == 1:
+            return [value]
+        data = bytearray(json.dumps(value).encode())
+        lengths = self.exchange(purpose, len(data).to_bytes(8, "big"))
+        buffers = [bytearray(int.from_bytes(length, "big")) for length in lengths]
+        mine, *outs = (torch.frombuffer(one, dtype=torch.uint8) for one in (data, *buffers))
+        self.transport().all_gather(Call(purpose, (), torch.uint8), mine, outs)()
+        return [json.loads(buffer) for buffer in buffers]

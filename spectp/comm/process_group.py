@@ -1,0 +1,166 @@
+"""The mesh of ranks, with its tensor and data axes."""
+
+import math
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from spectp.comm.axis import Axis
+from spectp.comm.world import World
+from spectp.errors import ShardError
+from spectp.spec.mesh import DP, GRID, TP, Mesh
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+_WORLD = "world"
+
+
+class ProcessGroup:
+    """All ranks, as `dp_degree` replicas of `tp_degree` consecutive tensor ranks.
+
+    By default every rank is on the tensor axis. `depth` arranges that axis as depth x q x q, for
+    2.5D. `transport="torch"` turns shared memory off. `timeout` is how many seconds to wait for a
+    stalled rank (default: SPECTP_TIMEOUT, or 600). Every rank must create the group.
+    """
+
+    def __init__(
+        self,
+        tp_degree: int | None = None,
+        dp_degree: int | None = None,
+        depth: int | None = None,
+        transport: str = "auto",
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        if transport not in ("auto", "torch"):
+            raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
+        self._transport, self._timeout = transport, _seconds(timeout)
+        world = World.current()
+        self._world: World | None = world
+        self._rank = world.rank
+        self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
+        self._axes: dict[str, Axis] = {}
+        for name in (_WORLD, TP, DP, *(GRID if depth else ())):
+            self.axis(name)
+
+    @classmethod
+    def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":
+        """One rank of a group that does not exist. On meta tensors, it counts traffic."""
+        group = cls.__new__(cls)
+        group._transport, group._timeout, group._world = "auto", 0.0, None
+        group._rank, group.mesh, group._axes = rank, mesh, {}
+        return group
+
+    @classmethod
+    def from_device_mesh(cls, device_mesh: Any, transport: str = "auto") -> "ProcessGroup":
+        """The group for a DeviceMesh of shape (tensor,) or (data, tensor), ranks in order."""
+        ranks = device_mesh.mesh
+        if ranks.ndim > 2 or ranks.flatten().tolist() != list(range(dist.get_world_size())):
+            raise ShardError(
+                "the DeviceMesh must hold every rank, in order, with shape (tensor,) or "
+                f"(data, tensor); this one is {ranks.tolist()}"
+            )
+        return cls(tp_degree=ranks.shape[-1], transport=transport)
+
+    def with_depth(self, depth: int) -> "ProcessGroup":
+        """The same ranks, arranged for 2.5D."""
+        if self._world is None:
+            return self.simulated(Mesh(self.mesh.tp, self.mesh.dp, depth), self._rank)
+        return ProcessGroup(self.mesh.tp, None, depth, self._transport, timeout=self._timeout)
+
+    def axis(self, name: str) -> Axis:
+        if name not in self._axes:
+            everyone = tuple(range(self.mesh.size))
+
+            def line(rank: int) -> tuple[int, ...]:
+                return everyone if name == _WORLD else self.mesh.peers(name, rank)
+
+            if self._world is None:
+                self._axes[name] = Axis(name, line(self._rank), self._rank)
+            else:
+                lines = sorted({line(rank) for rank in everyone})
+                self._axes[name] = self._world.axis(name, lines, self._transport, self._timeout)
+        return self._axes[name]
+
+    @property
+    def everyone(self) -> Axis:
+        return self.axis(_WORLD)
+
+    def rank(self) -> int:
+        return self._rank
+
+    def world_size(self) -> int:
+        return self.mesh.size
+
+    def tp_local_rank(self) -> int:
+        return self.axis(TP).rank
+
+    def tp_world_size(self) -> int:
+        return self.mesh.tp
+
+    def tp_process_group(self) -> dist.ProcessGroup | None:
+        return self._torch_group(TP)
+
+    def dp_local_rank(self) -> int:
+        return self.axis(DP).rank
+
+    def dp_world_size(self) -> int:
+        return self.mesh.dp
+
+    def dp_process_group(self) -> dist.ProcessGroup | None:
+        return self._torch_group(DP)
+
+    def transport(self, axis: str = TP) -> str:
+        """How CPU tensors travel along `axis`: "shared memory", "torch", or "none" on one rank."""
+        along = self.axis(axis)
+        return "none" if along.size == 1 else along.transport().name
+
+    def _torch_group(self, name: str) -> dist.ProcessGroup | None:
+        axis = self.axis(name)
+        if axis.group is None and dist.is_initialized():  # None would mean every rank to torch
+            axis.group = dist.new_group(list(axis.ranks), use_local_synchronization=True)
+        return axis.group
+
+    def _identity(self) -> tuple[object, ...]:
+        return self._world, self._rank, self.mesh, self._transport, self._timeout
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ProcessGroup) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ProcessGroup":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessGroup, (self.mesh.tp, self.mesh.dp, self.mesh.depth, self._transport)
+
+    def __repr__(self) -> str:
+        depth = f", depth={self.mesh.depth}" if self.mesh.depth else ""
+        return f"ProcessGroup(tp_degree={self.mesh.tp}, dp_degree={self.mesh.dp}{depth})"
+
+
+def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
+    given = Mesh(1 if tp is None else tp, 1 if dp is None else dp)
+    if size % given.size or (tp and dp and given.size != size):
+        names = (("tp_degree", tp), ("dp_degree", dp))
+        asked = " x ".join(f"{name}={degree}" for name, degree in names if degree)
+        divisors = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
+        raise ShardError(
+            f"{asked} does not divide the world of {size} rank(s) exactly. Choose degrees from "
+            f"{divisors} whose product is {size}, or start more ranks with torchrun --nproc-per-node"
+        )
+    tp = tp or size // given.dp
+    return Mesh(tp, size // tp, depth)
+
+
+def _seconds(timeout: float | None) -> float:
+    given = os.environ.get("SPECTP_TIMEOUT", DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
+    try:
+        seconds = float(given)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise ShardError(f"the timeout must be a positive number of seconds, not {given!r}")
+    return seconds

@@ -1,0 +1,197 @@
+"""Collectives for CPU ranks on one host.
+
+A collective is a series of *rounds*. In each, a rank fills its own slot, signals every peer, waits
+for their signals and reads their slots. Each rank has two slots and uses them in turn: it refills
+one only after the next round, by which time every peer has finished reading it. The signals are
+POSIX semaphores, which also order the memory accesses.
+"""
+
+import ctypes
+import mmap
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+
+from spectp.comm import segment
+from spectp.comm.transport import CALL_BYTES, Call, Wait, as_bytes, fold, mismatch
+from spectp.comm.watch import POLL_SECONDS, Watch
+from spectp.errors import RankError
+
+SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache
+_MESSAGE_BYTES = 128
+_HEADER_BYTES = CALL_BYTES + _MESSAGE_BYTES
+_SPINS = 8000  # about 2 ms; waking a sleeper costs more than most waits last
+_TWO_PHASE_BYTES = 1 << 16
+
+_encoded = lru_cache(maxsize=1024)(Call.encode)
+
+
+class SharedMemory:
+    name = "shared memory"
+    asynchronous = False
+
+    @classmethod
+    def connect(
+        cls, group: dist.ProcessGroup, watch: Watch, timeout: float, spin: bool
+    ) -> "SharedMemory | None":
+        count = group.size()
+        size = _first_header(count) + 2 * count * (_HEADER_BYTES + SLOT_BYTES)
+        memory = segment.share(group, size, semaphores=count * count)
+        return None if memory is None else cls(memory, group, watch, timeout, spin)
+
+    def __init__(
+        self, memory: mmap.mmap, group: dist.ProcessGroup, watch: Watch, timeout: float, spin: bool
+    ) -> None:
+        self._memory, self._watch, self._timeout = memory, watch, timeout
+        self._ranks = dist.get_process_group_ranks(group)
+        self._me, self._count = me, count = group.rank(), group.size()
+        self._channel = f"{self.name} {self._ranks} {timeout}"
+        self._others = [rank for rank in range(count) if rank != me]
+        self._outgoing = [segment.semaphore_at(memory, me * count + to) for to in self._others]
+        self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
+        self._post, self._take = segment.libc().sem_post, segment.libc().sem_trywait
+        self._spins = range(_SPINS if spin else 1)
+        self._rounds = 0
+        self._interrupted = False
+        first, stride = _first_header(count), _HEADER_BYTES + SLOT_BYTES
+        self._headers = [
+            [first + (turn * count + rank) * stride for rank in range(count)] for turn in (0, 1)
+        ]
+        self._slots = lru_cache(maxsize=256)(self._view_slots)
+
+    def _view_slots(
+        self, turn: int, dtype: torch.dtype, shape: tuple[int, ...] | None = None
+    ) -> list[torch.Tensor]:
+        """Every rank's slot, flat and whole or as a tensor of `shape`."""
+        count = SLOT_BYTES // dtype.itemsize
+        with torch.inference_mode(False):  # the views outlive the caller's mode
+            slots = [
+                torch.frombuffer(self._memory, dtype=dtype, count=count, offset=at + _HEADER_BYTES)
+                for at in self._headers[turn]
+            ]
+            if shape is None:
+                return slots
+            return [slot[: torch.Size(shape).numel()].view(shape) for slot in slots]
+
+    def _round(self, call: Call, message: bytes = b"") -> None:
+        if self._interrupted:
+            if self._watch.has_news(self._ranks):
+                self._watch.raise_news(str(call))
+            raise RankError("an earlier collective of this group was interrupted; restart the job")
+        self._interrupted = True
+        memory, headers, mine = self._memory, self._headers[self._rounds & 1], _encoded(call)
+        start = headers[self._me]
+        memory[start : start + CALL_BYTES + len(message)] = mine + message
+        self._watch.entered[self._channel] = self._rounds = self._rounds + 1
+        for semaphore in self._outgoing:
+            self._post(semaphore)
+        take = self._take
+        for other, semaphore in zip(self._others, self._incoming):  # noqa: B905
+            for _ in self._spins:
+                if not take(semaphore):
+                    break
+            else:
+                self._sleep(semaphore, self._ranks[other], call)
+        self._interrupted = False
+        for start in headers:
+            if memory[start : start + CALL_BYTES] != mine:
+                raise mismatch(self._ranks, [memory[at : at + CALL_BYTES] for at in headers])
+
+    def _sleep(self, semaphore: ctypes.c_void_p, rank: int, call: Call) -> None:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            hopeless = self._watch.has_news([rank])  # asked first: a rank may signal, then exit
+            if segment.wait_for(semaphore, POLL_SECONDS):
+                return
+            if hopeless:
+                self._watch.raise_news(str(call))
+            if time.monotonic() > deadline:
+                self._watch.raise_stall(self._channel, self._ranks, self._timeout, str(call))
+
+    def _messages(self, length: int) -> list[bytes]:
+        starts = [at + CALL_BYTES for at in self._headers[~self._rounds & 1]]
+        return [self._memory[start : start + length] for start in starts]
+
+    def exchange(self, call: Call, message: bytes) -> list[bytes]:
+        self._round(call, message)
+        return self._messages(len(message))
+
+    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
+        nbytes = tensor.nbytes
+        if self._count > 2 and nbytes > _TWO_PHASE_BYTES and op == "sum":
+            pieces = tensor.view(-1).tensor_split(self._count)  # each rank adds one piece only
+            total = torch.empty_like(pieces[self._me])
+            self.reduce_scatter(call, pieces, total)
+            self.all_gather(call, total, pieces)
+            return
+        step = SLOT_BYTES // tensor.itemsize
+        for piece in (tensor,) if nbytes <= SLOT_BYTES else tensor.view(-1).split(step):
+            slots = self._slots(self._rounds & 1, piece.dtype, piece.shape)
+            slots[self._me].copy_(piece)
+            self._round(call)
+            fold(slots, op, piece)
+
+    def all_gather(self, call: Call, tensor: torch.Tensor, outs: Sequence[torch.Tensor]) -> Wait:
+        source, targets = as_bytes(tensor), [as_bytes(out) for out in outs]
+        for start in range(0, max(1, *map(len, targets)), SLOT_BYTES):
+            slots = self._slots(self._rounds & 1, torch.uint8)
+            _fill(slots[self._me], source[start : start + SLOT_BYTES])
+            self._round(call)
+            for rank, target in enumerate(targets):
+                if rank != self._me or target.data_ptr() != source.data_ptr():
+                    _drain(slots[rank], target[start : start + SLOT_BYTES])
+        return lambda: None
+
+    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> None:
+        nothing = tensor.new_empty(0)
+        outs = [tensor if rank == source else nothing for rank in range(self._count)]
+        self.all_gather(call, outs[self._me], outs)
+
+    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        pieces, out = [piece.view(-1) for piece in pieces], out.view(-1)
+        step = SLOT_BYTES // out.itemsize // (self._count - 1)
+        for start in range(0, max(1, *map(len, pieces)), step):
+            arrived = self._deal(call, [piece[start : start + step] for piece in pieces], step)
+            target = out[start : start + step]
+            fold([piece[: len(target)] for piece in arrived], "sum", target)
+
+    def all_to_all(
+        self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
+    ) -> None:
+        pieces, outs = [as_bytes(piece) for piece in pieces], [as_bytes(out) for out in outs]
+        step = SLOT_BYTES // (self._count - 1)
+        start, longest = 0, 1
+        mine = max(map(len, pieces)).to_bytes(8, "big")  # no rank knows every pair's length
+        while start < longest:
+            arrived = self._deal(call, [piece[start : start + step] for piece in pieces], step, mine)
+            for piece, out in zip(arrived, outs, strict=True):
+                _drain(piece, out[start : start + step])
+            start, longest = start + step, int.from_bytes(max(self._messages(8)), "big")
+
+    def _deal(
+        self, call: Call, pieces: list[torch.Tensor], step: int, message: bytes = b""
+    ) -> list[torch.Tensor]:
+        """One round that hands piece i to rank i. What arrives is padded at the end."""
+        me, slots = self._me, self._slots(self._rounds & 1, pieces[0].dtype)
+        for place, rank in enumerate(self._others):
+            _fill(slots[me][place * step :], pieces[rank])
+        self._round(call, message)
+        return [
+            pieces[me] if rank == me else slot[(me - (me > rank)) * step :]
+            for rank, slot in enumerate(slots)
+        ]
+
+
+def _first_header(count: int) -> int:
+    return segment.TOKEN_BYTES + count * count * segment.SEMAPHORE_BYTES
+
+
+def _fill(slot: torch.Tensor, data: torch.Tensor) -> None:
+    slot[: data.shape[0]].copy_(data)
+
+
+def _drain(slot: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(slot[: target.shape[0]])

@@ -1,0 +1,128 @@
+"""Collectives over torch.distributed: gloo for CPU tensors, NCCL for CUDA ones.
+
+Data that is only moved travels as bytes through `all_to_all_single`, the one collective that takes
+unequal sizes on both backends. Every buffer is contiguous and on the payload's device, as NCCL asks.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spectp.comm.transport import Call, Wait, as_bytes, fold, mismatch
+from spectp.comm.watch import POLL_SECONDS, Watch
+
+_NATIVE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_NATIVE_DTYPES = {torch.float32, torch.float64, torch.int32, torch.int64}
+_CUDA_DTYPES = _NATIVE_DTYPES | {torch.float16, torch.bfloat16}
+_POLL = timedelta(seconds=POLL_SECONDS)
+_GRACE_SECONDS = 1.0
+
+
+class TorchTransport:
+    name = "torch"
+    asynchronous = True
+
+    def __init__(self, group: dist.ProcessGroup, watch: Watch, timeout: float) -> None:
+        self.group, self._watch, self._timeout = group, watch, timeout
+        self._ranks = dist.get_process_group_ranks(group)
+        self._channel = f"{self.name} {self._ranks} {timeout}"
+        watch.entered[self._channel] = 0
+
+    def _start(self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any) -> Wait:
+        self._watch.entered[self._channel] += 1
+        work = collective(tensor, *args, group=self.group, async_op=True, **kw)
+        if tensor.is_cuda:  # this orders the streams and returns; NCCL keeps its own timeout
+            return work.wait  # type: ignore[no-any-return]
+        return lambda: self._wait(work, call)
+
+    def _wait(self, work: dist.Work, call: Call) -> None:
+        """Waits in short spells, between which Ctrl-C and news of other ranks get through."""
+        deadline, news_since = time.monotonic() + self._timeout, None
+        while not work.is_completed():
+            with suppress(RuntimeError):
+                work.wait(_POLL)
+                return
+            now = time.monotonic()
+            if self._watch.has_news(self._ranks):
+                news_since = news_since or now  # what a rank sent before it left may yet arrive
+                if now - news_since > _GRACE_SECONDS:
+                    self._watch.raise_news(str(call))
+            elif now > deadline:
+                self._watch.raise_stall(self._channel, self._ranks, self._timeout, str(call))
+        try:
+            work.wait()
+        except RuntimeError:
+            time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watch does
+            if self._watch.has_news(self._ranks):
+                self._watch.raise_news(str(call))
+            raise
+
+    def _compare(self, call: Call) -> None:
+        if os.environ.get("SPECTP_DEBUG", "0") not in ("", "0"):
+            calls = self._gather_message(call, call.encode())
+            if len(set(calls)) > 1:
+                raise mismatch(self._ranks, calls)
+
+    def _gather_message(self, call: Call, message: bytes) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        outs = [torch.empty_like(mine) for _ in self._ranks]
+        self._start(call, lambda t, **kw: dist.all_gather(outs, t, **kw), mine)()
+        return [bytes(out.tolist()) for out in outs]
+
+    def exchange(self, call: Call, message: bytes) -> list[bytes]:
+        self._compare(call)
+        return self._gather_message(call, message)
+
+    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
+        native = _CUDA_DTYPES if tensor.is_cuda else _NATIVE_DTYPES
+        # The backends' own max and min may drop a NaN.
+        if tensor.dtype in native and (op == "sum" or not tensor.is_floating_point()):
+            self._compare(call)
+            self._start(call, dist.all_reduce, tensor, _NATIVE_OPS[op])()
+        else:
+            pieces = [torch.empty_like(tensor) for _ in self._ranks]
+            self.all_gather(call, tensor, pieces)()
+            fold(pieces, op, tensor)
+
+    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        arrived = [torch.empty_like(out) for _ in self._ranks]
+        self.all_to_all(call, pieces, arrived)
+        fold(arrived, "sum", out)
+
+    def all_gather(self, call: Call, tensor: torch.Tensor, outs: Sequence[torch.Tensor]) -> Wait:
+        if any(out.numel() != tensor.numel() for out in outs) or not tensor.numel():
+            return self._start_all_to_all(call, [tensor] * len(outs), outs)
+        self._compare(call)
+        targets = [as_bytes(out) for out in outs]
+        return self._start(call, lambda t, **kw: dist.all_gather(targets, t, **kw), as_bytes(tensor))
+
+    def all_to_all(
+        self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
+    ) -> None:
+        self._start_all_to_all(call, pieces, outs)()
+
+    def _start_all_to_all(
+        self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
+    ) -> Wait:
+        self._compare(call)
+        sending, receiving = [p.nbytes for p in pieces], [out.nbytes for out in outs]
+        packed = torch.cat([as_bytes(piece) for piece in pieces])
+        arrived = packed.new_empty(sum(receiving))
+        wait = self._start(call, dist.all_to_all_single, arrived, packed, receiving, sending)
+
+        def finish() -> None:
+            wait()
+            for out, piece in zip(outs, arrived.split(receiving), strict=True):
+                as_bytes(out).copy_(piece)
+
+        return finish
+
+    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> None:
+        self._compare(call)
+        self._start(call, dist.broadcast, as_bytes(tensor), group_src=source)()

@@ -1,0 +1,154 @@
+"""Tells which rank died or stalled, whatever the transport.
+
+Every pair of ranks keeps one idle TCP connection. The kernel closes it when either process ends
+(a zombie included), which a background thread notices at once. Over the same connections, the first
+rank to give up tells the others why, and a rank that waits too long asks how far the others got.
+"""
+
+import json
+import os
+import secrets
+import selectors
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from spectp.errors import RankError
+
+POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 1.0
+_CONNECT_SECONDS = 30.0
+_GREETING_BYTES = 40
+
+
+class Watch:
+    def __init__(self, control: dist.ProcessGroup) -> None:
+        self.rank = dist.get_rank()
+        self.entered: dict[str, int] = {}  # collectives begun, by channel
+        self._gone: list[int] = []
+        self._alarm: str | None = None
+        self._answers: dict[int, int] = {}
+        self._sending = threading.Lock()
+        self._peers = _connect_all(control)
+        # A forked DataLoader worker would keep the connections of a dead rank open.
+        os.register_at_fork(after_in_child=self.close)
+        threading.Thread(target=self._listen, name="spectp-watch", daemon=True).start()
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            peer.close()
+
+    def has_news(self, ranks: Sequence[int]) -> bool:
+        """Is it hopeless to go on waiting for `ranks`?"""
+        return self._alarm is not None or any(rank in self._gone for rank in ranks)
+
+    def raise_news(self, doing: str) -> NoReturn:
+        self._give_up(
+            self._alarm
+            or f"rank {self._gone[0]} died or exited while the others still needed it. "
+            "Its own output, or the system log if it ran out of memory, has the cause",
+            doing,
+        )
+
+    def raise_stall(self, channel: str, ranks: Sequence[int], seconds: float, doing: str) -> NoReturn:
+        others = [rank for rank in ranks if rank != self.rank]
+        self._answers.clear()
+        self._send(others, {"ask": channel})
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while len(self._answers) < len(others) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        behind = [r for r in others if self._answers.get(r, -1) < self.entered[channel]]
+        self._give_up(
+            self._alarm
+            or f"{' and '.join(f'rank {rank}' for rank in behind or others)} stalled: no sign of "
+            f"it in a collective for {seconds:g} s. Every rank must run the same ops on sharded "
+            "tensors; if it is only slow, raise ProcessGroup(timeout=) or SPECTP_TIMEOUT",
+            doing,
+        )
+
+    def _give_up(self, cause: str, doing: str) -> NoReturn:
+        self._alarm = cause
+        self._send(list(self._peers), {"alarm": cause})
+        raise RankError(f"{cause} (this process was waiting in {doing})")
+
+    def _send(self, ranks: Sequence[int], message: dict[str, Any]) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        with self._sending:
+            for rank in ranks:
+                with suppress(OSError, KeyError):
+                    self._peers[rank].sendall(line)
+
+    def _listen(self) -> None:
+        selector = selectors.DefaultSelector()
+        for rank, peer in self._peers.items():
+            selector.register(peer, selectors.EVENT_READ, rank)
+        unread = dict.fromkeys(self._peers, b"")
+        while selector.get_map():
+            for key, _ in selector.select():
+                rank, data = key.data, b""
+                with suppress(OSError):
+                    data = self._peers[rank].recv(65536)
+                if not data:
+                    selector.unregister(key.fd)
+                    self._gone.append(rank)
+                *lines, unread[rank] = (unread[rank] + data).split(b"\n")
+                for line in lines:
+                    self._receive(rank, json.loads(line))
+
+    def _receive(self, rank: int, message: dict[str, Any]) -> None:
+        if "ask" in message:
+            self._send([rank], {"entered": self.entered.get(message["ask"], 0)})
+        elif "entered" in message:
+            self._answers[rank] = message["entered"]
+        elif self._alarm is None:
+            self._alarm = message["alarm"]
+
+
+def _own_address() -> tuple[socket.AddressFamily, str]:
+    """The address at which the rendezvous host sees this one. No packet is sent."""
+    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    with suppress(OSError):
+        family, *_, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            return family, probe.getsockname()[0]
+    return socket.AF_INET, "127.0.0.1"
+
+
+def _connect_all(control: dist.ProcessGroup) -> dict[int, socket.socket]:
+    """Each rank calls those below it. The port closes as soon as all have called."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    family, address = _own_address()
+    token = secrets.token_hex(16)
+    peers: dict[int, socket.socket] = {}
+    with socket.create_server((address, 0), family=family, backlog=world) as server:
+        listed: list[Any] = [None] * world
+        dist.all_gather_object(listed, (server.getsockname()[:2], token), group=control)
+        for other in range(rank):
+            with suppress(OSError):
+                peer = socket.create_connection(listed[other][0], _CONNECT_SECONDS)
+                peer.sendall(f"{listed[other][1]}{rank:8}".encode())
+                peers[other] = peer
+        called: list[Any] = [None] * world
+        dist.all_gather_object(called, set(peers), group=control)
+        expected = len(peers) + sum(rank in ranks for ranks in called)
+        server.settimeout(_CONNECT_SECONDS)
+        while len(peers) < expected:
+            peer, _ = server.accept()
+            peer.settimeout(_CONNECT_SECONDS)
+            greeting = b""
+            with suppress(OSError):
+                greeting = peer.recv(_GREETING_BYTES)
+            if greeting.startswith(token.encode()):
+                peers[int(greeting[len(token) :])] = peer
+            else:
+                peer.close()
+    if len(peers) < world - 1:
+        warnings.warn("spectp cannot reach every rank: a dead one may go unnamed", stacklevel=2)
+    return peers

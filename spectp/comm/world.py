@@ -1,0 +1,105 @@
+"""This process's connections to the other ranks, made once and shared by all ProcessGroups."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spectp.comm.axis import Axis
+from spectp.comm.shared_memory import SharedMemory
+from spectp.comm.torch_transport import TorchTransport
+from spectp.comm.transport import Transport
+from spectp.comm.watch import Watch
+from spectp.errors import ShardError
+
+Ranks = tuple[int, ...]
+_BACKEND_MARGIN_SECONDS = 10  # our timeout, which names the rank, must fire first
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
+def start_distributed() -> None:
+    """Starts torch.distributed from torchrun's variables, if they are set and it is not running."""
+    if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} & os.environ.keys():
+        return
+    missing = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()
+    if missing and os.environ.get("WORLD_SIZE") == "1":
+        return
+    if missing:
+        raise ShardError(f"{', '.join(sorted(missing))} not set: start the script with torchrun")
+    if torch.cuda.is_available():  # NCCL wants one device a rank
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    dist.init_process_group(_backend())
+
+
+class World:
+    _current: "World | None" = None
+
+    @classmethod
+    def current(cls) -> "World":
+        start_distributed()
+        default = dist.group.WORLD if dist.is_initialized() else None
+        if cls._current is None or cls._current.default is not default:
+            cls._current = World(default)
+        return cls._current
+
+    def __init__(self, default: dist.ProcessGroup | None) -> None:
+        self.default = default
+        self.rank, self.size = (0, 1) if default is None else (default.rank(), default.size())
+        self._links: dict[tuple[Ranks, float], TorchTransport] = {}
+        self._memories: dict[tuple[Ranks, float], SharedMemory | None] = {}
+        if self.size > 1:
+            control = dist.new_group(backend="gloo")
+            self._watch = Watch(control)
+            hosts: list[Any] = [None] * self.size
+            dist.all_gather_object(hosts, (socket.gethostname(), _cores()), group=control)
+            neighbours = [cores for host, cores in hosts if host == socket.gethostname()]
+            cores_each = len(set().union(*neighbours)) // len(neighbours)
+            self._spin = cores_each >= 1
+            _share_cores(cores_each)
+
+    def axis(self, name: str, lines: list[Ranks], transport: str, timeout: float) -> Axis:
+        """Connects each of `lines`, which together hold every rank. All ranks must call this."""
+        mine = next(line for line in lines if self.rank in line)
+        if len(mine) == 1:
+            return Axis(name, mine, self.rank)
+        key = mine, timeout
+        if key not in self._links:
+            limit = timedelta(seconds=timeout + _BACKEND_MARGIN_SECONDS)
+            group, _ = dist.new_subgroups_by_enumeration(
+                [list(line) for line in lines], timeout=limit, backend=_backend()
+            )
+            self._links[key] = TorchTransport(group, self._watch, timeout)
+        link = self._links[key]
+        cpu: Transport = link
+        if transport == "auto":
+            if key not in self._memories:
+                control = link.group
+                if _backend() != "gloo":  # agree on the memory without waking NCCL
+                    control, _ = dist.new_subgroups_by_enumeration(
+                        [list(line) for line in lines], backend="gloo"
+                    )
+                self._memories[key] = SharedMemory.connect(control, self._watch, timeout, self._spin)
+            cpu = self._memories[key] or link
+        return Axis(name, mine, self.rank, cpu, link, link.group)
+
+
+def _cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {*range(usable_cores())}
+
+
+def _share_cores(cores_each: int) -> None:
+    """Ranks that each start a thread on every core only get in each other's way."""
+    chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+    untouched = torch.get_num_threads() in (usable_cores(), usable_cores() // 2)
+    if not chosen and untouched and torch.get_num_threads() > max(1, cores_each):
+        torch.set_num_threads(max(1, cores_each))

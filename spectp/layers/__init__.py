@@ -1,0 +1,1 @@
+"""What each kind of module allows in each mode."""

@@ -1,0 +1,17 @@
+"""Rules and handlers, one file for each class of op. Importing them registers them."""
+
+from spectp.ops import (  # noqa: F401
+    attention,
+    convolution,
+    cross_entropy,
+    embedding,
+    foreach,
+    indexing,
+    joining,
+    normalization,
+    pointwise,
+    products,
+    random,
+    reductions,
+    views,
+)

@@ -1,0 +1,50 @@
+"""Convolutions, split by batch, by channels or by whole groups."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp.ops.weighted import find_weight, finish
+from spectp.tensor.functions import run_whole
+from spectp.tensor.registry import function_handler, function_rule
+from spectp.tensor.rules import Rule
+
+_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
+
+@function_rule(*_CONVOLUTIONS.values())
+def _rule(*args: Any, **kwargs: Any) -> Rule | None:
+    if len(args) < 2 or args[0].ndim != args[1].ndim or args[1].ndim not in _CONVOLUTIONS:
+        return None
+    x, weight = args[:2]
+    bias = args[2] if len(args) > 2 else kwargs.get("bias")
+    groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
+    space = [None] * (x.ndim - 2)
+    if x.shape[1] != weight.shape[1] * groups:
+        return None
+    if groups == 1:
+        inputs = [["b", "in", *space], ["out", "in", *space], *([] if bias is None else [["out"]])]
+        return Rule(inputs, [["b", "out", *space]], addend=None if bias is None else 2, product=True)
+
+    def on_shards(x: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
+        named["groups"] = x.shape[1] // weight.shape[1]
+        return _CONVOLUTIONS[x.ndim](x, weight, *rest[:4], **named)
+
+    inputs = [["b", "g", *space], ["g", None, *space], *([] if bias is None else [["g"]])]
+    return Rule(inputs, [["b", "g", *space]], product=True, groups={"g": groups}, local=on_shards)
+
+
+@function_handler(*_CONVOLUTIONS.values())
+def _convolution(function: Any, *args: Any, **kwargs: Any) -> Any:
+    weight = find_weight(*args[1:2])
+    if weight is None:
+        return NotImplemented
+    return finish(weight._meta, lambda: run_whole(function, args, kwargs))
+
+
+@function_rule(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
+def _pooling(x: Tensor, *_: Any, **kwargs: Any) -> Rule | None:
+    if x.ndim != 4 or kwargs.get("return_indices"):
+        return None
+    return Rule([["b", "c", None, None]], [["b", "c", None, None]])

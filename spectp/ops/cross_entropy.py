@@ -1,0 +1,126 @@
+"""Cross-entropy over split logits. Three numbers a sample travel; the logits never do."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp.comm.collectives import Along, collective
+from spectp.comm.pieces import resized
+from spectp.ops.embedding import local_positions
+from spectp.ops.reductions import accumulating_dtype
+from spectp.spec.cut import Cut
+from spectp.spec.layout import Layout
+from spectp.spec.mesh import DP
+from spectp.tensor.boundaries import from_shard, full_tensor, to_shard
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.registry import function_handler
+
+
+class _ShardStatistics(torch.autograd.Function):
+    """For each sample: the log of the sum of exp over this rank's classes, and the target's logit.
+
+    As one Function, its backward makes a single tensor of the logits' size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(logits, positions)
+        picked = logits.gather(1, positions.clamp(min=0)).masked_fill_(positions < 0, 0)
+        # log_softmax is one fused pass, and at the largest logit it is that logit minus the log-sum.
+        top = logits.amax(1, keepdim=True)
+        log_sum = top - logits.log_softmax(1).amax(1, keepdim=True)
+        log_sum = log_sum.masked_fill_(top == -torch.inf, -torch.inf)
+        ctx.masked = top == -torch.inf
+        return log_sum, picked
+
+    @staticmethod
+    def backward(ctx: Any, grad_sum: Tensor, grad_picked: Tensor) -> tuple[Tensor, None]:
+        logits, positions = ctx.saved_tensors
+        if not logits.is_meta and logits.is_cpu and not ctx.masked.any():
+            shares = logits.softmax(1)
+        else:
+            shares = logits.masked_fill(ctx.masked, 0).softmax(1)
+        grad = shares * grad_sum if torch.is_grad_enabled() else shares.mul_(grad_sum)
+        grad_picked = grad_picked.masked_fill(positions < 0, 0)
+        return grad.scatter_add_(1, positions.clamp(min=0), grad_picked), None
+
+
+def _log_likelihoods(
+    logits: ShardedTensor, target: Tensor, weight: Tensor | None, smoothed: bool
+) -> tuple[Tensor, Tensor]:
+    """Each sample's log-probability of its target, and the weighted sum of them over all classes."""
+    meta = logits._meta
+    pg, layout, classes = meta.pg, meta.layout.summed, meta.shape[1]
+    by_class = Layout.of(split for split in layout.splits if split.dim == 1)
+    by_sample = layout.without(*by_class.axes)
+    local = to_shard(logits, layout, pg)
+    local = local.to(accumulating_dtype(local.dtype))
+    positions = local_positions(layout, 1, classes, pg, meta.device)
+    positions = to_shard(positions[target].unsqueeze(1), by_sample, pg)
+    if local.shape[1]:
+        log_sum, picked = _ShardStatistics.apply(local, positions)
+    else:
+        picked = local.sum(1, keepdim=True)
+        log_sum = picked - torch.inf
+    total, mass = torch.zeros_like(picked), classes
+    if smoothed:
+        if weight is not None:
+            spread = weight.view(resized([1] * local.ndim, 1, classes))
+            local, mass = local * to_shard(spread, by_class, pg), weight.sum()  # type: ignore[assignment]
+        total = local.sum(1, keepdim=True)
+    statistics = torch.stack([log_sum, picked, total])
+    for split in by_class.splits:
+        axis = pg.axis(split.axis)
+        statistics = collective("all_gather", statistics, Along(axis, 2, Cut.even(axis.size, axis.size)))
+    log_sum = statistics[0].logsumexp(1, keepdim=True)
+    picked, total = statistics[1:].sum(2, keepdim=True)
+    both = torch.cat([picked - log_sum, total - mass * log_sum if smoothed else total], 1)
+    picked, total = full_tensor(from_shard(both, by_sample, pg)).unbind(1)
+    return picked, total
+
+
+@function_handler(F.cross_entropy)
+def _cross_entropy(
+    function: Any,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Unusual or bad arguments go to torch's own code, which runs on the split log_softmax."""
+    if (
+        type(input) is not ShardedTensor
+        or input._meta.layout.on(DP)
+        or input.ndim < 2
+        or target.dtype != torch.int64
+        or target.shape != input.shape[:1] + input.shape[2:]
+        or (weight is not None and (weight.shape != input.shape[1:2] or weight.requires_grad))
+        or (size_average, reduce) != (None, None)
+        or reduction not in ("none", "mean", "sum")
+        or not 0 <= label_smoothing <= 1
+    ):
+        return NotImplemented
+    target, classes = full_tensor(target), input.shape[1]
+    weight = None if weight is None else full_tensor(weight)
+    ignored = target == ignore_index
+    target = target.masked_fill(ignored, 0)
+    if target.is_cpu and (wrong := target[(target < 0) | (target >= classes)]).numel():
+        raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+    target = target.masked_fill(target < 0, classes)  # elsewhere, the lookup's own check fires
+    picked, total = _log_likelihoods(input, target, weight, label_smoothing > 0)
+    weights = torch.ones_like(picked) if weight is None else weight[target]
+    losses = -(1 - label_smoothing) * weights * picked - label_smoothing / classes * total
+    losses = losses.masked_fill(ignored, 0)
+    if reduction != "none":
+        losses = losses.sum()
+    if reduction == "mean":
+        losses = losses / weights.masked_fill(ignored, 0).sum()
+    device = input.device.type
+    widened = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return losses if widened else losses.to(input.dtype)

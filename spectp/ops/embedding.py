@@ -1,0 +1,90 @@
+"""Embedding lookups in a table that is split by rows, by features or by both."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp.comm.process_group import ProcessGroup
+from spectp.ops.weighted import batch_splits, finish, grid_layout, on_grid
+from spectp.spec.cut import Cut
+from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import DP, ROW
+from spectp.tensor.boundaries import conform, from_shard, full_tensor, to_shard
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.functions import on_tensor_axes
+from spectp.tensor.redistribute import layout_of
+from spectp.tensor.registry import function_handler, rule_for
+from spectp.tensor.rules import Rule
+
+
+@rule_for(torch.ops.aten.embedding.default)
+def _rule(weight: Tensor, ids: Tensor, *_: Any) -> Rule:
+    return Rule([[None, "features"], range(ids.ndim)], [[*range(ids.ndim), "features"]])
+
+
+@lru_cache(maxsize=64)
+def local_positions(layout: Layout, dim: int, size: int, pg: ProcessGroup, device: Any) -> Tensor:
+    """For each index of `dim`, its place in this rank's shard, or -1."""
+    with torch.inference_mode(False):
+        positions, taken = torch.full((size,), -1, device=device), 0
+        for start, length in layout.ranges(dim, size, pg.mesh, pg.rank()):
+            positions[start : start + length] = torch.arange(taken, taken + length, device=device)
+            taken += length
+    return positions
+
+
+def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
+    meta = weight._meta
+    pg, layout, (rows, _) = meta.pg, meta.layout.summed.without(DP), meta.shape
+    # Every rank looks every id up here, so one that is out of range raises on all of them.
+    positions = local_positions(layout, 0, rows, pg, meta.device)
+    found = F.embedding(ids, positions.unsqueeze(1)).squeeze(-1)
+    batch = WHOLE
+    if on_grid(meta) and ids.ndim and not scale_grad_by_freq:
+        batch = batch_splits(len(ids), pg.mesh).without(ROW)
+        found = to_shard(found, batch, pg)
+    table = to_shard(weight, layout, pg, batch.axes)
+    if padding_idx is not None:
+        padding_idx = None if positions.is_meta or positions[padding_idx] < 0 else int(positions[padding_idx])
+    if not len(table):
+        table = torch.cat([table, table.new_zeros(1, table.shape[1])])
+    if 0 not in layout.dims:
+        local = F.embedding(found, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+    elif scale_grad_by_freq:  # others' ids must not count as uses of some row of ours
+        mine = F.embedding(found[found >= 0], table, padding_idx, scale_grad_by_freq=True)
+        local = table.new_zeros(*found.shape, table.shape[1]).index_put((found >= 0,), mine)
+    else:
+        local = F.embedding(found.clamp(min=0), table, padding_idx)
+        local = local.masked_fill_((found < 0).unsqueeze(-1), 0)
+    features = (split._replace(dim=ids.ndim) for split in layout.splits if split.dim == 1)
+    partial = (split.axis for split in layout.splits if split.dim == 0)
+    result = from_shard(local, Layout.of((*batch.splits, *features), partial), pg)
+    if on_grid(meta):
+        features_cut = Cut.even(meta.shape[1], pg.mesh.side)
+        return conform(result, grid_layout(result, features_cut, pg.mesh), pg)
+    return result
+
+
+@function_handler(F.embedding)
+def _embedding(
+    function: Any,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    split = isinstance(weight, ShardedTensor) and on_tensor_axes([weight]) and weight.ndim == 2
+    if not split or not isinstance(weight, ShardedTensor) or not layout_of(weight).splits:
+        return NotImplemented
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        return NotImplemented  # torch has the words for it
+    ids = full_tensor(input)
+    if max_norm is not None:
+        torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
+    return finish(weight._meta, lambda: _lookup(ids, weight, padding_idx, scale_grad_by_freq))

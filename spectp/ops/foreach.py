@@ -1,0 +1,125 @@
+"""Ops on lists of tensors: foreach, the fused optimizers and GradScaler's check."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.ops.reductions import local_norm, norm_of_norms
+from spectp.spec.layout import Layout
+from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, written_tensors
+from spectp.tensor.boundaries import local_tensor, summed
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.fallback import run_gathered
+from spectp.tensor.meta import in_order
+from spectp.tensor.redistribute import (
+    all_reduce_over,
+    assemble,
+    gathered,
+    group_of,
+    layout_of,
+    order_of,
+    shard_of,
+)
+from spectp.tensor.registry import HANDLER_FAMILIES, HANDLERS, Step
+from spectp.tensor.steps import last_gather
+
+aten = torch.ops.aten
+_NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
+
+
+def _one_by_one(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    """For lists whose tensors broadcast or are laid out apart: the ordinary op on each row."""
+    single = getattr(aten, _torch.op_name(op).removeprefix("_foreach_"), None)
+    if single is None or (len(args) > 3 and isinstance(args[3], torch.Tensor)):
+        return run_gathered(op, args, kwargs, tensors)
+    results = []
+    with _torch.no_torch_function():
+        for index in range(len(args[0])):
+            row = [value[index] if isinstance(value, list) else value for value in args]
+            scaled = {"value": row.pop()} if len(row) == 4 else {}  # addcmul and addcdiv
+            results.append(single(*row, **kwargs, **scaled))
+    return None if _torch.written_arguments(op) else results
+
+
+def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Step | None:
+    """Row by row, the first list leads: the other tensors of its shape are brought to its layout."""
+    lists = [value for value in args if _is_tensor_list(value)]
+    leaders, fused = args[0], _torch.op_name(op).startswith("_fused")
+    if not _is_tensor_list(leaders) or any(len(tensors) != len(leaders) for tensors in lists):
+        return None
+    rows = [(leader, t) for tensors in lists for leader, t in zip(leaders, tensors, strict=True)]
+    if any(layout_of(t).partial or (t.ndim and t.shape != leader.shape) for leader, t in rows):
+        return None if fused else _one_by_one
+    if not fused and any(t.ndim and layout_of(t) != layout_of(leader) for leader, t in rows):
+        return _one_by_one
+    pg = group_of(*tensor_arguments(args, kwargs))
+    layouts, orders = [layout_of(t) for t in leaders], [order_of(t) for t in leaders]
+
+    def shards(value: Any, changed: list[Any]) -> Any:
+        if not _is_tensor_list(value):
+            return gathered(value) if isinstance(value, ShardedTensor) else value
+        locals_ = [t._local if isinstance(t, ShardedTensor) else t for t in value]
+        for index, tensor in enumerate(value if fused else ()):
+            if tensor.ndim and layout_of(tensor) != layouts[index]:
+                locals_[index] = in_order(shard_of(tensor, layouts[index], pg), orders[index])
+                changed.append((tensor, locals_[index], layouts[index], orders[index]))
+        return locals_
+
+    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+        changed: list[Any] = []
+        last_gather.forget()
+        results = op(*[shards(value, changed) for value in args], **kwargs)
+        if results is not None:
+            return [assemble(*row, pg, order) for *row, order in zip(results, layouts, orders)]  # type: ignore[call-arg]  # noqa: B905
+        written = {id(tensor) for tensor in written_tensors(op, args, kwargs)} if changed else ()
+        with _torch.no_torch_function():
+            for tensor, local, layout, order in changed:
+                if id(tensor) in written:
+                    tensor.copy_(assemble(local, layout, pg, order))
+        return None
+
+    return step
+
+
+def _family(op: _torch.Op) -> Callable[..., Step | None] | None:
+    name = _torch.op_name(op)
+    is_optimizer = name in ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+    is_foreach = name.startswith("_foreach_") and name not in _NOT_POINTWISE
+    takes_out = "out" in _torch.argument_names(op)
+    return _on_shards if (is_optimizer or is_foreach) and not takes_out else None
+
+
+def _split_axes(tensors: Sequence[torch.Tensor]) -> list[str]:
+    return sorted({axis for tensor in tensors for axis in layout_of(tensor).axes})
+
+
+def _norms(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    """One collective an axis for the whole list."""
+    ord, dtype = args[1] if len(args) > 1 else 2, args[2] if len(args) > 2 else kwargs.get("dtype")
+    pg, tensors = group_of(*tensors), [summed(tensor) for tensor in tensors]
+    layouts: list[Layout] = [layout_of(tensor) for tensor in tensors]
+    shards = [local_tensor(tensor) for tensor in tensors]
+    norms = torch.stack([local_norm(t, ord, list(range(t.ndim)), False, dtype) for t in shards])
+    for axis in _split_axes(tensors):
+        is_split = torch.tensor([axis in layout.axes for layout in layouts], device=norms.device)
+        norms = torch.where(is_split, norm_of_norms(pg.axis(axis).stack(norms), ord), norms)
+    pairs = zip(norms.unbind(), shards, strict=True)
+    return [norm.to((dtype or shard.dtype).to_real(), copy=True) for norm, shard in pairs]
+
+
+def _unscale(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> None:
+    """An overflow in any shard must skip the step on every rank."""
+    grads, found, scale = args
+    op([local_tensor(grad) for grad in grads], found, scale)
+    found.copy_(all_reduce_over(found, _split_axes(grads), group_of(*grads), "max"))
+
+
+HANDLER_FAMILIES.append(_family)
+HANDLERS[aten._foreach_norm.Scalar] = lambda *_, **__: _norms
+HANDLERS[aten._amp_foreach_non_finite_check_and_unscale_.default] = lambda *_, **__: _unscale

@@ -1,0 +1,126 @@
+"""Layer norm and softmax. Over a split dim, only their statistics travel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import _torch
+from spectp.ops.patterns import all_but
+from spectp.ops.reductions import accumulating_dtype, reduces_a_split
+from spectp.tensor.arguments import Args, Kwargs
+from spectp.tensor.boundaries import summed
+from spectp.tensor.registry import Step, handler_for, rule_for
+from spectp.tensor.rules import Rule
+
+aten = torch.ops.aten
+
+
+def _in_sharded_ops(function: Callable[..., Any]) -> Step:
+    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+        with _torch.no_torch_function():
+            return function(*args, **kwargs)
+
+    return step
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return summed(tensor).to(accumulating_dtype(tensor.dtype))
+
+
+def _sum(tensor: Tensor, dims: int | list[int]) -> Tensor:
+    return summed(tensor.sum(dims, keepdim=True))
+
+
+@rule_for(aten._softmax, aten._log_softmax, aten._safe_softmax)
+def _softmax_rule(x: Tensor, dim: int, *_: Any) -> Rule:
+    return Rule([all_but(dim, x.ndim)], [all_but(dim, x.ndim)])
+
+
+@rule_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
+def _softmax_backward_rule(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Rule:
+    return Rule([all_but(dim, grad.ndim)] * 2, [all_but(dim, grad.ndim)])
+
+
+@handler_for(aten._softmax, aten._log_softmax)
+def _softmax(op: _torch.Op, x: Tensor, dim: int, half_to_float: bool) -> Step | None:
+    def over_split(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+        shifted = _wide(x) - x.amax(dim, keepdim=True)
+        weights = shifted.exp()
+        total = _sum(weights, dim)
+        result = weights / total if op is aten._softmax.default else shifted - total.log()
+        return result.contiguous() if half_to_float else result.to(x.dtype).contiguous()
+
+    return _in_sharded_ops(over_split) if reduces_a_split(x, dim) else None
+
+
+@handler_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
+def _softmax_backward(op: _torch.Op, grad: Tensor, output: Tensor, dim: int, _: Any) -> Step | None:
+    def over_split(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        grad, output = _wide(grad), _wide(output)
+        if op is aten._softmax_backward_data.default:
+            return (output * (grad - _sum(output * grad, dim))).to(dtype)
+        return (grad - output.exp() * _sum(grad, dim)).to(dtype)
+
+    return _in_sharded_ops(over_split) if reduces_a_split(output, dim) else None
+
+
+def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:
+    return list(range(x.ndim - len(shape), x.ndim))
+
+
+@rule_for(aten.native_layer_norm)
+def _layer_norm_rule(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Rule:
+    dims = all_but(_normalized(x, shape), x.ndim)
+    affine = [[None] * len(shape) for tensor in (weight, bias) if tensor is not None]
+    return Rule([dims, *affine], [dims] * 3)
+
+
+@handler_for(aten.native_layer_norm)
+def _layer_norm(op: _torch.Op, x: Tensor, shape: Sequence[int], *affine: Any) -> Step | None:
+    def over_split(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+        dims, wide = _normalized(x, shape), _wide(x)
+        mean = wide.mean(dims, keepdim=True)
+        centered = wide - mean
+        rstd = (centered.square().mean(dims, keepdim=True) + eps).rsqrt()
+        result = centered * rstd
+        result = result if weight is None else result * weight
+        result = result if bias is None else result + bias
+        return result.to(x.dtype).contiguous(), mean, rstd
+
+    shapes = [x.shape[-len(shape) :], *(t.shape for t in affine if isinstance(t, Tensor))]
+    fits = all(list(found) == list(shape) for found in shapes)
+    return _in_sharded_ops(over_split) if fits and reduces_a_split(x, _normalized(x, shape)) else None
+
+
+def _layer_norm_gradients(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    dims, grad = _normalized(x, shape), _wide(grad)
+    unit = (_wide(x) - mean) * rstd
+
+    def over_batch(values: Tensor, like: Tensor | None, is_wanted: bool) -> Tensor | None:
+        if like is None or not is_wanted:
+            return None
+        return (values.sum(list(range(dims[0]))) if dims[0] else values).to(like.dtype)
+
+    grad_x = None
+    if wanted[0]:
+        scaled = grad if weight is None else grad * weight
+        means = torch.stack([scaled, scaled * unit]).mean([d + 1 for d in dims], keepdim=True)
+        grad_x = ((scaled - means[0] - unit * means[1]) * rstd).to(x.dtype)
+    return grad_x, over_batch(grad * unit, weight, wanted[1]), over_batch(grad, bias, wanted[2])
+
+
+@handler_for(aten.native_layer_norm_backward)
+def _layer_norm_backward(op: _torch.Op, grad: Tensor, x: Tensor, *_: Any) -> Step | None:
+    # The kernel's weight gradients would be partial sums beside an input gradient that is not.
+    return _in_sharded_ops(_layer_norm_gradients) if hasattr(x, "_meta") else None

@@ -1,0 +1,152 @@
+"""The three SUMMA products on a q x q grid.
+
+Rank (i, j) holds block (i, j) of each matrix. A product takes q steps; each broadcasts or reduces
+one block along a row or column of the grid, so a rank never holds more than a few blocks. The
+gradients of each product are the other two.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spectp.comm.axis import Axis
+from spectp.comm.process_group import ProcessGroup
+from spectp.comm.transport import Call
+from spectp.errors import ShardError
+from spectp.ops.weighted import grid_layout
+from spectp.spec.cut import Cut
+from spectp.spec.layout import Layout, Split
+from spectp.spec.mesh import COL, DEPTH, ROW
+from spectp.tensor.boundaries import from_shard, summed, to_shard
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.functions import computing_dtype
+from spectp.tensor.redistribute import layout_of
+
+
+class _Grid(NamedTuple):
+    """For C[M, N] = A[M, K] B[K, N]: the axes, and the sizes of K's blocks."""
+
+    row: Axis
+    col: Axis
+    inner: tuple[int, ...]
+
+
+def _shared(axis: Axis, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
+    return axis.broadcast_(block.contiguous() if axis.rank == source else block.new_empty(shape), source)
+
+
+def _summed_at(axis: Axis, block: Tensor, target: int) -> Tensor:
+    if axis.size == 1:
+        return block
+    pieces = [block if rank == target else block.new_empty(0) for rank in range(axis.size)]
+    return axis.reduce_pieces(pieces, Call("reduce_scatter", block.shape, block.dtype, "one block"))
+
+
+def _ab(a: Tensor, b: Tensor, grid: _Grid) -> Tensor:
+    c = a.new_zeros(a.shape[0], b.shape[1])
+    for step, size in enumerate(grid.inner):
+        c.addmm_(
+            _shared(grid.col, a, step, (a.shape[0], size)),
+            _shared(grid.row, b, step, (size, b.shape[1])),
+        )
+    return c
+
+
+def _abt(c: Tensor, b: Tensor, grid: _Grid) -> Tensor:
+    blocks = [
+        _summed_at(grid.col, c @ _shared(grid.row, b, step, (size, b.shape[1])).t(), step)
+        for step, size in enumerate(grid.inner)
+    ]
+    return blocks[grid.col.rank]
+
+
+def _atb(a: Tensor, c: Tensor, grid: _Grid) -> Tensor:
+    blocks = [
+        _summed_at(grid.row, _shared(grid.col, a, step, (a.shape[0], size)).t() @ c, step)
+        for step, size in enumerate(grid.inner)
+    ]
+    return blocks[grid.row.rank]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, product: Any, left: Tensor, right: Tensor, grid: _Grid) -> Tensor:
+        ctx.product, ctx.grid = product, grid
+        wants_left, wants_right = ctx.needs_input_grad[1:3]
+        ctx.save_for_backward(left if wants_right else None, right if wants_left else None)
+        return product(left, right, grid)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        recipes = {
+            _ab: ((_abt, grad, right), (_atb, left, grad)),
+            _abt: ((_ab, grad, right), (_atb, grad, left)),
+            _atb: ((_abt, right, grad), (_ab, left, grad)),
+        }[ctx.product]
+        wanted = zip(recipes, ctx.needs_input_grad[1:3], strict=True)
+        grads = [_Product.apply(*recipe, ctx.grid) if wants else None for recipe, wants in wanted]
+        return None, *grads, None
+
+
+def _cut(tensor: Tensor, axis: str, dim: int, q: int) -> Cut:
+    split = layout_of(tensor).on(axis)
+    kept = split is not None and split.dim == dim % tensor.ndim
+    return split.cut if split and kept else Cut.even(tensor.shape[dim], q)
+
+
+def _weight_layout(rows: Cut, columns: Cut) -> Layout:
+    return Layout.of([Split(ROW, 0, rows), Split(COL, 1, columns)]).effective
+
+
+def _block(tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Any = frozenset()) -> Tensor:
+    return to_shard(tensor, layout, pg, shared).to(computing_dtype(tensor))
+
+
+def _rows(block: Tensor) -> Tensor:
+    return block.reshape(block.shape[:-1].numel(), block.shape[-1])
+
+
+def _group(a: Tensor, b: Tensor, pg: ProcessGroup | None, fits: bool) -> ProcessGroup:
+    pg = pg or next((t._meta.pg for t in (a, b) if isinstance(t, ShardedTensor)), None)
+    if pg is None or pg.mesh.depth is None:
+        raise ShardError("a SUMMA product needs a grid: pass pg=ProcessGroup(depth=...)")
+    if not fits:
+        raise ShardError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied so")
+    return pg
+
+
+def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tensor:
+    q = pg.mesh.side
+    rows, columns = _cut(b, ROW, 0, q), _cut(b, COL, 1, q)
+    taken, given = (rows, columns) if product is _ab else (columns, rows)
+    layout = grid_layout(a, taken, pg.mesh)
+    left = _block(a, layout, pg)
+    right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
+    block = _Product.apply(product, _rows(left), right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
+    result = layout.plus(Split(COL, a.ndim - 1, given)).effective
+    return from_shard(block.view(*left.shape[:-1], block.shape[-1]), result, pg)
+
+
+def summa_ab(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
+    """`a @ b`, for an activation `a` [..., K] and a weight `b` [K, N]."""
+    fits = a.ndim >= 2 == b.ndim and a.shape[-1] == b.shape[0]
+    return _times_weight(_ab, a, b, _group(a, b, pg, fits))
+
+
+def summa_abt(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
+    """`a @ b.T`, for an activation `a` [..., N] and a weight `b` [K, N]."""
+    fits = a.ndim >= 2 == b.ndim and a.shape[-1] == b.shape[1]
+    return _times_weight(_abt, a, b, _group(a, b, pg, fits))
+
+
+def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
+    """`a.T @ b`, for activations `a` [M, K] and `b` [M, N]. The result is cut like a weight."""
+    pg = _group(a, b, pg, a.ndim == b.ndim == 2 and a.shape[0] == b.shape[0])
+    rows, columns = _cut(a, COL, 1, pg.mesh.side), _cut(b, COL, 1, pg.mesh.side)
+    layout = grid_layout(a, rows, pg.mesh)
+    left, right = _block(a, layout, pg), _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
+    block = _Product.apply(_atb, left, right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
+    result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
+    return summed(from_shard(block, result, pg))

@@ -1,0 +1,1 @@
+"""The init context, lazy models, the planner and `init_module`."""

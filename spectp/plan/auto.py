@@ -1,0 +1,129 @@
+"""Fills a draft from the model's dataflow; without a trace, layer by layer."""
+
+import warnings
+from statistics import median_low
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp.errors import ShardError
+from spectp.layers.modes import modes_of
+from spectp.plan.balance import Choice, choose_cuts
+from spectp.plan.dataflow import ParamDim, Reading, analyse
+from spectp.plan.draft import Decision, Draft
+from spectp.plan.examples import guesses, self_describing
+from spectp.plan.plan import UNREACHED
+from spectp.plan.trace import Trace, trace
+from spectp.spec.layout import Layout, Split
+from spectp.spec.mesh import COL
+
+# A weight under this share of the median matrix is not worth collectives of its own.
+_WORTHWHILE = 1 / 4
+
+
+def _traced(module: nn.Module, example_inputs: Any) -> Trace | str:
+    """The trace, or why there is none."""
+    if example_inputs is not None:
+        try:
+            return trace(module, module, example_inputs)
+        except ShardError:
+            raise
+        except Exception as error:
+            raise ShardError(f"the model fails on example_inputs: {error!r}") from error
+    model, problem = self_describing(module), "it has no example inputs"
+    for inputs in guesses(model) if model is not None else ():
+        try:
+            return trace(module, model or module, inputs)
+        except Exception as error:
+            problem = f"it fails on the inputs that spectp guessed ({error!r:.200})"
+    return problem
+
+
+def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool) -> None:
+    sizes = [p.numel() for p in draft.parameters.values() if p.ndim > 1]
+    least = int(median_low(sizes or [0]) * _WORTHWHILE)
+    parts = draft.mesh.side if on_grid else draft.mesh.tp
+    shapes = {name: tuple(p.shape) for name, p in draft.module.named_parameters()}
+    traced = _traced(draft.module, example_inputs) if sizes else Trace()
+    if isinstance(traced, str) and not quiet:
+        warnings.warn(
+            f"spectp splits this model layer by layer, which is right but slower, because {traced}. "
+            "Pass example_inputs= to init_module",
+            stacklevel=4,
+        )
+    with torch.device("cpu"):
+        reading = analyse(Trace() if isinstance(traced, str) else traced, shapes, parts)
+        choices = choose_cuts(reading, least)
+    draft.matrices = reading.matrices
+    tables, matrices = _by_module_type(draft)
+    tables, matrices = tables | reading.tables, matrices | reading.matrices
+    for name, parameter in draft.parameters.items():
+        choice = choices.get(name)
+        if choice is None and (parameter.ndim < 2 or parameter.numel() < least):
+            draft.decisions[name] = Decision(note="small" if parameter.ndim > 1 else "a vector outside any split region")
+        elif on_grid:
+            _on_grid(draft, name, choice, matrices.get(name, (0, 1) if name in tables else None))
+        elif choice is not None:
+            closes = name in reading.matrices and reading.matrices[name][0] == choice.dim
+            role = "col" if choice.is_source else "row" if closes else "split"
+            draft.split(name, choice.dim, role, "also a lookup table" * (name in tables and role == "col"), choice.cut)
+        elif name in tables:
+            draft.split(name, 0, "row")
+        elif name in matrices:
+            cause = reading.failed.get(ParamDim(name, matrices[name][1]), "")
+            whole = _serves_a_region(reading, name)
+            draft.split(name, None if whole else matrices[name][1], "col+gather", cause)
+        else:
+            draft.decisions[name] = Decision(note="no product or lookup uses it")
+    if not isinstance(traced, str):
+        _mark_unreached(draft, reading.reached)
+
+
+def _serves_a_region(reading: Reading, name: str) -> bool:
+    """Shared key/value heads and adapters: narrow, and gathering them would cost every layer."""
+    inner, outer = reading.matrices.get(name, (0, 0))
+    shape = reading.shapes[name]
+    return ParamDim(name, outer) in reading.failed and 2 * shape[outer] <= shape[inner] and name in reading.feeds_heads
+
+
+def _on_grid(draft: Draft, name: str, choice: Choice | None, dims: tuple[int, int] | None) -> None:
+    is_lookup_by_head = choice is not None and not choice.is_source and name not in draft.matrices
+    if dims is not None and not is_lookup_by_head:
+        draft.block(name, dims, {choice.dim: choice.cut} if choice else {})
+    elif choice is not None:
+        draft.decisions[name] = Decision(Layout.of([Split(COL, choice.dim, choice.cut)]), "split")
+
+
+def _by_module_type(draft: Draft) -> tuple[set[str], dict[str, tuple[int, int]]]:
+    """What registered module types say of their weights, for those that no trace shows."""
+    tables, matrices = set(), {}
+    for module in draft.modules.values():
+        modes = modes_of(module)
+        if modes.keys() == {"row", "col"} and getattr(module, "groups", 1) == 1:
+            (key, row), (_, col) = (next(iter(modes[mode].items())) for mode in ("row", "col"))
+            if isinstance(module, nn.Embedding):
+                tables.add(draft.own(module)[key])
+            elif row is not None and col is not None:
+                matrices[draft.own(module)[key]] = row, col
+    return tables, matrices
+
+
+def _mark_unreached(draft: Draft, reached: set[str]) -> None:
+    """An unused module, such as an idle expert, is split like a used sibling of the same build."""
+    twins: dict[str, str] = {}
+    for parent in draft.modules.values():
+        used: dict[tuple[Any, ...], list[str]] = {}
+        children = []
+        for child in parent.children() if len(draft.modules) > 1 else ():
+            own = dict(child.named_parameters())
+            build = (type(child), *((key, p.shape) for key, p in own.items()))
+            names = [draft.names[id(p)] for p in own.values()]
+            if reached.intersection(names):
+                used.setdefault(build, names)
+            elif any(True for _ in child.children()):
+                children.append((build, names))
+        for build, names in children:
+            twins.update(zip(names, used.get(build, ()), strict=False))
+    for name in draft.parameters.keys() - reached:
+        draft.decisions[name] = draft.decisions[twins.get(name, name)]._replace(note=UNREACHED)

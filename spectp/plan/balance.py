@@ -1,0 +1,133 @@
+"""Deals each region's units out to the ranks, and cuts its parameters to match.
+
+Heads that do not divide go to the ranks that hold least so far, so the layers take turns. What is
+still uneven after that is made up by the regions that can be cut anywhere, such as MLPs.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spectp.plan.dataflow import Following, ParamDim, Reading
+from spectp.plan.units import WHOLE_UNIT, compact, varying
+from spectp.spec.cut import Cut, even_sizes
+
+_FINE_UNITS_A_RANK = 8
+_ALIGNMENT = 16  # wide dims are shifted in steps that suit the matrix kernels
+
+
+class Choice(NamedTuple):
+    dim: int
+    cut: Cut
+    is_source: bool
+
+
+@dataclass
+class _Region:
+    sources: list[ParamDim] = field(default_factory=list)
+    followings: list[Following] = field(default_factory=list)
+    units: Tensor = field(default_factory=lambda: torch.empty(0))
+    size: int = 0  # elements of all its parameters
+    is_fine: bool = False
+    takes_turns: bool = True
+
+
+def _regions(reading: Reading, least: int) -> list[_Region]:
+    leader = {source: source for source in reading.sources}
+
+    def find(source: ParamDim) -> ParamDim:
+        while leader[source] != source:
+            leader[source] = source = leader[leader[source]]
+        return source
+
+    for first, second in reading.ties:
+        leader[find(second)] = find(first)
+    regions: dict[ParamDim, _Region] = defaultdict(_Region)
+    for source in reading.sources:
+        if source not in reading.failed:
+            regions[find(source)].sources.append(source)
+    followed: dict[ParamDim, list[_Region]] = defaultdict(list)
+    for following in reading.followings:
+        if (region := regions.get(find(following.source))) is not None:
+            region.followings.append(following)
+            followed[following.follower].append(region)
+    for sharing in followed.values():
+        if any(region is not sharing[0] for region in sharing):  # one bias table for all layers
+            for region in sharing:
+                region.takes_turns = False
+    for region in regions.values():
+        atoms = [reading.sources[source] for source in region.sources]
+        units = reading.units.find(torch.cat(atoms)).unique()
+        region.units = units[units != WHOLE_UNIT]
+        names = {key.name for key in (*region.sources, *(f.follower for f in region.followings))}
+        region.size = sum(prod(reading.shapes[name]) for name in names)
+        many = len(region.units) >= _FINE_UNITS_A_RANK * reading.parts
+        region.is_fine = many and len(atoms[0]) <= 2 * len(region.units)
+    return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
+
+
+def _deal(regions: list[_Region], parts: int) -> list[list[int]]:
+    """For each region, how many of its units each rank gets."""
+    counts, load = [list(even_sizes(len(region.units), parts)) for region in regions], [0.0] * parts
+    for region, count in zip(regions, counts, strict=True):
+        if not region.is_fine:
+            if region.takes_turns:
+                lightest = sorted(range(parts), key=load.__getitem__)
+                count[:] = [count[lightest.index(rank)] for rank in range(parts)]
+            load = [have + region.size * n / sum(count) for have, n in zip(load, count, strict=True)]
+    excess = [have - sum(load) / parts for have in load]
+    room = sum(region.size for region in regions if region.is_fine)
+    for region, count in zip(regions, counts, strict=True):
+        if region.is_fine:
+            total = sum(count)
+            step = _ALIGNMENT if total % (_ALIGNMENT * parts) == 0 and total >= 64 * _ALIGNMENT else 1
+            wanted = [n - over / room * total for n, over in zip(count, excess, strict=True)]
+            before = list(count)
+            while True:
+                gaps = [want - n for want, n in zip(wanted, count, strict=True)]
+                taker = gaps.index(max(gaps))
+                giver = min(range(parts), key=lambda rank: gaps[rank] if count[rank] > step else torch.inf)
+                if gaps[taker] - gaps[giver] <= step or count[giver] <= step:
+                    break
+                count[taker], count[giver] = count[taker] + step, count[giver] - step
+            moved = zip(excess, count, before, strict=True)
+            excess = [over + (n - old) * region.size / total for over, n, old in moved]
+            room -= region.size
+    return counts
+
+
+def _cut(owners: Tensor, parts: int) -> Cut:
+    ranks, lengths = owners.unique_consecutive(return_counts=True)
+    return Cut.from_runs(parts, zip(ranks.tolist(), lengths.tolist(), strict=True))
+
+
+def choose_cuts(reading: Reading, least: int) -> dict[str, Choice]:
+    """The cut of every parameter in a region of at least `least` elements."""
+    regions, parts = _regions(reading, least), reading.parts
+    choices: dict[str, Choice] = {}
+    for region, count in zip(regions, _deal(regions, parts), strict=True):
+        ranks = torch.arange(parts).repeat_interleave(torch.tensor(count))
+
+        def owners(labels: Tensor, region: _Region = region, ranks: Tensor = ranks) -> Tensor:
+            places = torch.searchsorted(region.units, reading.units.find(labels).contiguous())
+            return ranks[places.clamp(max=len(ranks) - 1)]
+
+        for source in region.sources:
+            cut = _cut(owners(reading.sources[source]), parts)
+            choices.setdefault(source.name, Choice(source.dim, cut, is_source=True))
+        followers: dict[ParamDim, Tensor] = {}
+        for follower, indices, labels, _ in region.followings:
+            owner = compact(owners(labels))
+            if follower.name not in choices and set() < set(varying(owner)) <= set(varying(indices)):
+                indices, owner = torch.broadcast_tensors(indices, owner)
+                size = reading.shapes[follower.name][follower.dim]
+                found = followers.get(follower, torch.zeros(size, dtype=torch.int64)).index_put((indices,), owner)
+                if torch.equal(found[indices], owner):
+                    followers[follower] = found
+        for follower, owner in followers.items():
+            choices.setdefault(follower.name, Choice(follower.dim, _cut(owner, parts), is_source=False))
+    return choices

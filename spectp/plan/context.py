@@ -1,0 +1,58 @@
+"""The context in which a model is built."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from spectp.errors import ShardError
+from spectp.plan.lazy import LazyMode, LazyParameter, LazyTensor
+from spectp.tensor.classes import SpecParameter
+
+
+def adopt(module: nn.Module, name: str, parameter: Any) -> None:
+    """Makes `parameter` a SpecParameter, in place, that knows `module` holds it."""
+    if type(parameter) is nn.Parameter:
+        parameter.__class__ = SpecParameter
+    elif type(parameter) is LazyTensor:
+        parameter.__class__ = LazyParameter
+    if isinstance(parameter, SpecParameter):
+        parameter.note_holder(module)
+
+
+class ShardInitContext:
+    """Parameters made inside become SpecParameters, replicated until `init_module`.
+
+    `device` and `dtype` are the defaults for new tensors. With `lazy=True` nothing is allocated:
+    `init_module` later makes each rank's shards, with the values of an eager build.
+    """
+
+    def __init__(
+        self,
+        lazy: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ShardError(f"dtype must be a floating point torch.dtype, not {dtype!r}")
+        self._lazy, self._dtype = lazy, dtype
+        self._device = None if device is None else torch.device(device)
+        self._stacks: list[ExitStack] = []
+
+    def __enter__(self) -> "ShardInitContext":
+        with ExitStack() as stack:
+            if self._device is not None:
+                stack.enter_context(self._device)
+            if self._dtype is not None:
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(self._dtype)
+            if self._lazy:
+                stack.enter_context(LazyMode())
+            stack.enter_context(register_module_parameter_registration_hook(adopt))
+            self._stacks.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stacks.pop().close()

@@ -1,0 +1,351 @@
+"""Reads a trace and finds the regions that can stay split. It sees no names, only ops and rules.
+
+A product with a weight opens a region: the weight's output dim is a *source*, and its atoms label
+the result. Labels flow on (see `units`) until a product with another weight sums over them, which
+closes the region. Other parameter dims that meet the labels on the way, such as biases and that
+closing weight's input, are *followers*: they are cut to match.
+
+A source *fails* if an op needs its output whole. What was decided downstream of it is then wrong,
+so the trace is read again without it, until no more fail.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp.plan import movement
+from spectp.plan.trace import Event, Trace, Value
+from spectp.plan.units import WHOLE_UNIT, Units, compact, first_along, varying
+from spectp.tensor.rules import Dims, Rule
+
+_MAX_READINGS = 8
+_NEEDS_ONLY_SHAPE = ("new_empty", "new_zeros", "new_ones", "new_full", "sym_size", "_assert")
+
+
+class ParamDim(NamedTuple):
+    name: str
+    dim: int
+
+
+class Following(NamedTuple):
+    follower: ParamDim
+    indices: Tensor  # the follower's index at each position
+    labels: Tensor  # and the region's label there
+    source: ParamDim
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What the planner knows about one value."""
+
+    labels: Tensor | None = None
+    source: ParamDim | None = None  # of the labels; without labels, of the region it came out of
+    indices: dict[ParamDim, Tensor] = field(default_factory=dict)  # for would-be followers
+    is_weight: bool = False  # it depends on parameters alone
+    learned: bool = False  # it depends on some parameter
+    closings: int = 0  # how many regions lie behind it
+    normalized: bool = False  # it was scaled by a statistic of its whole region
+
+
+@dataclass
+class Reading:
+    """One pass over a trace. `failed` gives, for each source that is ruled out, the reason."""
+
+    parts: int
+    shapes: dict[str, tuple[int, ...]]
+    failed: dict[ParamDim, str]
+    units: Units = field(default_factory=Units)
+    sources: dict[ParamDim, Tensor] = field(default_factory=dict)
+    followings: list[Following] = field(default_factory=list)
+    ties: list[tuple[ParamDim, ParamDim]] = field(default_factory=list)
+    closed: set[ParamDim] = field(default_factory=set)
+    reached: set[str] = field(default_factory=set)
+    tables: set[str] = field(default_factory=set)  # weights that are looked up by row
+    matrices: dict[str, tuple[int, int]] = field(default_factory=dict)  # (input dim, output dim)
+    feeds_heads: set[str] = field(default_factory=set)  # weights whose output meets a region
+    _flows: dict[int, Flow] = field(default_factory=dict)
+    _causes: dict[ParamDim, str] = field(default_factory=dict)
+
+    def read(self, trace: Trace) -> None:
+        for event in trace.events:
+            flows = [self._flow(value, trace) for value in event.inputs]
+            if any(flow.learned for flow in flows):
+                results = self._through(event, flows)
+                self._flows.update(zip((value.id for value in event.outputs), results, strict=False))
+        for source, atoms in self.sources.items():
+            units = self.units.find(atoms)
+            if 2 * int((units == WHOLE_UNIT).sum()) > len(units) or len(units.unique()) < 2:
+                self.failed.setdefault(source, self._causes.get(source, "it is tied to an output that is needed whole"))
+
+    def _flow(self, value: Value, trace: Trace) -> Flow:
+        if value.id in trace.parameters and value.id not in self._flows:
+            name, ndim = trace.parameters[value.id], len(value.shape)
+            self.reached.add(name)
+            indices = {
+                ParamDim(name, dim): torch.arange(size).view([-1 if d == dim else 1 for d in range(ndim)])
+                for dim, size in enumerate(value.shape)
+                if size > 1
+            }
+            self._flows[value.id] = Flow(indices=indices, is_weight=True, learned=True)
+        flow = self._flows.get(value.id, Flow())
+        if flow.labels is None:
+            return flow
+        labels = self.units.present(flow.labels)
+        alive = flow.source not in self.failed and (labels.numel() > 1 or int(labels) != WHOLE_UNIT)
+        return replace(flow, labels=labels) if alive else replace(flow, labels=None, source=None)
+
+    def _need_whole(self, flow: Flow, cause: str) -> Flow:
+        if flow.labels is None or flow.source is None:
+            return flow
+        self._causes.setdefault(flow.source, cause)
+        self.units.join(flow.labels, torch.tensor(WHOLE_UNIT))
+        return replace(flow, labels=None, source=None)
+
+    def _through(self, event: Event, flows: list[Flow]) -> Sequence[Flow]:
+        name, rule = movement.name_of(event), event.rule
+        plain = Flow(learned=True, closings=max(flow.closings for flow in flows))
+        if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
+            return []
+        if movement.is_movement(event):
+            return self._moved(event, flows[0])
+        if name == "cat" and (joined := self._joined(event, flows)) is not None:
+            return [joined]
+        if rule is None or [len(d) for d in rule.inputs] != [len(v.shape) for v in event.inputs]:
+            for flow in flows:
+                self._need_whole(flow, f"{name or event.op} needs its output whole")
+            return [plain] * len(event.outputs)
+        if name == "embedding":
+            self.tables.update(key.name for key in flows[0].indices)
+        return self._by_rule(event, rule, flows, plain)
+
+    def _moved(self, event: Event, flow: Flow) -> list[Flow]:
+        nothing = [None] * len(event.outputs)
+        labels = nothing if flow.labels is None else movement.move(event, flow.labels)
+        moved = {key: movement.move(event, indices) for key, indices in flow.indices.items()}
+        return [
+            replace(flow, labels=one, indices={k: v[i] for k, v in moved.items() if _varies(v[i])})  # type: ignore[misc]
+            for i, one in enumerate(labels)
+        ]
+
+    def _joined(self, event: Event, flows: list[Flow]) -> Flow | None:
+        kept = [(f, v.shape) for f, v in zip(flows, event.inputs, strict=True) if 0 not in v.shape]
+        pieces = [flow.labels for flow, _ in kept if flow.labels is not None]
+        dim = (*event.arguments[0], 0)[1] % len(event.outputs[0].shape)
+        if len(pieces) < len(kept) or not any(piece.shape[dim] > 1 for piece in pieces):
+            return None
+        self._tie_sources([flow for flow, _ in kept])
+        return replace(kept[0][0], labels=movement.join(pieces, [s[dim] for _, s in kept], dim))
+
+    def _tie_sources(self, flows: list[Flow]) -> None:
+        sources = [flow.source for flow in flows if flow.source is not None]
+        self.ties += [(sources[0], other) for other in sources[1:] if other != sources[0]]
+
+    def _by_rule(self, event: Event, rule: Rule, flows: list[Flow], plain: Flow) -> list[Flow]:
+        name = movement.name_of(event) or getattr(event.op, "__name__", "an op")
+        space = _FactorSpace(rule, event)
+        sources = {flow.source.name for flow in flows if flow.source and flow.labels is not None}
+        flows = [self._enter(space, index, flow, name) for index, flow in enumerate(flows)]
+        operands = [flow for index, flow in enumerate(flows) if index != rule.addend]
+        weights = [flow for flow in operands if flow.is_weight and flow.indices]
+        if rule.product and len(weights) == 1 and not all(flow.is_weight for flow in operands):
+            result = self._weighted(space, flows, weights[0], plain)
+        else:
+            result = self._combined(space, flows, plain, name)
+            if result.labels is not None:
+                self.feeds_heads |= sources
+        return [space.leave(result, index) for index in range(min(len(rule.outputs), len(event.outputs)))]
+
+    def _enter(self, space: "_FactorSpace", index: int, flow: Flow, name: str) -> Flow:
+        """The flow over the op's factors, after joining what the op needs on one rank."""
+        whole = [dim for dim, factor in enumerate(space.rule.inputs[index]) if factor is None]
+        flow = self._join_along(flow, whole, f"{name} needs its output whole")
+        kept = {k: v for k, v in flow.indices.items() if not set(varying(v)) & set(whole)}
+        return replace(
+            flow,
+            labels=None if flow.labels is None else space.enter(flow.labels, index),
+            indices={key: space.enter(indices, index) for key, indices in kept.items()},
+        )
+
+    def _join_along(self, flow: Flow, dims: Sequence[int], cause: str) -> Flow:
+        if flow.labels is None or not set(dims) & set(varying(flow.labels)):
+            return flow
+        self.units.join(flow.labels, first_along(flow.labels, dims))
+        labels = self.units.present(flow.labels)
+        return replace(flow, labels=labels) if labels.numel() > 1 else self._need_whole(flow, cause)
+
+    def _follow(self, flow: Flow, others: Sequence[Flow]) -> None:
+        if flow.labels is not None and flow.source is not None:
+            for key, indices in (item for other in others for item in other.indices.items()):
+                if set(varying(indices)) & set(varying(flow.labels)):
+                    self.followings.append(Following(key, indices, flow.labels, flow.source))
+
+    def _weighted(self, space: "_FactorSpace", flows: list[Flow], weight: Flow, plain: Flow) -> Flow:
+        """A product of activations and one weight: it closes a region, passes one on, or opens one."""
+        position = next(index for index, flow in enumerate(flows) if flow is weight)
+        own = space.only_in(position)
+        summed = [key for key, v in weight.indices.items() if set(varying(v)) & set(space.summed)]
+        outputs = [key for key, v in weight.indices.items() if set(varying(v)) <= own]
+        if summed and outputs and summed[0].name == outputs[0].name:
+            self.matrices.setdefault(outputs[0].name, (summed[0].dim, outputs[0].dim))
+        flow = next((flow for flow in flows if flow.labels is not None), None)
+        if flow is not None and flow.labels is not None and flow.source is not None:
+            if not set(varying(flow.labels)) <= set(space.summed):
+                flow = self._join_along(flow, space.summed, "a product needs its output whole")
+                self._follow(flow, flows)
+                return replace(flow, indices={})
+            if not flow.normalized:
+                self._follow(flow, [weight])
+                self.closed.add(flow.source)
+                return replace(plain, source=flow.source, closings=plain.closings + 1)
+            self._need_whole(flow, "its output is normalised as a whole")
+        batched = [k for k in weight.indices if k not in summed and not space.rule.groups]
+        source = next((key for key in outputs + batched if key not in self.failed), None)
+        if source is None:
+            return plain
+        if source not in self.sources:
+            self.sources[source] = self.units.new_atoms(self.shapes[source.name][source.dim])
+        result = replace(plain, labels=self.sources[source][weight.indices[source]], source=source)
+        self._follow(result, [flow for flow in flows if flow.is_weight and flow is not weight])
+        return result
+
+    def _combined(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
+        """Any other op: labels that meet are joined."""
+        attends = space.rule.product or not isinstance(space.event.op, type(torch.ops.aten.mm.default))
+        if space.rule.product:
+            flows = [self._batch_only(space, flow, name) for flow in flows]
+        if name in ("add", "add_"):
+            flows = self._without_residuals(space.event, flows)
+        if space.event.in_place and flows[0].labels is None:
+            flows = [self._need_whole(flow, f"{name} writes its output to a whole tensor") for flow in flows]
+        labelled = sorted((f for f in flows if f.labels is not None), key=lambda f: -_count(f.labels))
+        if not labelled:
+            return self._unlabelled(space, flows, plain, name)
+        result = replace(labelled[0], closings=plain.closings, indices={})
+        for other in labelled[1:]:
+            result = self._meet(result, other, attends)
+        if result.labels is not None and set(varying(result.labels)) <= set(space.summed):
+            return replace(plain, normalized=True)
+        result = self._join_along(result, space.summed, f"{name} needs its output whole")
+        self._follow(result, flows)
+        return replace(result, normalized=not attends and any(flow.normalized for flow in flows))
+
+    def _unlabelled(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
+        picks = name in ("index", "index_select") and len(space.event.outputs[0].shape) > 2
+        learned = [flow for flow in flows if flow.learned]
+        indices = {key: value for flow in learned for key, value in flow.indices.items()}
+        if space.rule.product or not all(flow.indices or flow.is_weight for flow in learned):
+            indices = flows[0].indices if name in ("index", "index_select") else {}
+        scaled = all(f.is_weight or not v.shape for f, v in zip(flows, space.event.inputs, strict=True))
+        return replace(
+            plain,
+            source=learned[0].source if len(learned) == 1 else None,
+            indices={k: v for k, v in indices.items() if not set(varying(v)) & set(space.summed)},
+            is_weight=scaled or (picks and flows[0].is_weight),
+            normalized=not space.summed and all(flow.normalized for flow in learned),
+        )
+
+    def _batch_only(self, space: "_FactorSpace", flow: Flow, name: str) -> Flow:
+        """In a product of activations, labels on a batch dim are heads, and heads stay whole."""
+        dims = [] if flow.labels is None else varying(flow.labels)
+        others = [dim for dim in dims if dim not in space.shared or dim in space.summed]
+        joined = others if len(others) < len(dims) else space.summed
+        return self._join_along(flow, joined, f"{name} needs its output whole")
+
+    def _meet(self, finer: Flow, other: Flow, attends: bool) -> Flow:
+        if finer.labels is None or other.labels is None or finer.source is None or other.source is None:
+            return finer
+        few = _count(other.labels) < min(self.parts, _count(finer.labels))
+        if few and attends and other.source.name != finer.source.name:
+            self._need_whole(other, "it has fewer key/value heads than there are ranks")
+            return finer
+        self._tie_sources([finer, other])
+        self.units.join(finer.labels, other.labels)
+        joined = replace(finer, labels=self.units.present(finer.labels))
+        return joined if _varies(joined.labels) else self._need_whole(joined, "its output is mixed as a whole")
+
+    def _without_residuals(self, event: Event, flows: list[Flow]) -> list[Flow]:
+        """A stream that blocks add their results to stays whole: regions end where they meet it."""
+        if len(flows) != 2 or event.inputs[0].shape != event.inputs[1].shape:
+            return flows
+        for index, (flow, other) in enumerate((flows, flows[::-1])):
+            if flow.labels is None or flow.labels.shape[-1] == 1 and not other.closings > flow.closings:
+                continue
+            if other.labels is None and other.source is not None and self._is_bottleneck(other.source):
+                self.feeds_heads.add(other.source.name)
+                self.failed[other.source] = "it is the narrow side of a low-rank adapter"
+            elif (other.labels is None and other.learned and not other.is_weight and len(varying(flow.labels)) == 1 and flow.labels.shape[-1] > 1) or (
+                flow.source in self.closed and other.closings > flow.closings
+            ):
+                flows = [*flows]
+                flows[index] = self._need_whole(flow, "its output joins a residual stream")
+        return flows
+
+    def _is_bottleneck(self, source: ParamDim) -> bool:
+        shape, dims = self.shapes[source.name], self.matrices.get(source.name)
+        return dims is not None and 2 * shape[source.dim] < shape[dims[0]]
+
+
+class _FactorSpace:
+    """Lines the operands of one op up, with one dim for each factor of its rule."""
+
+    def __init__(self, rule: Rule, event: Event) -> None:
+        self.rule, self.event = rule, event
+        named = (factor for dims in (*rule.outputs, *rule.inputs) for factor in dims)
+        self.factors: list[Hashable] = [f for f in dict.fromkeys(named) if f is not None]
+        self._sizes = dict.fromkeys(self.factors, 1)
+        for dims, value in zip((*rule.inputs, *rule.outputs), event.inputs + event.outputs, strict=False):
+            for factor, size in zip(dims, value.shape, strict=False):
+                self._sizes[factor] = max(self._sizes.get(factor, 1), size)
+        self._operands = [dims for index, dims in enumerate(rule.inputs) if index != rule.addend]
+        self.summed = [i for i, f in enumerate(self.factors) if all(f not in d for d in rule.outputs)]
+        self.shared = [i for i, f in enumerate(self.factors) if all(f in d for d in self._operands)]
+
+    def only_in(self, position: int) -> set[int]:
+        """The factors that one operand alone brings to the result."""
+        own = (f for f in self.rule.inputs[position] if sum(f in d for d in self._operands) == 1)
+        return {self.factors.index(factor) for factor in own if factor is not None} - set(self.summed)
+
+    def enter(self, labels: Tensor, index: int) -> Tensor:
+        dims = self.rule.inputs[index]
+        for dim in varying(labels):
+            if dims[dim] is not None and labels.shape[dim] < self._sizes[dims[dim]]:  # a group of heads
+                labels = labels.repeat_interleave(self._sizes[dims[dim]] // labels.shape[dim], dim)
+        return _rearranged(labels, dims, self.factors)
+
+    def leave(self, flow: Flow, index: int) -> Flow:
+        def result(labels: Tensor) -> Tensor:
+            return compact(_rearranged(labels, self.factors, self.rule.outputs[index]))
+
+        labels = None if flow.labels is None else result(flow.labels)
+        return replace(flow, labels=labels, indices={k: result(v) for k, v in flow.indices.items()})
+
+
+def _rearranged(labels: Tensor, old: Dims, new: Dims) -> Tensor:
+    kept = [old.index(factor) for factor in new if factor is not None and factor in old]
+    dropped = [dim for dim in range(len(old)) if dim not in kept]
+    shape = [labels.shape[old.index(f)] if f is not None and f in old else 1 for f in new]
+    return first_along(labels, dropped).permute(kept + dropped).reshape(shape)
+
+
+def _varies(labels: Tensor | None) -> bool:
+    return labels is not None and labels.numel() > 1
+
+
+def _count(labels: Tensor | None) -> int:
+    return 0 if labels is None else len(labels.unique())
+
+
+def analyse(trace: Trace, shapes: dict[str, tuple[int, ...]], parts: int) -> Reading:
+    failed: dict[ParamDim, str] = {}
+    feeds_heads: set[str] = set()
+    for _ in range(_MAX_READINGS):
+        known = len(failed)
+        reading = Reading(parts, shapes, failed, feeds_heads=feeds_heads)
+        reading.read(trace)
+        if len(failed) == known:
+            break
+    return reading

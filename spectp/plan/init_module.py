@@ -1,0 +1,108 @@
+"""Splits a model in place."""
+
+import zlib
+from typing import Any
+
+from torch import nn
+
+from spectp.comm.agreement import dissenters, failing_together
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import RankError, ShardError
+from spectp.layers.check import group_of_tensors
+from spectp.plan.context import adopt
+from spectp.plan.guards import guards_enabled, install_hooks, share_random_state
+from spectp.plan.lazy import LazyTensor
+from spectp.plan.make import Wishes, make_plan
+from spectp.plan.materialize import place_parameters
+from spectp.plan.plan import Plan
+from spectp.spec.mesh import DP, TP
+from spectp.spec.specs import ComputeSpec
+from spectp.tensor.classes import SpecParameter
+from spectp.tensor.redistribute import layout_of
+
+
+def init_module(
+    module: nn.Module,
+    compute_spec: ComputeSpec | None = None,
+    *,
+    pg: ProcessGroup | None = None,
+    mode: str = "auto",
+    recursive: bool = True,
+    example_inputs: Any = None,
+    plan: Wishes = None,
+    sequence_parallel: bool = False,
+    guards: bool | None = None,
+) -> Plan:
+    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan it followed.
+
+        model = BertForMaskedLM(config)
+        init_module(model)
+
+    Every rank must call it. `mode` is "auto", "row", "col" or "2.5d". `example_inputs` (a tensor,
+    tuple or dict) lets the planner follow the dataflow; transformers models need none. `plan` is a
+    Plan or its file, or overrides such as `{"*.fc1": "col", "head": "replicate"}`. `guards=False`
+    (or SPECTP_GUARDS=0) drops the checks that ranks have the same weights, inputs and random state.
+    """
+    if not isinstance(pg, ProcessGroup | None):
+        raise ShardError(f"pg must be a spectp.ProcessGroup, not {type(pg).__name__}")
+    pg = pg or (isinstance(module, nn.Module) and group_of_tensors(module.parameters())) or ProcessGroup()
+    guards = guards_enabled(guards)
+    with failing_together(pg.everyone, "init_module", ShardError):
+        made = make_plan(
+            module,
+            pg.tp_world_size(),
+            compute_spec,
+            mode=mode,
+            depth=pg.mesh.depth,
+            recursive=recursive,
+            example_inputs=example_inputs,
+            plan=plan,
+            sequence_parallel=sequence_parallel,
+        )
+        parameters = dict(module.named_parameters(recurse=recursive))
+        _check_parameters(parameters, made)
+    check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
+    if made.depth is not None and made.depth != pg.mesh.depth:
+        pg = pg.with_depth(made.depth)
+    for sub in module.modules() if recursive else [module]:
+        for name, parameter in sub.named_parameters(recurse=False):
+            adopt(sub, name, parameter)
+    placements: Any = {
+        parameter: (made.layout(name), made[name].compute)
+        for name, parameter in parameters.items()
+        if isinstance(parameter, SpecParameter)
+    }
+    place_parameters(module, placements, pg, pg.everyone if guards else None)
+    if guards:
+        share_random_state(pg.axis(TP))
+    install_hooks(module, pg, guards)
+    return made
+
+
+def _check_parameters(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
+    for name, parameter in parameters.items():
+        if layout_of(parameter).on(DP):
+            raise ShardError(f"{name!r} is split on the data axis: call init_module before ShardedModel")
+        known = type(parameter) is nn.Parameter or isinstance(parameter, SpecParameter | LazyTensor)
+        if plan.layout(name) and not known:
+            raise ShardError(
+                f"{name!r} is a {type(parameter).__name__}, which spectp cannot split: pass "
+                f"plan={{{name!r}: 'replicate'}}"
+            )
+
+
+def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, Any]) -> None:
+    """Raises on every rank unless all have the same tensors, with the same specs."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
+    everyone = pg.everyone
+    sums = everyone.exchange("compare models", zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big"))
+    if others := dissenters(everyone, sums):
+        listed = everyone.exchange_json("compare models", lines)
+        rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
+        pairs = zip([*listed[0], "nothing more"], [*listed[rank], "nothing more"], strict=False)
+        first, other = next(pair for pair in pairs if pair[0] != pair[1])
+        raise RankError(
+            f"the model or its plan differs between rank 0 and {others}.\n  rank 0: {first}\n"
+            f"  rank {rank}: {other}\nBuild the same model and pass the same arguments on every rank"
+        )

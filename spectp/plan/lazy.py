@@ -1,0 +1,225 @@
+"""Tensors that have a shape, a dtype and a device, and a recipe in place of data."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.errors import ShardError
+from spectp.plan import tape
+from spectp.plan.tape import Cell, Node, Slot
+from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, written_tensors
+from spectp.tensor.classes import SpecParameter
+
+aten = torch.ops.aten
+_OVERWRITING = frozenset("normal_ uniform_ zero_ fill_ copy_ bernoulli_ exponential_".split())
+_NOT_YET = (
+    "this model is lazy: its weights do not exist until it is materialised. Call "
+    "spectp.init_module(model) or spectp.checkpoint.load(path, model) before using it"
+)
+
+
+class LazyTensor(torch.Tensor):
+    __torch_function__ = _torch.disabled_torch_function
+    slot: Slot
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _record(func, args, kwargs or {}, building=LazyMode.depth > 0)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _torch.get_data(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, LazyTensor):
+            value = deferred(value.detach, value, value.device)
+        _torch.set_data(self, value)
+        self.slot = value.slot
+
+    def _value(self) -> torch.Tensor:
+        if LazyMode.depth == 0 and _is_weight(self):
+            raise ShardError(_NOT_YET)
+        return tape.evaluate(self.slot)
+
+    def tolist(self) -> Any:
+        return self._value().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        value = self._value()
+        with _torch.no_dispatch_modes():
+            return value.numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ShardError(_NOT_YET)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        twin.__class__ = type(self)
+        state = vars(self).items()
+        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in state if k not in ("slot", "_holders")})
+        return twin
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class LazyParameter(LazyTensor, SpecParameter):
+    def note_holder(self, module: nn.Module) -> None:
+        super().note_holder(module)
+        self.slot.cell.is_weight = True
+
+
+class LazyMode(_torch.TorchDispatchMode):
+    """Makes every new tensor lazy."""
+
+    depth = 0
+
+    def __enter__(self) -> Any:
+        LazyMode.depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        LazyMode.depth -= 1
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _record(func, args, kwargs or {}, building=True)
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return isinstance(tensor, LazyTensor) and (is_parameter or tensor.slot.cell.is_weight)
+
+
+def _wrap(slot: Slot) -> LazyTensor:
+    like = slot.like
+    tensor: LazyTensor = _torch.make_wrapper(
+        LazyTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=slot.cell.device
+    )
+    tensor.slot = slot
+    return tensor
+
+
+def _new_slot(like: torch.Tensor, device: torch.device, is_weight: bool = False) -> Slot:
+    return Slot(Cell(like.untyped_storage().nbytes(), device, is_weight=is_weight), like)
+
+
+def deferred(load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device) -> LazyTensor:
+    """A lazy tensor shaped like `like`, whose value is a copy of `load()`, or `load()` if it is new."""
+    with _torch.no_dispatch_modes():
+        slot = _new_slot(torch.empty(like.shape, dtype=like.dtype, device="meta"), device)
+    op = load if like.is_meta else lambda: load().clone()
+    slot.cell.writers.append(Node(op, ((), {}), [], [slot], [slot.cell]))
+    return _wrap(slot)
+
+
+def make_real(tensor: Any) -> None:
+    """Turns a lazy tensor into an ordinary one, in place. Views of one cell stay views."""
+    value = tape.evaluate(tensor.slot)
+    vars(tensor).pop("slot").cell.real = value
+    kind = SpecParameter if isinstance(tensor, nn.Parameter) else torch.Tensor
+    _torch.swap_contents(tensor, _torch.make_subclass(kind, value, tensor.requires_grad))
+
+
+def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Any:
+    """For ops that cannot wait: they read values, or write to a real tensor."""
+    originals = {}
+
+    def value(tensor: torch.Tensor) -> torch.Tensor:
+        real = tape.evaluate(tensor.slot) if isinstance(tensor, LazyTensor) else tensor
+        originals[id(real)] = tensor
+        return real
+
+    real_args, real_kwargs = map_tensors(value, args, kwargs)
+    if generator is not None:
+        tape.catch_up(generator)
+    result = op(*real_args, **real_kwargs)
+    for real in written_tensors(op, real_args, real_kwargs):
+        target = originals[id(real)]
+        if isinstance(target, LazyTensor) and target.slot.cell.real is None:
+            _record(aten.copy_.default, (target, real), {}, building=True)
+    return originals.get(id(result), result)
+
+
+def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
+    tensors, written = tensor_arguments(args, kwargs), written_tensors(op, args, kwargs)
+    lazies = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
+    device = torch.device(kwargs.get("device") or max((t.device for t in tensors), key=lambda d: d.type != "cpu", default="cpu"))
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if device.type == "meta" or (tensors and not lazies and not is_random):
+        args, kwargs = map_tensors(lambda t: t.slot.like if isinstance(t, LazyTensor) else t, args, kwargs)
+        return op(*args, **kwargs)
+    generator = (kwargs.get("generator") or tape.default_generator(device)) if is_random else None
+    weights = any(map(_is_weight, lazies))
+    reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+    meets_data = any(not isinstance(t, LazyTensor) and t.ndim for t in tensors) and not written
+    if not building and weights and (reads_values or meets_data):
+        raise ShardError(_NOT_YET)
+    if (
+        reads_values
+        or kwargs.get("generator") is not None  # a generator of the user's must really advance
+        or not all(isinstance(tensor, LazyTensor) for tensor in written)
+        or any(tensor.slot.cell.real is not None for tensor in lazies)
+        or (not building and meets_data)
+    ) and not op.is_view:
+        return _run_now(op, args, kwargs, generator)
+    try:
+        meta_args, meta_kwargs = map_tensors(_placeholder, args, kwargs)
+        shapes = op(*meta_args, **(meta_kwargs | {"device": "meta"} if "device" in kwargs or not tensors else meta_kwargs))
+    except NotImplementedError:
+        return _run_now(op, args, kwargs, generator)
+    if op.is_view:
+        cell = lazies[0].slot.cell
+        return _torch.tree_map_only(torch.Tensor, lambda like: _wrap(Slot(cell, like)), shapes)
+    if torch.Tag.inplace_view in op.tags:
+        _torch.restride_wrapper(args[0], shapes.shape, shapes.stride())
+        args[0].slot = Slot(args[0].slot.cell, shapes)
+        return args[0]
+    return _append(op, args, kwargs, shapes, device, generator, weights and not building)
+
+
+def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.slot.like.detach() if isinstance(tensor, LazyTensor) else tensor.to("meta")
+
+
+def _append(
+    op: _torch.Op,
+    args: Args,
+    kwargs: Kwargs,
+    shapes: Any,
+    device: torch.device,
+    generator: torch.Generator | None,
+    is_weight: bool,
+) -> Any:
+    written, name = written_tensors(op, args, kwargs), _torch.op_name(op)
+    read = [t for t in tensor_arguments(args, kwargs) if isinstance(t, LazyTensor)]
+    replaces = []
+    if name in _OVERWRITING and args[0].slot.fills_cell:
+        replaces, read = [args[0].slot.cell], read[1:]
+    elif name.endswith("_like") or name.startswith("new_"):
+        read = []
+    made: list[Slot | None] = []
+
+    def lazy(like: torch.Tensor) -> LazyTensor:
+        made.append(slot := _new_slot(like, device, is_weight))
+        return _wrap(slot)
+
+    if written:
+        result = shapes if shapes is None else written[0] if isinstance(shapes, torch.Tensor) else tuple(written)
+    else:
+        result = _torch.tree_map_only(torch.Tensor, lazy, shapes)
+    created = [slot.cell for slot in made if slot is not None]
+    arguments = map_tensors(lambda t: t.slot if isinstance(t, LazyTensor) else t.clone(), args, kwargs)
+    node = Node(op, arguments, [tensor.slot.cell for tensor in read], made, replaces + created)
+    for cell in {*created, *(tensor.slot.cell for tensor in written)}:
+        cell.writers.append(node)
+    if generator is not None:
+        tape.chain(node, generator)
+    return result

@@ -1,0 +1,103 @@
+"""Makes a plan from a mode and the user's wishes. Nothing here changes the model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from spectp.errors import ShardError
+from spectp.plan.auto import plan_by_dataflow
+from spectp.plan.draft import Draft
+from spectp.plan.plan import Plan
+from spectp.spec.mesh import Mesh
+from spectp.spec.specs import ComputePattern, ComputeSpec
+
+MODES = ("auto", "row", "col", "2.5d")
+Wishes = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def check_arguments(module: nn.Module, mode: str, compute_spec: ComputeSpec | None) -> None:
+    if not isinstance(module, nn.Module):
+        raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
+    if mode not in MODES:
+        raise ShardError(f"unknown mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
+    if not isinstance(compute_spec, ComputeSpec | None):
+        raise ShardError(
+            f"compute_spec must be a ComputeSpec, not {compute_spec!r}; pass pg= and mode= by name"
+        )
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ShardError(f"{name!r} has no shape yet: run the model once before splitting it")
+
+
+def make_plan(
+    module: nn.Module,
+    tp_degree: int,
+    compute_spec: ComputeSpec | None = None,
+    *,
+    mode: str = "auto",
+    depth: int | None = None,
+    recursive: bool = True,
+    example_inputs: Any = None,
+    plan: Wishes = None,
+    sequence_parallel: bool = False,
+) -> Plan:
+    """The plan that `init_module` would follow on `tp_degree` ranks, made in one process."""
+    check_arguments(module, mode, compute_spec)
+    if isinstance(plan, str | os.PathLike):
+        plan = Plan.load(plan)
+    if not isinstance(plan, Mapping | None):
+        raise ShardError(f"plan must be a Plan, a dict or a path, not {type(plan).__name__}")
+    on_grid = mode == "2.5d"
+    mesh = Mesh(tp_degree, 1, (1 if depth is None else depth) if on_grid else None)
+    draft = Draft(module, mesh, recursive)
+    compute = _compute_spec(compute_spec, mode, mesh, sequence_parallel)
+    if isinstance(plan, Plan):
+        return _fitted(plan, draft, compute if compute_spec or sequence_parallel else None)
+    if mode in ("row", "col"):
+        for sub in draft.modules.values():
+            draft.apply_mode(sub, mode)
+    else:
+        plan_by_dataflow(draft, example_inputs, on_grid, quiet=bool(plan) or tp_degree == 1)
+    draft.override(plan or {})
+    draft.align()
+    return draft.finish(compute, verbatim=mode != "auto")
+
+
+def _compute_spec(given: ComputeSpec | None, mode: str, mesh: Mesh, sequence_parallel: bool) -> ComputeSpec:
+    pattern = {None: ComputePattern.TP1D, 1: ComputePattern.TP2D}.get(mesh.depth, ComputePattern.TP2P5D)
+    compute = given or ComputeSpec(pattern)
+    fitting = {pattern, ComputePattern.TP2P5D} if mesh.depth else {pattern}
+    if compute.pattern not in fitting:
+        raise ShardError(
+            f"compute_spec says {compute.pattern.name}, which contradicts mode={mode!r} "
+            f"({pattern.name} on this group): leave compute_spec out, or change the mode"
+        )
+    if sequence_parallel and (mesh.depth or compute.output_replicate):
+        raise ShardError("sequence_parallel goes with neither mode='2.5d' nor output_replicate")
+    return replace(compute, sequence_parallel=True) if sequence_parallel else compute
+
+
+def _fitted(plan: Plan, draft: Draft, compute: ComputeSpec | None) -> Plan:
+    again = "make a plan for this model and group with spectp.make_plan"
+    if plan.tp_degree != draft.mesh.tp:
+        raise ShardError(f"the plan is for {plan.tp_degree} tensor ranks, not {draft.mesh.tp}: {again}")
+    for name, entry in plan.items():
+        if name not in draft.parameters:
+            raise ShardError(f"plan entry {name!r} matches no parameter of the model: {again}")
+        if entry.shape != draft.parameters[name].shape:
+            shape = tuple(draft.parameters[name].shape)
+            raise ShardError(f"plan entry {name!r} has shape {entry.shape}, the parameter {shape}: {again}")
+        plan.layout(name)
+    for name in draft.parameters:
+        if name not in plan:
+            raise ShardError(f"the plan has no entry for parameter {name!r}: {again}")
+    if compute is None:
+        return plan
+    entries = {
+        name: replace(e, compute=e.compute and replace(compute, output_replicate=e.compute.output_replicate or compute.output_replicate))
+        for name, e in plan.items()
+    }
+    return replace(plan, entries=entries)

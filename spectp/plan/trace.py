@@ -1,0 +1,228 @@
+"""Records the dataflow of one forward pass, and leaves the model as it found it."""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from spectp import _torch
+from spectp.errors import ShardError
+from spectp.plan import tape
+from spectp.plan.lazy import LazyTensor
+from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, tensors_in, written_tensors
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.registry import FUNCTION_RULES, find_rule
+from spectp.tensor.rules import Rule
+
+_SMALL = 1 << 16  # a missing tensor of up to this many elements is replaced by a real one
+
+
+class Value(NamedTuple):
+    """One tensor at one time: an op that writes in place makes a new value."""
+
+    id: int
+    shape: tuple[int, ...]
+
+
+class Event(NamedTuple):
+    op: Any
+    arguments: tuple[Args, Kwargs]  # without the tensors
+    inputs: list[Value]
+    outputs: list[Value]
+    rule: Rule | None
+    in_place: bool
+
+
+@dataclass
+class Trace:
+    parameters: dict[int, str] = field(default_factory=dict)  # names by value id
+    events: list[Event] = field(default_factory=list)
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trace, self.paused = Trace(), False
+        self.hollow: dict[int, torch.Tensor] = {}  # storages that stand for missing weights
+        self.protected: dict[int, torch.Tensor] = {}
+        self.backups: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._values, self._count = WeakIdKeyDictionary(), 0
+        self._generator = torch.Generator().manual_seed(0)
+
+    def value(self, tensor: torch.Tensor, new: bool = False) -> Value:
+        if new or tensor not in self._values:
+            self._count += 1
+            self._values[tensor] = self._count
+        return Value(self._values[tensor], tuple(tensor.shape))
+
+    def note(self, op: Any, args: Args, kwargs: Kwargs, rule: Rule | None, run: Any) -> Any:
+        inputs = [self.value(tensor) for tensor in tensor_arguments(args, kwargs)]
+        result = run()
+        outputs = [self.value(tensor, new=True) for tensor in tensors_in([result])]
+        in_place = isinstance(op, _torch.Op) and bool(_torch.written_arguments(op))
+        arguments = map_tensors(lambda _: None, args, kwargs)
+        self.trace.events.append(Event(op, arguments, inputs, outputs, rule, in_place))
+        return result
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return self.run(op, args, kwargs)
+        with _torch.no_torch_functions():
+            return self.note(op, args, kwargs, find_rule(op, args, kwargs), lambda: self.run(op, args, kwargs))
+
+    def hollow_like(self, like: torch.Tensor) -> torch.Tensor:
+        tensor = torch.ones((), dtype=like.dtype, device="cpu")
+        self.hollow[_torch.storage_id(tensor)] = tensor
+        return tensor.expand(like.shape).detach()
+
+    def is_hollow(self, tensor: torch.Tensor) -> bool:
+        return bool(self.hollow) and _torch.storage_id(tensor) in self.hollow
+
+    def noise_like(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.dtype)
+
+    def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        written = written_tensors(op, args, kwargs) if isinstance(op, _torch.Op) else []
+        for tensor in written:
+            if (owner := self.protected.pop(_torch.storage_id(tensor), None)) is not None:
+                self.backups.append((owner, owner.detach().clone()))
+        args, kwargs = map_tensors(_stand_in_if_lazy, args, kwargs)
+        tensors = tensor_arguments(args, kwargs)
+        if not any(map(self.is_hollow, tensors)) or torch.Tag.data_dependent_output in getattr(op, "tags", ()):
+            return op(*args, **kwargs)
+        if written:
+            return written[0]
+        args, kwargs = map_tensors(lambda t: torch.empty_like(t, device="meta", memory_format=torch.contiguous_format), args, kwargs)
+        shapes = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+        weights_only = all(self.is_hollow(t) or not t.ndim for t in tensors)
+
+        def invent(like: torch.Tensor) -> torch.Tensor:
+            hollow = weights_only and like.numel() > _SMALL
+            return self.hollow_like(like) if hollow else self.noise_like(like)
+
+        return _torch.tree_map_only(torch.Tensor, invent, shapes)
+
+
+class _Composites(TorchFunctionMode):
+    """Records the functions that run whole on shards as single events."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if function is F.multi_head_attention_forward:
+            with self:
+                return _torch.without_override_check(function)(*args, **kwargs)
+        rule = FUNCTION_RULES[function](*args, **kwargs) if function in FUNCTION_RULES else None
+        if rule is None and function is not F.cross_entropy:
+            return function(*args, **kwargs)
+
+        def run() -> Any:
+            if rule and rule.local and any(map(recorder.is_hollow, tensor_arguments(args, kwargs))):
+                with _torch.no_dispatch_modes():
+                    return recorder.run(rule.local, args, kwargs)
+            return function(*args, **kwargs)
+
+        recorder.paused = True
+        try:
+            return recorder.note(function, args, kwargs, rule, run)
+        finally:
+            recorder.paused = False
+
+
+def _stand_in_if_lazy(tensor: torch.Tensor) -> torch.Tensor:
+    """A lazy buffer's value, unless that takes random draws, which could mean the whole model's."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    if any(node.generator for node in tape.needed([tensor.slot.cell])):
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return tape.evaluate(tensor.slot).cpu()
+
+
+def _is_missing(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, LazyTensor | ShardedTensor) or tensor.is_meta
+
+
+@contextmanager
+def restoring(module: nn.Module) -> Iterator[None]:
+    """Puts back every attribute of every module, and all random generators."""
+    containers = []
+    for sub in module.modules():
+        inner = (value for value in vars(sub).values() if isinstance(value, dict | list | set))
+        containers += [(one, list(one.items() if isinstance(one, dict) else one)) for one in (vars(sub), *inner)]
+    numpy = sys.modules.get("numpy")
+    devices = {t.device.index for t in module.parameters() if t.device.type == "cuda"}
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy is not None:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices))
+        try:
+            yield
+        finally:
+            for container, contents in containers:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def call(module: nn.Module, inputs: Any) -> Any:
+    """Calls `module` on a tensor, a tuple of arguments or a dict of keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return module(**inputs)
+    return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+
+
+def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
+    """Runs `module`, which is `root` or part of it, in eval mode. Missing weights are not needed."""
+    if not isinstance(inputs, torch.Tensor | tuple | list | Mapping):
+        raise ShardError(f"example_inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}")
+    recorder = _Recorder()
+    weightless = any(map(_is_missing, root.parameters()))
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, LazyTensor) and not isinstance(tensor, nn.Parameter):
+            return _stand_in_if_lazy(tensor)
+        if _is_missing(tensor):
+            if not tensor.is_floating_point():
+                return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+            return recorder.noise_like(tensor) if tensor.numel() <= _SMALL else recorder.hollow_like(tensor)
+        return tensor.detach().cpu() if weightless else tensor.detach()
+
+    with restoring(root), torch.inference_mode(False), torch.no_grad():
+        substitutes = {}
+        for name, parameter in root.named_parameters():
+            value = stand_in(parameter)
+            substitutes[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
+            recorder.trace.parameters[recorder.value(substitutes[id(parameter)]).id] = name
+            recorder.protected[_torch.storage_id(value)] = value
+        for sub in root.modules():
+            sub.training = False
+            _torch.drop_hooks(sub, lambda hook: getattr(hook, "__module__", "").startswith("spectp."))
+            for table in _torch.tensor_tables(sub):
+                for key, tensor in table.items():
+                    if tensor is not None and id(tensor) not in substitutes:
+                        substitutes[id(tensor)] = stand_in(tensor).clone()
+                    table[key] = tensor if tensor is None else substitutes[id(tensor)]
+            for tensor in vars(sub).values():
+                if type(tensor) is torch.Tensor and not tensor.is_sparse:
+                    recorder.protected[_torch.storage_id(tensor)] = tensor
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        inputs = _torch.tree_map_only(torch.Tensor, lambda tensor: stand_in(tensor).clone(), inputs)
+        try:
+            with _Composites(recorder), recorder:
+                call(module, inputs)
+        finally:
+            for tensor, backup in recorder.backups:
+                tensor.data.copy_(backup)
+    return recorder.trace

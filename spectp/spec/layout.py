@@ -1,0 +1,99 @@
+"""A spec resolved against one shape and one mesh: the form that the rest of spectp computes with.
+
+A rank stores the indices that it owns under *every* split, in their original order. Two axes may
+therefore cut the same dim, and the order of the splits does not matter.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spectp.spec.cut import Cut
+from spectp.spec.mesh import Mesh
+
+
+class Split(NamedTuple):
+    axis: str
+    dim: int
+    cut: Cut
+
+
+@dataclass(frozen=True)
+class Layout:
+    """At most one split an axis. Along the `partial` axes, the value is the sum over the ranks."""
+
+    splits: tuple[Split, ...] = ()
+    partial: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, splits: Iterable[Split], partial: Iterable[str] = ()) -> "Layout":
+        return cls(tuple(sorted(splits, key=lambda split: split.axis)), frozenset(partial))
+
+    def __bool__(self) -> bool:
+        return bool(self.splits or self.partial)
+
+    @property
+    def axes(self) -> frozenset[str]:
+        return self.partial.union(split.axis for split in self.splits)
+
+    @property
+    def dims(self) -> frozenset[int]:
+        return frozenset(split.dim for split in self.splits)
+
+    @property
+    def summed(self) -> "Layout":
+        return Layout(self.splits) if self.partial else self
+
+    @property
+    def effective(self) -> "Layout":
+        """Without the splits over a single rank, which change nothing."""
+        return Layout(tuple(split for split in self.splits if split.cut.parts > 1), self.partial)
+
+    def on(self, axis: str) -> Split | None:
+        return next((split for split in self.splits if split.axis == axis), None)
+
+    def without(self, *axes: str) -> "Layout":
+        kept = tuple(split for split in self.splits if split.axis not in axes)
+        return Layout(kept, self.partial.difference(axes))
+
+    def plus(self, split: Split) -> "Layout":
+        rest = self.without(split.axis)
+        return Layout.of((*rest.splits, split), rest.partial)
+
+    def ranges(self, dim: int, size: int, mesh: Mesh, rank: int) -> list[tuple[int, int]]:
+        """The (start, length) pairs of `dim` that `rank` stores."""
+        ranges = [(0, size)] if size else []
+        for split in self.splits:
+            if split.dim == dim:
+                ranges = intersect(ranges, split.cut.ranges(mesh.coordinate(split.axis, rank)))
+        return ranges
+
+    def local_cut(self, split: Split, mesh: Mesh, rank: int) -> Cut:
+        """How `split` cuts what this layout's splits leave on `rank`."""
+        if split.dim not in self.dims:
+            return split.cut
+        return split.cut.restricted(self.ranges(split.dim, split.cut.size, mesh, rank))
+
+    def local_shape(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[int, ...]:
+        local = list(shape)
+        for split in self.splits:
+            cut = self.without(split.axis).local_cut(split, mesh, rank)
+            local[split.dim] = cut.sizes[mesh.coordinate(split.axis, rank)]
+        return tuple(local)
+
+
+WHOLE = Layout()
+
+
+def intersect(
+    first: Sequence[tuple[int, int]], second: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """What two ascending lists of (start, length) pairs have in common."""
+    common, i, j = [], 0, 0
+    while i < len(first) and j < len(second):
+        first_end, second_end = sum(first[i]), sum(second[j])
+        start, stop = max(first[i][0], second[j][0]), min(first_end, second_end)
+        if start < stop:
+            common.append((start, stop - start))
+        i, j = i + (first_end == stop), j + (second_end == stop)
+    return common

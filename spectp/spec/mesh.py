@@ -1,0 +1,87 @@
+"""The arithmetic of the mesh: which ranks lie along each named axis.
+
+`dp` is the data axis and `tp` the tensor axis. The tensor axis may be factored: into `depth`, `row`
+and `col` for 2.5D, or into `tp/<stride>x<size>` axes when one spec splits several dims.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from math import isqrt
+
+from spectp.errors import ShardError
+
+DP, TP, DEPTH, ROW, COL = "dp", "tp", "depth", "row", "col"
+GRID = (DEPTH, ROW, COL)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    tp: int
+    dp: int = 1
+    depth: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, degree in (("tp_degree", self.tp), ("dp_degree", self.dp), ("depth", self.depth)):
+            if (type(degree) is not int or degree < 1) and (name, degree) != ("depth", None):
+                raise ShardError(f"{name} must be a positive integer, not {degree!r}")
+        if self.depth is not None and self.depth * self.side**2 != self.tp:
+            sizes = ", ".join(str(self.depth * q * q) for q in range(1, 6))
+            depths = [d for d in range(1, self.tp + 1) if d * isqrt(self.tp // d) ** 2 == self.tp]
+            raise ShardError(
+                f"2.5D needs depth x q x q tensor ranks, and {self.tp} is not such a size. With "
+                f"depth={self.depth} use {sizes}, ... ranks; with {self.tp} ranks use a depth of "
+                + " or ".join(map(str, depths))
+            )
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def side(self) -> int:
+        """q, the side of the 2.5D grid."""
+        return isqrt(self.tp // (self.depth or 1))
+
+    def span(self, axis: str) -> tuple[int, int]:
+        """The distance between neighbouring ranks of `axis`, and their number."""
+        return _span(self, axis)
+
+    def coordinate(self, axis: str, rank: int) -> int:
+        stride, size = self.span(axis)
+        return rank // stride % size
+
+    def peers(self, axis: str, rank: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` along `axis` alone, itself included."""
+        stride, size = self.span(axis)
+        first = rank - self.coordinate(axis, rank) * stride
+        return tuple(range(first, first + size * stride, stride))
+
+    def independent(self, first: str, second: str) -> bool:
+        """Can one tensor be split along both axes?"""
+        (low, size), (high, _) = sorted((self.span(first), self.span(second)))
+        return first != second and high % (low * size) == 0
+
+    def factor_axes(self, counts: tuple[int, ...]) -> tuple[str, ...]:
+        """Names for the tensor axis, factored into `counts` with the last varying fastest."""
+        named = {self.span(axis): axis for axis in GRID if self.depth} | {(1, self.tp): TP}
+        axes, stride = [], self.tp
+        for count in counts:
+            stride //= count
+            name = named.pop((stride, count), f"tp/{stride}x{count}")
+            axes.append(name)
+        return tuple(axes)
+
+
+@lru_cache(maxsize=1024)
+def _span(mesh: Mesh, axis: str) -> tuple[int, int]:
+    spans = {TP: (1, mesh.tp), DP: (mesh.tp, mesh.dp)}
+    if mesh.depth:
+        q = mesh.side
+        spans |= {COL: (1, q), ROW: (q, q), DEPTH: (q * q, mesh.depth)}
+    if axis in spans:
+        return spans[axis]
+    factor = re.fullmatch(r"tp/([1-9]\d{0,8})x([1-9]\d{0,8})", axis)
+    if factor and mesh.tp % (int(factor[1]) * int(factor[2])) == 0:
+        return int(factor[1]), int(factor[2])
+    raise ShardError(f"this group has no axis {axis!r}; its axes are {', '.join(spans)}")

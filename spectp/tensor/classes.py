@@ -1,0 +1,235 @@
+"""The tensor classes.
+
+* `SpecTensor` and `SpecParameter` are what users see. As such they are replicated: ordinary storage
+  that remembers a spec, with no dispatch and no cost.
+* `ShardedTensor` and `ShardedParameter` are their split forms: wrappers that report the whole shape
+  and hold this rank's shard in `_local`. Setting a spec moves a tensor between the two forms.
+* A `LazyView` is a view that no layout can express. It gathers when read and writes back.
+
+`_meta` and `_local` are private to the package, not to this file.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError
+from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import Mesh
+from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
+from spectp.tensor.meta import Meta, TensorSpec
+
+
+class SpecTensor(torch.Tensor):
+    """A whole tensor, of which this rank may store only a part.
+
+    `SpecTensor(tensor, spec)` takes the whole value, which must be the same on every rank.
+    """
+
+    __torch_function__ = _torch.disabled_torch_function
+    # As last set. Unlike a Meta's layout, this one keeps splits over a single rank.
+    _declared: tuple[ProcessGroup | None, Layout, ComputeSpec | None] = (None, WHOLE, None)
+
+    def __new__(cls, tensor: torch.Tensor, spec: TensorSpec | None = None) -> Any:
+        return respec.as_spec_tensor(tensor, spec)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @staticmethod
+    def from_local(local: torch.Tensor, spec: TensorSpec, shape: tuple[int, ...]) -> SpecTensor:
+        """The tensor of `shape` whose shard on this rank is `local`. No communication."""
+        return respec.from_shard(local, spec, shape)
+
+    @property
+    def pg(self) -> ProcessGroup | None:
+        return respec.placement(self)[0]
+
+    @property
+    def dist_spec(self) -> DistSpec:
+        pg, layout, _ = respec.placement(self)
+        return spec_of(layout, self.ndim, pg.mesh if pg else Mesh(1))
+
+    @property
+    def compute_spec(self) -> ComputeSpec | None:
+        return respec.placement(self)[2]
+
+    def redistribute(self, dist_spec: DistSpec, pg: ProcessGroup | None = None) -> SpecTensor:
+        """The same value, laid out as `dist_spec` says. Differentiable."""
+        return respec.as_spec_tensor(self, TensorSpec(pg or self.pg or ProcessGroup(), dist_spec))
+
+    def to_replicate(self) -> SpecTensor:
+        return self.redistribute(ReplicaSpec())
+
+    def set_dist_spec(self, dist_spec: DistSpec) -> None:
+        """`redistribute` in place: the object, its hooks, its gradient and its ties stay."""
+        self.set_tensor_spec(dist_spec, self.compute_spec)
+
+    def set_tensor_spec(
+        self,
+        dist_spec: DistSpec | None,
+        compute_spec: ComputeSpec | None = None,
+        pg: ProcessGroup | None = None,
+    ) -> None:
+        """Sets both specs in place. A `dist_spec` of None keeps the layout."""
+        dist_spec = self.dist_spec if dist_spec is None else dist_spec
+        spec = TensorSpec(pg or self.pg or ProcessGroup(), dist_spec, compute_spec)
+        respec.set_layout(self, spec.pg, dist_spec.resolve(self.shape, spec.pg.mesh), compute_spec)
+
+    @property
+    def data(self) -> torch.Tensor:
+        with _torch.no_torch_function():
+            return _torch.get_data(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        respec.set_data(self, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = duplicate = respec.duplicate(self)
+            state = vars(self).items()
+            vars(duplicate).update(
+                {key: copy.deepcopy(value, memo) for key, value in state if key not in respec.STATE}
+            )
+            if isinstance(self, SpecParameter):
+                holders = (memo.get(id(module)) for module in self.shared_param_modules)
+                duplicate._holders = [weakref.ref(one) for one in holders if one is not None]
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.detach()
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(plain, self.requires_grad).__reduce_ex__(protocol)
+        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{_public_name(self)}({self.detach()!r}, {self.dist_spec})"
+
+
+class SpecParameter(SpecTensor, nn.Parameter):
+    """A SpecTensor that is a module's parameter."""
+
+    _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
+
+    def __new__(
+        cls,
+        data: torch.Tensor | None = None,
+        requires_grad: bool = True,
+        spec: TensorSpec | None = None,
+    ) -> Any:
+        return respec.as_parameter(torch.empty(0) if data is None else data, requires_grad, spec)
+
+    @property
+    def shared_param_modules(self) -> list[nn.Module]:
+        """The modules that hold this parameter."""
+        holders = (holder() for holder in self._holders)
+        return [
+            module
+            for module in holders
+            if module is not None and any(p is self for p in module.parameters(recurse=False))
+        ]
+
+    def note_holder(self, module: nn.Module) -> None:
+        if not any(holder() is module for holder in self._holders):
+            self._holders = [*self._holders, weakref.ref(module)]
+
+
+def _refuse(what: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardError(
+            f"{what} would expose one shard of a sharded tensor as the whole. To save a model use "
+            "spectp.checkpoint.save, spectp.checkpoint.export or spectp.full_state_dict; for one "
+            "tensor, spectp.full_tensor (on all ranks) or spectp.local_tensor"
+        )
+
+    return refuse
+
+
+class ShardedTensor(SpecTensor):
+    _meta: Meta
+    _local: torch.Tensor
+
+    @classmethod
+    @_torch.hidden_from_compiler
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return functions.call(func, args, kwargs or {})
+
+    @classmethod
+    @_torch.hidden_from_compiler
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch.run(func, args, kwargs or {})
+
+    # Answered here because each would otherwise be a trip through __torch_function__.
+    shape = property(lambda self: self._meta.shape)  # type: ignore[assignment]
+    dtype = property(lambda self: self._meta.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self._meta.device)  # type: ignore[assignment]
+    ndim = property(lambda self: len(self._meta.shape))  # type: ignore[assignment]
+
+    def dim(self) -> int:
+        return len(self._meta.shape)
+
+    def size(self, dim: Any = None) -> Any:
+        return self._meta.shape if dim is None else self._meta.shape[dim]
+
+    def tolist(self) -> Any:
+        return boundaries.full_tensor(self.detach()).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = boundaries.full_tensor(self).numpy(force=force)
+        array.flags.writeable = False  # it is a copy: a write would be lost
+        return array
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    data_ptr = const_data_ptr = _refuse("data_ptr()")
+    untyped_storage = storage = share_memory_ = _refuse("Its storage")
+    __dlpack__ = _refuse("DLPack")
+    __reduce_ex__ = _refuse("Pickling (torch.save)")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        shard = "" if isinstance(self, LazyView) else f", local={self._local!r}"
+        return f"{_public_name(self)}(shape={list(self.shape)}, {self.dist_spec}{shard})"
+
+
+class ShardedParameter(ShardedTensor, SpecParameter):
+    _gatherer: Any = None  # set by ZeRO-3
+
+
+class LazyView(ShardedTensor):
+    _source: lazy_view.Source
+    _chain: tuple[lazy_view.Link, ...]
+
+
+def _public_name(tensor: SpecTensor) -> str:
+    return "SpecParameter" if isinstance(tensor, SpecParameter) else "SpecTensor"
+
+
+def wrap(local: torch.Tensor, meta: Meta, cls: type[ShardedTensor] = ShardedTensor) -> Any:
+    tensor = _torch.make_wrapper(
+        cls, meta.shape, meta.strides, None, None, meta.dtype, torch.strided, meta.device
+    )
+    tensor._meta, tensor._local = meta, local
+    return tensor
+
+
+def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
+    if isinstance(value, ShardedTensor) and not isinstance(target, SpecTensor):
+        raise ShardError(
+            "a plain tensor cannot take a sharded one as its .data: use copy_(), or assign "
+            "spectp.full_tensor(value)"
+        )
+
+
+_torch.allow_foreach(SpecTensor, SpecParameter, ShardedTensor, ShardedParameter)
+_torch.check_data_assignments(_check_data_assignment)
+
+from spectp.tensor import boundaries, dispatch, functions, lazy_view, respec  # noqa: E402

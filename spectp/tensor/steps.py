@@ -1,0 +1,144 @@
+"""Steps: an op's layouts worked out once, and then applied to every call of the same signature."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.spec.layout import Layout
+from spectp.spec.specs import ComputeSpec
+from spectp.tensor.arguments import Args, Kwargs, with_tensors
+from spectp.tensor.classes import ShardedTensor, wrap
+from spectp.tensor.fallback import gathering_for, open_logs
+from spectp.tensor.meta import Meta, in_order
+from spectp.tensor.redistribute import all_reduce_over, layout_of, meta_for, shard_of
+from spectp.tensor.rules import Solution
+
+_local = threading.local()
+
+
+@contextmanager
+def keeping_partials() -> Iterator[None]:
+    """Ops inside leave their sums partial, for a caller that reduces them its own way."""
+    _local.keep = True
+    try:
+        yield
+    finally:
+        _local.keep = False
+
+
+def _keeps_partials() -> bool:
+    # In backward, partial gradients add up on their way to a boundary, which reduces them once.
+    return getattr(_local, "keep", False) or (_torch.in_backward() and not torch.is_grad_enabled())
+
+
+class _LastGather:
+    """The last operand that a product gathered, since q, k and v all ask for the same one."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self, *_: Any) -> None:
+        self._entry: tuple[Any, ...] | None = None
+
+    def shard(self, tensor: ShardedTensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+        with _torch.no_torch_function():
+            base = _torch.view_base(tensor)
+            if tensor.is_inference() or base.is_leaf or base.numel() != tensor.numel():
+                return shard_of(tensor, layout, pg)
+            key = (tensor._meta, layout, _torch.version(tensor))
+        entry = self._entry
+        if entry is None or entry[0]() is not base or entry[1] != key:
+            self._entry = entry = weakref.ref(base, self.forget), key, shard_of(tensor, layout, pg)
+        return entry[2]  # type: ignore[no-any-return]
+
+
+last_gather = _LastGather()
+
+
+class RuleStep:
+    """Brings the inputs to the solution's layouts, runs the op on the shards, wraps the results."""
+
+    def __init__(
+        self,
+        solution: Solution,
+        tensors: Sequence[torch.Tensor],
+        pg: ProcessGroup,
+        written: int | None = None,
+        compute: ComputeSpec | None = None,
+    ) -> None:
+        self.solution, self.pg, self.written, self.compute = solution, pg, written, compute
+        wanted = zip(tensors, solution.inputs, strict=True)
+        self.moves = [None if layout_of(t) == layout else layout for t, layout in wanted]
+        self.communicates = any(
+            move is not None and layout_of(t) for t, move in zip(tensors, self.moves, strict=True)
+        )
+        self._metas: dict[tuple[Any, ...], Meta] = {}
+
+    def shards(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        rule, shards = self.solution.rule, []
+        for tensor, move in zip(tensors, self.moves):  # noqa: B905
+            if move is None:
+                shards.append(tensor._local if isinstance(tensor, ShardedTensor) else tensor)
+            elif rule.product and isinstance(tensor, ShardedTensor):
+                shards.append(last_gather.shard(tensor, move, self.pg))
+            else:
+                shards.append(shard_of(tensor, move, self.pg))
+        if rule.addend is not None and not self.solution.adds:
+            shards[rule.addend] = torch.zeros_like(shards[rule.addend])
+        return shards
+
+    def __call__(self, op: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+        if open_logs and self.communicates and not self.solution.rule.product:
+            with gathering_for(op):
+                shards = self.shards(tensors)
+        else:
+            shards = self.shards(tensors)
+        args, kwargs = with_tensors(args, kwargs, shards)
+        op = self.solution.rule.local or op
+        if self.written is not None:
+            last_gather.forget()
+            with _torch.tracking_versions():
+                op(*args, **kwargs)
+            return tensors[self.written]
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return self.finish(result)
+        return tuple(None if out is None else self.finish(out, i) for i, out in enumerate(result))
+
+    def finish(self, local: torch.Tensor, index: int = 0) -> torch.Tensor:
+        solution = self.solution
+        layout, rule = solution.outputs[index], solution.rule
+        reduced = bool(solution.summed) and not (rule.reduce == "sum" and _keeps_partials())
+        if reduced:
+            local = all_reduce_over(local, solution.summed, self.pg, rule.reduce)
+            layout = layout.without(*solution.summed)
+        key = (index, reduced, local.shape, local.stride(), local.dtype, local.device)
+        meta = self._metas.get(key)
+        if meta is None:
+            if not layout:
+                return local
+            ordered = in_order(local, rule.order)
+            meta = meta_for(ordered, layout, self.pg, rule.order, self.compute)
+            if ordered is local and len(self._metas) < 8:
+                self._metas[key] = meta
+            local = ordered
+        return wrap(local, meta)  # type: ignore[no-any-return]
+
+
+class ViewStep:
+    """A view op that every rank can apply to its own shard."""
+
+    def __init__(self, views: Sequence[tuple[Callable[..., Any], Meta]], single: bool) -> None:
+        self.views, self.single = views, single
+
+    def __call__(self, op: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+        local = tensors[0]._local
+        with _torch.tracking_versions():
+            results = [wrap(view(local), meta) for view, meta in self.views]
+        return results[0] if self.single else results
