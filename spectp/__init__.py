@@ -1,6 +1,6 @@
 """Tensor parallelism for unmodified PyTorch models."""
 
-from spectp import layers, ops  # noqa: F401  (importing ops registers the rules)
+from spectp import layers, ops, testing  # noqa: F401  (importing ops registers the rules)
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
 from spectp.errors import RankError, ShardError
@@ -16,3 +16,5 @@ from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import SpecParameter, SpecTensor
 from spectp.tensor.fallback import record_fallbacks
 from spectp.tensor.meta import TensorSpec
+from spectp.plan.verify import VerificationError, verify
+from spectp.testing import spawn

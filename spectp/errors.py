@@ -1,5 +1,8 @@
 """The errors that spectp raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ShardError(ValueError, RuntimeError):
     """A spec, plan or argument does not fit the tensor, model or group it was given for."""
@@ -7,3 +10,16 @@ class ShardError(ValueError, RuntimeError):
 
 class RankError(RuntimeError):
     """Another rank died, stalled, or is not doing what this one does."""
+
+
+@contextmanager
+def missing_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional dependency: says which extra brings it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this needs {error.name}, which comes with spectp's '{extra}' extra: in a checkout of "
+            f"spectp, run pip install '.[{extra}]'",
+            name=error.name,
+        ) from error

@@ -27,7 +27,7 @@ def _backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
-def start_distributed() -> None:
+def start_distributed(store: str | None = None) -> None:
     """Starts torch.distributed from torchrun's variables, if they are set and it is not running."""
     if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} & os.environ.keys():
         return
@@ -38,7 +38,8 @@ def start_distributed() -> None:
         raise ShardError(f"{', '.join(sorted(missing))} not set: start the script with torchrun")
     if torch.cuda.is_available():  # NCCL wants one device a rank
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    dist.init_process_group(_backend())
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(_backend(), store, rank=rank, world_size=size)
 
 
 class World:

@@ -65,11 +65,14 @@ def _stack(tensors: Sequence[torch.Tensor], dim: int = 0) -> Rule:
     return Rule([dims] * len(tensors), [[*dims[:dim], None, *dims[dim:]]], linear=True)
 
 
-@rule_for(aten.repeat.default)
-def _repeat(tensor: torch.Tensor, repeats: Sequence[int]) -> Rule:
-    new = len(repeats) - tensor.ndim
-    dims = [dim if times == 1 and dim >= new else None for dim, times in enumerate(repeats)]
-    return Rule([dims[new:]], [dims])
+@handler_for(aten.repeat.default)
+def _repeat(op: _torch.Op, tensor: torch.Tensor, repeats: Sequence[int]) -> Step | None:
+    layout, new = layout_of(tensor), len(repeats) - tensor.ndim
+    if new < 0 or min(repeats, default=1) < 1:
+        return None
+    splits = (Split(axis, dim + new, cut.tiled(repeats[dim + new])) for axis, dim, cut in layout.splits)
+    solution = Solution([layout], [Layout.of(splits, layout.partial)], Rule([], []))
+    return RuleStep(solution, [tensor], group_of(tensor))
 
 
 @rule_for(aten.constant_pad_nd.default)

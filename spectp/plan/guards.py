@@ -97,8 +97,12 @@ def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
     return _torch.tree_map_only(ShardedTensor, full_tensor, output)
 
 
-def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
+def remove_hooks(module: nn.Module) -> None:
     _torch.drop_hooks(module, lambda hook: getattr(hook, "__module__", None) == __name__)
+
+
+def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
+    remove_hooks(module)
     if pg.tp_world_size() > 1:
         module.register_forward_hook(_plain_outputs)
         if guards:

@@ -12,7 +12,7 @@ from spectp.plan.units import compact, reshape
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "squeeze_", "unsqueeze", "unsqueeze_"}
 _PERMUTATIONS = {"permute", "transpose", "t", "detach", "alias"}
 _PICKS = {"slice", "select", "split", "split_with_sizes", "unsafe_split", "unbind"}
-_OTHERS = {"expand", "view_as_complex", "view_as_real"}
+_OTHERS = {"expand", "repeat", "view_as_complex", "view_as_real"}
 
 
 def name_of(event: Event) -> str:
@@ -39,8 +39,9 @@ def move(event: Event, labels: Tensor) -> Sequence[Tensor | None]:
         return [labels[..., 0]]
     if name == "view_as_real":
         return [labels.unsqueeze(-1)]
-    if name == "expand":
-        return [labels[(None,) * (len(new) - len(old))]]
+    if name in ("expand", "repeat"):
+        labels = labels[(None,) * (len(new) - len(old))]
+        return [labels.repeat([size // n if n > 1 else 1 for n, size in zip(labels.shape, new, strict=True)])]
     position = 1 if "split" in name else 0
     dim = (args[position] if len(args) > position else 0) % len(old)
     picked = event.op(spelled_out(labels, dim, old[dim]), *args, **kwargs)

@@ -130,8 +130,9 @@ def _decompose(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) ->
 def _change_view(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
     """`t_`, `unsqueeze_` and their like: the tensor becomes the view."""
     tensor, name = args[0], _torch.op_name(op).removesuffix("_")
-    twin = getattr(getattr(aten, name, None), _torch.overload_name(op), None)
-    if twin is None or not twin.is_view or not isinstance(tensor, ShardedTensor):
+    twin = getattr(aten, name, None)
+    is_view = any(overload.is_view for overload in _torch.overloads(twin))
+    if twin is None or not is_view or not isinstance(tensor, ShardedTensor):
         raise ShardError(f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor")
     with _torch.no_torch_function():
         view = twin(*args, **kwargs)

@@ -63,7 +63,8 @@ def solve(rule: Rule, tensors: Sequence[torch.Tensor], written: int | None, pg: 
             factor = None if split is None else rule.inputs[index][split.dim]
             if split is not None and factor in sizes:
                 cut = split.cut.coarsened(split.cut.size // sizes[factor] if sizes[factor] else 1)
-                if cut is not None and not (rule.needs_data and 0 in cut.sizes):
+                recut = any(factor == other for other, _ in chosen.values())
+                if cut is not None and not (rule.needs_data and (recut or 0 in cut.sizes)):
                     offers.append((factor, cut))
         if offers:
             chosen[axis] = min(offers, key=lambda offer: _cost(rule, tensors, axis, *offer))

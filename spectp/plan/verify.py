@@ -1,0 +1,117 @@
+"""Compares a sharded model with its own unsharded copy."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.errors import ShardError
+from spectp.layers.check import group_of_tensors
+from spectp.plan.guards import remove_hooks
+from spectp.plan.trace import call
+from spectp.tensor.boundaries import full_tensor, local_tensor
+from spectp.tensor.classes import ShardedTensor
+
+Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
+
+
+class VerificationError(AssertionError):
+    """The sharded model's results are not those of one process."""
+
+
+def _float_tensors(output: Any) -> list[torch.Tensor]:
+    leaves = _torch.tree_leaves(output)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+
+
+def _run(model: nn.Module, inputs: Any) -> Outputs:
+    """Every module's outputs, in the order they were made; and a backward pass through the last."""
+    outputs: Outputs = {}
+    calls: Counter[str] = Counter()
+
+    def keep(name: str, output: Any) -> None:
+        calls[name] += 1
+        outputs[name, calls[name]] = [full_tensor(t.detach()).clone() for t in _float_tensors(output)]
+
+    devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
+    with torch.random.fork_rng(devices), torch.enable_grad():
+        with ExitStack() as hooks:
+            for name, sub in model.named_modules():
+                hooks.enter_context(sub.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))  # type: ignore[misc]
+            results = _float_tensors(call(model, copy.deepcopy(inputs)))
+        if not results:
+            raise ShardError("the model returned no floating point tensor that could be compared")
+        results = [result for result in results if result.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        directions = [torch.randn(r.shape, generator=generator).to(r.device, r.dtype) for r in results]
+        if results:
+            torch.autograd.backward(results, directions)
+    return outputs
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+
+
+def _distance(actual: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
+    if actual is None or expected is None or actual.shape != expected.shape:
+        return 0.0 if actual is expected else torch.inf
+    actual, expected = actual.double(), (expected.to_dense() if expected.is_sparse else expected).double()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    error = (actual - expected).masked_fill(same, 0).abs().nan_to_num(torch.inf, torch.inf)
+    return float(error.max()) / max(_largest(expected), floor, 1e-30) if error.numel() else 0.0
+
+
+def _distances(sharded: nn.Module, plain: nn.Module, inputs: Any) -> Iterator[tuple[str, float]]:
+    def describe(name: str) -> str:
+        return f"{name or 'the model'!r} ({type(plain.get_submodule(name)).__name__})"
+
+    found, wanted = _run(sharded, inputs), _run(plain, inputs)
+    for key, tensors in wanted.items():
+        same_count = len(found.get(key, ())) == len(tensors)
+        pairs = zip(found.get(key, ()), tensors, strict=False)
+        distance = max((_distance(*pair, 0) for pair in pairs), default=0.0)
+        yield f"the output of {describe(key[0])}", distance if same_count else torch.inf
+    # Some gradients are zero but for rounding, such as a key's bias's.
+    floor = 1e-2 * max((_largest(p.grad.to_dense()) for p in plain.parameters() if p.grad is not None), default=0)
+    for (name, theirs), ours in reversed(list(zip(plain.named_parameters(), sharded.parameters(), strict=True))):
+        grad = None if ours.grad is None else full_tensor(ours.grad).to_dense()
+        owner, _, key = name.rpartition(".")
+        yield f"the gradient of {key!r} in {describe(owner)}", _distance(grad, theirs.grad, floor)
+
+
+def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> float:
+    """Checks a sharded model's outputs and gradients against the same model in one process.
+
+    Every rank must call it, and needs room for the whole model. `inputs` is a tensor, tuple or
+    dict. Returns the largest difference, relative to each tensor's largest entry; above `tolerance`
+    (by default 1e-3, or 5e-2 in half precision) it raises a VerificationError that names the first
+    module that differs. The model is not changed.
+    """
+    pg = group_of_tensors(model.parameters())
+    if pg is None:
+        raise ShardError("this model is not sharded: call spectp.init_module before spectp.verify")
+    whole = {
+        id(p): nn.Parameter(full_tensor(p.detach()) if isinstance(p, ShardedTensor) else local_tensor(p).clone(), p.requires_grad)
+        for p in model.parameters()
+    }
+    plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)  # type: ignore[arg-type]
+    for sub in plain.modules():
+        remove_hooks(sub)
+    if tolerance is None:
+        halved = _torch.any_autocast() or any(p.element_size() < 4 for p in model.parameters())
+        tolerance = 5e-2 if halved else 1e-3
+    names, distances = zip(*_distances(sharded, plain, inputs), strict=True)
+    worst = pg.everyone.all_reduce(torch.tensor(distances, device="cpu"), "max").tolist()
+    for name, distance in zip(names, worst, strict=True):
+        if distance > tolerance:
+            raise VerificationError(
+                f"{name} is the first to differ from one process: by {distance:.3g} of its largest "
+                f"entry, where {tolerance:g} is allowed"
+            )
+    return float(max(worst))
