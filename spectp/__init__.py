@@ -1,6 +1,6 @@
 """Tensor parallelism for unmodified PyTorch models."""
 
-from spectp import layers, ops, testing  # noqa: F401  (importing ops registers the rules)
+from spectp import layers, ops, testing, zero  # noqa: F401  (importing ops registers the rules)
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
 from spectp.errors import RankError, ShardError
@@ -18,3 +18,4 @@ from spectp.tensor.fallback import record_fallbacks
 from spectp.tensor.meta import TensorSpec
 from spectp.plan.verify import VerificationError, verify
 from spectp.testing import spawn
+from spectp.zero.sampler import DataSampler

@@ -196,3 +196,17 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
 def in_function_forward() -> bool:
     """In an autograd Function's forward, such as reentrant checkpointing's, gradients only look off."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Makes `other`'s children, parameters and buffers `module`'s too, now and later."""
+    for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[name] = vars(other)[name]
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return module._modules.get("_orig_mod") or module
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -137,6 +137,13 @@ class Axis:
             return [message]
         return self.transport().exchange(Call(purpose, (len(message),), torch.uint8), message)
 
+    def union(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        if self.size > 1:
+            self.transport().all_reduce(Call(purpose, counts.shape, counts.dtype), counts, "sum")
+        return counts.bool().tolist()
+
     def exchange_json(self, purpose: str, value: Any) -> list[Any]:
         """Every rank's `value`, of any length."""
         if self.size == 1:

@@ -86,6 +86,11 @@ class ProcessGroup:
     def everyone(self) -> Axis:
         return self.axis(_WORLD)
 
+    def background(self) -> Axis:
+        """All ranks again, for a second thread to talk over while the first goes on."""
+        assert self._world is not None
+        return self._world.axis(_WORLD, [self.everyone.ranks], "torch", self._timeout, lane=1)
+
     def rank(self) -> int:
         return self._rank
 

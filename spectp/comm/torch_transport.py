@@ -31,7 +31,7 @@ class TorchTransport:
     def __init__(self, group: dist.ProcessGroup, watch: Watch, timeout: float) -> None:
         self.group, self._watch, self._timeout = group, watch, timeout
         self._ranks = dist.get_process_group_ranks(group)
-        self._channel = f"{self.name} {self._ranks} {timeout}"
+        self._channel = f"{self.name} {group.group_name}"
         watch.entered[self._channel] = 0
 
     def _start(self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any) -> Wait:
@@ -91,6 +91,14 @@ class TorchTransport:
             fold(pieces, op, tensor)
 
     def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        receivers = [rank for rank, piece in enumerate(pieces) if piece.numel()]
+        if len(receivers) == 1 and out.dtype in (_CUDA_DTYPES if out.is_cuda else _NATIVE_DTYPES):
+            self._compare(call)  # SUMMA's step: one rank should not have to hold everyone's block
+            total = pieces[receivers[0]].clone()
+            self._start(call, dist.reduce, total, group_dst=receivers[0])()
+            if out.numel():
+                out.copy_(total)
+            return
         arrived = [torch.empty_like(out) for _ in self._ranks]
         self.all_to_all(call, pieces, arrived)
         fold(arrived, "sum", out)

@@ -56,8 +56,8 @@ class World:
     def __init__(self, default: dist.ProcessGroup | None) -> None:
         self.default = default
         self.rank, self.size = (0, 1) if default is None else (default.rank(), default.size())
-        self._links: dict[tuple[Ranks, float], TorchTransport] = {}
-        self._memories: dict[tuple[Ranks, float], SharedMemory | None] = {}
+        self._links: dict[tuple[Ranks, float, int], TorchTransport] = {}
+        self._memories: dict[tuple[Ranks, float, int], SharedMemory | None] = {}
         if self.size > 1:
             control = dist.new_group(backend="gloo")
             self._watch = Watch(control)
@@ -68,12 +68,15 @@ class World:
             self._spin = cores_each >= 1
             _share_cores(cores_each)
 
-    def axis(self, name: str, lines: list[Ranks], transport: str, timeout: float) -> Axis:
-        """Connects each of `lines`, which together hold every rank. All ranks must call this."""
+    def axis(self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: int = 0) -> Axis:
+        """Connects each of `lines`, which together hold every rank. All ranks must call this.
+
+        Collectives in different lanes may run at the same time, from different threads.
+        """
         mine = next(line for line in lines if self.rank in line)
         if len(mine) == 1:
             return Axis(name, mine, self.rank)
-        key = mine, timeout
+        key = mine, timeout, lane
         if key not in self._links:
             limit = timedelta(seconds=timeout + _BACKEND_MARGIN_SECONDS)
             group, _ = dist.new_subgroups_by_enumeration(

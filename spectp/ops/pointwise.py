@@ -83,8 +83,7 @@ RULE_FAMILIES.append(_family)
 def _new(op: _torch.Op, tensor: Any, size: Sequence[int], *rest: Any, **_: Any) -> Step:
     """The new tensor is split wherever it lines up with the old one, as optimizer state should be."""
     meta, strided = tensor._meta, op is aten.new_empty_strided.default
-    lined_up = meta.layout.splits if len(size) == tensor.ndim else ()
-    layout = Layout.of(split for split in lined_up if size[split.dim] == split.cut.size)
+    layout = meta.layout.lined_up(meta.shape, size)
     shape = layout.local_shape(size, meta.pg.mesh, meta.pg.rank())
     order = memory_order(tuple(size), tuple(rest[0])) if strided else None
 

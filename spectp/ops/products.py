@@ -8,10 +8,10 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.ops.patterns import broadcast_dims, pattern_rule
-from spectp.ops.summa import summa_ab
+from spectp.ops.summa import summa_ab, summa_abt
 from spectp.ops.weighted import find_weight, finish, on_grid
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import TP
+from spectp.spec.mesh import ROW, TP
 from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.boundaries import conform, enter
 from spectp.tensor.functions import run_whole
@@ -46,6 +46,9 @@ def _times_matrix(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool)
     bias = None if bias is None else enter(bias, pg)
     if on_grid(meta) and x.ndim > 1:
         matrix = weight.t() if transposed else weight
+        rows = layout_of(matrix).on(ROW)
+        if rows is not None and rows.dim == 1:  # cut for a lookup, the other way round
+            return finish(meta, lambda: summa_abt(x, matrix.t(), pg), bias)
         return finish(meta, lambda: summa_ab(x, matrix, pg), bias)
     if split is not None and split.dim == inner:
         x = conform(x, Layout.of([split._replace(dim=x.ndim - 1)]), pg)

@@ -151,8 +151,9 @@ class Reading:
         flows = [self._enter(space, index, flow, name) for index, flow in enumerate(flows)]
         operands = [flow for index, flow in enumerate(flows) if index != rule.addend]
         weights = [flow for flow in operands if flow.is_weight and flow.indices]
-        if rule.product and len(weights) == 1 and not all(flow.is_weight for flow in operands):
-            result = self._weighted(space, flows, weights[0], plain)
+        if rule.product and weights and len(operands) > 1:
+            # Of two, the left one is data that happens to be learned, such as position vectors.
+            result = self._weighted(space, flows, weights[-1], plain)
         else:
             result = self._combined(space, flows, plain, name)
             if result.labels is not None:
@@ -209,7 +210,7 @@ class Reading:
         if source not in self.sources:
             self.sources[source] = self.units.new_atoms(self.shapes[source.name][source.dim])
         result = replace(plain, labels=self.sources[source][weight.indices[source]], source=source)
-        self._follow(result, [flow for flow in flows if flow.is_weight and flow is not weight])
+        self._follow(result, [flow for flow in flows if flow is not weight])
         return result
 
     def _combined(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
@@ -239,7 +240,9 @@ class Reading:
         indices = {key: value for flow in learned for key, value in flow.indices.items()}
         if space.rule.product or not all(flow.indices or flow.is_weight for flow in learned):
             indices = flows[0].indices if name in ("index", "index_select") else {}
-        scaled = all(f.is_weight or not v.shape for f, v in zip(flows, space.event.inputs, strict=True))
+        shapes = [v.shape for f, v in zip(flows, space.event.inputs, strict=True) if f.is_weight]
+        masked = len(shapes) == len(learned) and space.event.outputs[0].shape in shapes
+        scaled = masked or all(flow.is_weight for flow in flows)
         return replace(
             plain,
             source=learned[0].source if len(learned) == 1 else None,

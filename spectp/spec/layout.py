@@ -60,6 +60,11 @@ class Layout:
         rest = self.without(split.axis)
         return Layout.of((*rest.splits, split), rest.partial)
 
+    def lined_up(self, old: Sequence[int], new: Sequence[int]) -> "Layout":
+        """The splits that also fit a tensor of shape `new`, such as a row of statistics."""
+        splits = self.splits if len(old) == len(new) else ()
+        return Layout(tuple(split for split in splits if new[split.dim] == split.cut.size))
+
     def ranges(self, dim: int, size: int, mesh: Mesh, rank: int) -> list[tuple[int, int]]:
         """The (start, length) pairs of `dim` that `rank` stores."""
         ranges = [(0, size)] if size else []

@@ -203,6 +203,13 @@ class ShardedTensor(SpecTensor):
 class ShardedParameter(ShardedTensor, SpecParameter):
     _gatherer: Any = None  # set by ZeRO-3
 
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        """While a ZeRO-3 model runs, the dtype that it computes in."""
+        if self._gatherer is not None and data_axis.in_model():
+            return self._gatherer.compute_dtype(self)  # type: ignore[no-any-return]
+        return self._meta.dtype
+
 
 class LazyView(ShardedTensor):
     _source: lazy_view.Source
@@ -232,4 +239,4 @@ def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
 _torch.allow_foreach(SpecTensor, SpecParameter, ShardedTensor, ShardedParameter)
 _torch.check_data_assignments(_check_data_assignment)
 
-from spectp.tensor import boundaries, dispatch, functions, lazy_view, respec  # noqa: E402
+from spectp.tensor import boundaries, data_axis, dispatch, functions, lazy_view, respec  # noqa: E402

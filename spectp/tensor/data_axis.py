@@ -38,6 +38,8 @@ def in_model() -> bool:
 def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
     if any(map(is_data_split, written)):
         return False
+    if _torch.op_name(op).startswith("_foreach") and not in_model():
+        return False  # their lists mix rows that never meet
     if in_model() or not all(map(is_data_split, tensors)):
         return True
     keeps_shards = op is torch.ops.aten.detach.default or _torch.op_name(op).endswith("_like")
@@ -70,3 +72,15 @@ def borrow(tensor: ShardedTensor, dtype: torch.dtype | None = None) -> LazyView:
     meta = tensor._meta
     like = torch.empty_strided(meta.shape, meta.strides, dtype=dtype or meta.dtype, device="meta")
     return lazy(Borrowed(tensor, like.dtype), (), like, meta, meta.layout.without(DP))
+
+
+class Cast(torch.autograd.Function):
+    """A ZeRO-3 parameter in its compute dtype, still not gathered. Autograd casts the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedTensor) -> LazyView:
+        return borrow(parameter, parameter.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad

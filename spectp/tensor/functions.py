@@ -26,6 +26,7 @@ _PASSIVE = frozenset(
     "requires_grad_ retain_grad is_floating_point is_complex numel stride is_contiguous "
     "element_size _has_compatible_shallow_copy_type".split()
 )
+_CASTS = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.T.__get__, torch.Tensor.mT.__get__}
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 ) | {"__setitem__"}
@@ -44,10 +45,11 @@ def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function in _REENTERED:
         return _torch.without_override_check(function)(*args, **kwargs)
     with _torch.no_torch_function():
-        if _first_operand(function) is None or _torch.under_functorch():
-            return function(*args, **kwargs)
-        if data_axis.in_model() and not _first_operand(function):
+        first = _first_operand(function)
+        if data_axis.in_model() and (first == 0 or function in _CASTS):
             args, kwargs = map_tensors(_in_compute_dtype, args, kwargs)
+        if first is None or _torch.under_functorch():
+            return function(*args, **kwargs)
         result = NotImplemented
         if function in FUNCTIONS:
             result = FUNCTIONS[function](function, *args, **kwargs)
@@ -57,8 +59,8 @@ def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _in_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
-    gatherer = tensor._gatherer if isinstance(tensor, ShardedParameter) else None
-    return tensor if gatherer is None else gatherer.cast(tensor)
+    lowered = isinstance(tensor, ShardedParameter) and tensor.dtype != tensor._meta.dtype
+    return data_axis.Cast.apply(tensor) if lowered else tensor  # type: ignore[no-any-return]
 
 
 def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:

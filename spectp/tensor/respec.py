@@ -155,10 +155,14 @@ def install(
         state.update(vars(contents), _declared=(pg, layout, compute))
         if "_gradient_hook" in state:
             state.pop("_gradient_hook").remove()
-        if pg is not None and stored_layout(layout, pg) and (local.is_floating_point() or local.is_complex()):
+        if pg is not None and isinstance(tensor, ShardedTensor) and can_have_gradient(tensor):
             hook = partial(_conform_gradient, boundaries.gradient_layout(tensor), pg)
             state["_gradient_hook"] = tensor.requires_grad_().register_hook(hook)
         tensor.requires_grad_(requires_grad)
+
+
+def can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 @_torch.hidden_from_compiler

@@ -78,6 +78,10 @@ class RuleStep:
         self.communicates = any(
             move is not None and layout_of(t) for t, move in zip(tensors, self.moves, strict=True)
         )
+        # Optimizers multiply in half precision (Muon), and must round once, as one process does.
+        has_weight = any(isinstance(t, ShardedTensor) and t._meta.compute for t in tensors)
+        is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
+        self.widens = bool(solution.summed) and solution.rule.product and is_half and not has_weight
         self._metas: dict[tuple[Any, ...], Meta] = {}
 
     def shards(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
@@ -99,6 +103,10 @@ class RuleStep:
                 shards = self.shards(tensors)
         else:
             shards = self.shards(tensors)
+        if self.widens and not _keeps_partials():
+            args, kwargs = with_tensors(args, kwargs, [shard.float() for shard in shards])
+            with _torch.no_torch_function():
+                return self.finish(op(*args, **kwargs)).to(shards[0].dtype)
         args, kwargs = with_tensors(args, kwargs, shards)
         op = self.solution.rule.local or op
         if self.written is not None:

@@ -1,0 +1,114 @@
+"""Gathers ZeRO-3's parameters when an op reads them, and keeps only the last few."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import _torch
+from spectp.comm.agreement import dissenters
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import RankError
+from spectp.spec.mesh import DP
+from spectp.tensor import data_axis
+from spectp.tensor.classes import ShardedParameter
+from spectp.tensor.redistribute import assemble
+from spectp.zero.partition import buckets, share_of, start_gather
+
+BUCKET_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
+_KEPT_BUCKETS = 2
+
+
+class Gatherer:
+    def __init__(self, parameters: Sequence[Any], pg: ProcessGroup, dtype: torch.dtype | None) -> None:
+        self._pg, self._axis, self._dtype = pg, pg.axis(DP), dtype
+        self._buckets = list(buckets(parameters, lambda parameter: parameter, BUCKET_ELEMENTS))
+        self._shares: list[Any] = [[share_of(p, pg) for p in bucket] for bucket in self._buckets]
+        # Bundles of small parameters serve many layers, so single large ones must not push them out.
+        self._kept: list[OrderedDict[int, tuple[Any, list[Tensor]]]] = [OrderedDict(), OrderedDict()]
+        self._ahead: tuple[int, Any, Callable[[], list[Tensor]]] | None = None
+        self._successors: dict[tuple[int, bool], int] = {}
+        self._last, self._history, self._task = -1, 0, -1
+        for index, bucket in enumerate(self._buckets):
+            for position, parameter in enumerate(bucket):
+                parameter._gatherer = _Handle(self, index, position)
+
+    def compute_dtype(self, parameter: ShardedParameter) -> torch.dtype:
+        stored = parameter._meta.dtype
+        return self._dtype if self._dtype and stored.is_floating_point else stored
+
+    def _state(self, index: int) -> Any:
+        return [(id(p._local), _torch.version(p._local)) for p in self._buckets[index]]
+
+    def _start(self, index: int) -> Callable[[], list[Tensor]]:
+        pieces = [p._local.to(self.compute_dtype(p)) for p in self._buckets[index]]
+        return start_gather(pieces, self._shares[index], self._axis, f"weights {index}")
+
+    def read(self, index: int, position: int, dtype: torch.dtype) -> Tensor:
+        parameter = self._buckets[index][position]
+        if data_axis.forward.depth > 0 or _torch.in_backward():
+            local = self._fetch(index)[position]
+        else:
+            share = self._shares[index][position]
+            local = self._axis.all_gather(parameter._local, share.dim, share.cut)
+        meta = parameter._meta
+        return assemble(local.to(dtype), meta.layout.without(DP), self._pg, meta.order, meta.compute)
+
+    def _fetch(self, index: int) -> list[Tensor]:
+        if _torch.in_backward() and self._task != _torch.graph_task():
+            self._task = _torch.graph_task()
+            _torch.after_backward(self.release)
+        is_bundle = len(self._buckets[index]) > 1
+        kept, state = self._kept[is_bundle], self._state(index)
+        if index not in kept or kept[index][0] != state:
+            while len(kept) >= (_KEPT_BUCKETS if is_bundle else 1):
+                kept.popitem(last=False)
+            kept[index] = state, self._gather(index, state)
+        kept.move_to_end(index)
+        return kept[index][1]
+
+    def _gather(self, index: int, state: Any) -> list[Tensor]:
+        self._history = zlib.crc32(index.to_bytes(4, "big"), self._history)
+        ahead, self._ahead = self._ahead, None
+        arrived = ahead[2]() if ahead else []
+        wholes = arrived if ahead and ahead[:2] == (index, state) else self._start(index)()
+        backward = _torch.in_backward()
+        self._successors[self._last, backward], self._last = index, index
+        following = self._successors.get((index, backward))
+        if following is not None and self._axis.transport(wholes[0]).asynchronous:
+            self._ahead = following, self._state(following), self._start(following)
+        return wholes
+
+    def release(self) -> None:
+        """Ends a pass. Over torch.distributed, this is where ranks that diverged find out."""
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead[2]()
+        for kept in self._kept:
+            kept.clear()
+        history, self._history, self._last, self._task = self._history, 0, -1, -1
+        found = self._axis.exchange("the end of a ZeRO-3 pass", history.to_bytes(4, "big"))
+        if others := dissenters(self._axis, found):
+            raise RankError(
+                f"{others} and rank {self._axis.ranks[0]} used different parameters. ShardedModel "
+                "needs the same on every data rank; ShardedDataParallel does not"
+            )
+
+
+@dataclass
+class _Handle:
+    """What one parameter knows of the gatherer."""
+
+    gatherer: Gatherer
+    index: int
+    position: int
+
+    def __call__(self, dtype: torch.dtype) -> Tensor:
+        return self.gatherer.read(self.index, self.position, dtype)
+
+    def compute_dtype(self, parameter: ShardedParameter) -> torch.dtype:
+        return self.gatherer.compute_dtype(parameter)

@@ -1,0 +1,73 @@
+"""ZeRO stage 3."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError
+from spectp.tensor import data_axis
+from spectp.zero.gatherer import BUCKET_ELEMENTS, Gatherer
+from spectp.zero.reducer import Policy, reducer_for
+from spectp.zero.wrapper import Wrapper, join_group
+
+
+class ShardedModel(Wrapper):
+    """Splits `module`'s parameters, in place, over the data ranks.
+
+    Each is gathered when an op reads it and freed afterwards; gradients are averaged and scattered,
+    so any stock optimizer holds only its share. With `compute_dtype`, weights travel and compute in
+    that dtype, and so do floating point inputs. All data ranks must use the same parameters.
+    """
+
+    def __init__(
+        self, module: nn.Module, pg: ProcessGroup | None = None, *, compute_dtype: torch.dtype | None = None
+    ) -> None:
+        if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
+            raise ShardError(f"compute_dtype must be a floating point dtype, not {compute_dtype!r}")
+        pg = join_group(module, pg, synchronize=True, split=True)
+        super().__init__(module, pg, Policy(scatters=True, bucket=BUCKET_ELEMENTS))
+        self._compute_dtype = compute_dtype
+        self._attach()
+
+    def _attach(self) -> None:
+        split = [p for p in self.module.parameters() if data_axis.is_data_split(p)]
+        reducer_for(self.pg).manage(self.module.parameters(), self._policy)
+        if split:
+            passes = _Passes(Gatherer(split, self.pg, self._compute_dtype), self._compute_dtype)
+            # Hooks, because generate() and its like call the module, not this wrapper.
+            self.module.register_forward_pre_hook(passes.begin, with_kwargs=True)
+            self.module.register_forward_hook(passes.end, always_call=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedModel":
+        twin = ShardedModel.__new__(ShardedModel)
+        hooks = [hook for hook in _torch.forward_hooks(self.module) if isinstance(getattr(hook, "__self__", None), _Passes)]
+        memo.update({id(hook): hook for hook in hooks})
+        module = copy.deepcopy(self.module, memo)
+        _torch.drop_hooks(module, hooks.__contains__)
+        Wrapper.__init__(twin, module, self.pg, copy.copy(self._policy))
+        twin._compute_dtype = self._compute_dtype
+        twin._attach()
+        return twin
+
+
+class _Passes:
+    def __init__(self, gatherer: Gatherer, dtype: torch.dtype | None) -> None:
+        self._gatherer, self._dtype = gatherer, dtype
+
+    @_torch.hidden_from_compiler
+    def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        data_axis.forward.depth += 1
+        if self._dtype is None:
+            return None
+        return _torch.tree_map_only(
+            torch.Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, (args, kwargs)
+        )
+
+    @_torch.hidden_from_compiler
+    def end(self, module: nn.Module, args: Any, output: Any) -> None:
+        data_axis.forward.depth = max(0, data_axis.forward.depth - 1)
+        self._gatherer.release()

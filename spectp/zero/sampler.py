@@ -1,0 +1,26 @@
+"""Deals a dataset out to the data ranks."""
+
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from spectp.comm.process_group import ProcessGroup
+
+
+class DataSampler(DistributedSampler[Any]):
+    """A DistributedSampler over the data axis: the ranks of a tensor group get the same samples.
+
+    With `batch_size=n` on each of d data ranks, step k has the samples that one process with
+    `batch_size=n * d` and the same seed has. Call `set_epoch` each epoch to reshuffle.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        pg: ProcessGroup | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        pg = pg or ProcessGroup()
+        super().__init__(dataset, pg.dp_world_size(), pg.dp_local_rank(), shuffle, seed, drop_last)

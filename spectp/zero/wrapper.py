@@ -1,0 +1,78 @@
+"""What ShardedModel and ShardedDataParallel have in common."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+from typing_extensions import Self
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError
+from spectp.plan.context import adopt
+from spectp.plan.init_module import check_same_everywhere
+from spectp.plan.lazy import LazyTensor
+from spectp.plan.materialize import Placement, make_equal, place_parameters
+from spectp.spec.mesh import DP
+from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.classes import SpecParameter
+from spectp.tensor.data_axis import is_data_split
+from spectp.tensor.respec import placement
+from spectp.zero.partition import data_group, share_of
+from spectp.zero.reducer import Policy
+
+
+def join_group(module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool) -> ProcessGroup:
+    """Puts `module` on the data axis: checked, materialised, and with the first data rank's values."""
+    if not isinstance(module, nn.Module):
+        raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
+    if any(map(is_data_split, module.parameters())):
+        raise ShardError("this model is in a ShardedModel already, which averages its gradients too")
+    pg = data_group(module.parameters(), pg)
+    check_same_everywhere(module, pg, {})
+    for sub in module.modules():
+        for name, parameter in sub.named_parameters(recurse=False):
+            adopt(sub, name, parameter)
+    placements: dict[Any, Placement] = {}
+    for parameter in module.parameters():
+        if synchronize and not isinstance(parameter, LazyTensor):
+            make_equal(local_tensor(parameter), pg.axis(DP))
+        if isinstance(parameter, SpecParameter):
+            (_, layout, compute), share = placement(parameter), share_of(parameter, pg)
+            placements[parameter] = (share.layout if share and split else layout), compute
+    place_parameters(module, placements, pg, pg.axis(DP) if synchronize else None)
+    return pg
+
+
+class Wrapper(nn.Module):
+    """Stands in for `module`: the same children, names and attributes, with no prefix."""
+
+    module: nn.Module
+
+    def __init__(self, module: nn.Module, pg: ProcessGroup, policy: Policy) -> None:
+        super().__init__()
+        vars(self).update(module=module, pg=pg, _policy=policy, training=module.training)
+        _torch.share_members(self, module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Backward passes inside only accumulate, in whole gradients; the next one averages."""
+        return self._policy.pause()  # type: ignore[no-any-return]
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        self.training = mode
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "module" not in vars(self):
+            raise AttributeError(name)
+        return getattr(vars(self)["module"], name)
