@@ -1,6 +1,8 @@
 """Tensor parallelism for unmodified PyTorch models."""
 
-from spectp import layers, ops, testing, zero  # noqa: F401  (importing ops registers the rules)
+from spectp import checkpoint, hf, layers, testing, zero
+from spectp import ops as _ops  # noqa: F401  (importing them registers the rules)
+from spectp.checkpoint import full_state_dict
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
 from spectp.errors import RankError, ShardError
@@ -11,11 +13,22 @@ from spectp.plan.context import ShardInitContext
 from spectp.plan.init_module import init_module
 from spectp.plan.make import make_plan
 from spectp.plan.plan import Plan
+from spectp.plan.verify import VerificationError, verify
 from spectp.spec import ComputePattern, ComputeSpec, ReplicaSpec, ShardSpec
 from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import SpecParameter, SpecTensor
+from spectp.tensor.dtensor import from_dtensor, to_dtensor
 from spectp.tensor.fallback import record_fallbacks
 from spectp.tensor.meta import TensorSpec
-from spectp.plan.verify import VerificationError, verify
 from spectp.testing import spawn
 from spectp.zero.sampler import DataSampler
+
+__version__ = "0.1.0"
+__all__ = [
+    "ComputePattern", "ComputeSpec", "DataSampler", "Plan", "ProcessGroup", "RankError",
+    "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec", "SpecParameter", "SpecTensor",
+    "TensorSpec", "VerificationError", "check_module", "checkpoint", "from_dtensor",
+    "full_state_dict", "full_tensor", "hf", "init_module", "layers", "local_tensor", "make_plan",
+    "record_collectives", "record_fallbacks", "register_module", "register_op", "spawn", "testing",
+    "to_dtensor", "verify", "zero",
+]  # fmt: skip

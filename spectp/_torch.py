@@ -205,7 +205,8 @@ def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    return module._modules.get("_orig_mod") or module
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:

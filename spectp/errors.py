@@ -12,6 +12,10 @@ class RankError(RuntimeError):
     """Another rank died, stalled, or is not doing what this one does."""
 
 
+class CheckpointError(OSError, RuntimeError):
+    """A checkpoint could not be written or read. Nothing was changed."""
+
+
 @contextmanager
 def missing_extra(extra: str) -> Iterator[None]:
     """Around the import of an optional dependency: says which extra brings it."""

@@ -10,26 +10,27 @@ from spectp.tensor.functions import run_whole
 from spectp.tensor.registry import function_handler, function_rule
 from spectp.tensor.rules import Rule
 
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 
 
 @function_rule(*_CONVOLUTIONS.values())
 def _rule(*args: Any, **kwargs: Any) -> Rule | None:
-    if len(args) < 2 or args[0].ndim != args[1].ndim or args[1].ndim not in _CONVOLUTIONS:
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    x, weight, bias, groups = given["input"], given["weight"], given.get("bias"), given.get("groups", 1)
+    if x.ndim != weight.ndim or x.ndim not in _CONVOLUTIONS or x.shape[1] != weight.shape[1] * groups:
         return None
-    x, weight = args[:2]
-    bias = args[2] if len(args) > 2 else kwargs.get("bias")
-    groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
+    if [name for name in given if name in _ARGUMENTS[:2]] != [*_ARGUMENTS[:2]]:
+        return None
     space = [None] * (x.ndim - 2)
-    if x.shape[1] != weight.shape[1] * groups:
-        return None
     if groups == 1:
         inputs = [["b", "in", *space], ["out", "in", *space], *([] if bias is None else [["out"]])]
         return Rule(inputs, [["b", "out", *space]], addend=None if bias is None else 2, product=True)
 
-    def on_shards(x: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
-        named["groups"] = x.shape[1] // weight.shape[1]
-        return _CONVOLUTIONS[x.ndim](x, weight, *rest[:4], **named)
+    def on_shards(*args: Any, **kwargs: Any) -> Tensor:
+        local = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        local["groups"] = local["input"].shape[1] // local["weight"].shape[1]
+        return _CONVOLUTIONS[local["input"].ndim](**local)
 
     inputs = [["b", "g", *space], ["g", None, *space], *([] if bias is None else [["g"]])]
     return Rule(inputs, [["b", "g", *space]], product=True, groups={"g": groups}, local=on_shards)
@@ -37,7 +38,7 @@ def _rule(*args: Any, **kwargs: Any) -> Rule | None:
 
 @function_handler(*_CONVOLUTIONS.values())
 def _convolution(function: Any, *args: Any, **kwargs: Any) -> Any:
-    weight = find_weight(*args[1:2])
+    weight = find_weight(*args[1:2], kwargs.get("weight"))
     if weight is None:
         return NotImplemented
     return finish(weight._meta, lambda: run_whole(function, args, kwargs))

@@ -57,7 +57,7 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
         choices = choose_cuts(reading, least)
     draft.matrices = reading.matrices
     tables, matrices = _by_module_type(draft)
-    tables, matrices = tables | reading.tables, matrices | reading.matrices
+    tables, matrices = tables - reading.reached | reading.tables, matrices | reading.matrices
     for name, parameter in draft.parameters.items():
         choice = choices.get(name)
         if choice is None and (parameter.ndim < 2 or parameter.numel() < least):

@@ -78,7 +78,7 @@ class Reading:
                 self._flows.update(zip((value.id for value in event.outputs), results, strict=False))
         for source, atoms in self.sources.items():
             units = self.units.find(atoms)
-            if 2 * int((units == WHOLE_UNIT).sum()) > len(units) or len(units.unique()) < 2:
+            if 2 * int((units == WHOLE_UNIT).sum()) >= len(units) or len(units.unique()) < 2:
                 self.failed.setdefault(source, self._causes.get(source, "it is tied to an output that is needed whole"))
 
     def _flow(self, value: Value, trace: Trace) -> Flow:
@@ -110,6 +110,8 @@ class Reading:
         plain = Flow(learned=True, closings=max(flow.closings for flow in flows))
         if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
             return []
+        if name == "view_as_complex":
+            flows = [self._join_along(flows[0], [len(event.outputs[0].shape)], "it is one complex number")]
         if movement.is_movement(event):
             return self._moved(event, flows[0])
         if name == "cat" and (joined := self._joined(event, flows)) is not None:

@@ -118,10 +118,11 @@ def deferred(load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch
     return _wrap(slot)
 
 
-def make_real(tensor: Any) -> None:
-    """Turns a lazy tensor into an ordinary one, in place. Views of one cell stay views."""
-    value = tape.evaluate(tensor.slot)
-    vars(tensor).pop("slot").cell.real = value
+def make_real(tensor: Any, value: torch.Tensor | None = None) -> None:
+    """Turns a lazy tensor into an ordinary one, in place: `value`, or else what it was to become."""
+    slot = vars(tensor).pop("slot")
+    if value is None:
+        slot.cell.real = value = tape.evaluate(slot)  # so that views of one cell stay views
     kind = SpecParameter if isinstance(tensor, nn.Parameter) else torch.Tensor
     _torch.swap_contents(tensor, _torch.make_subclass(kind, value, tensor.requires_grad))
 

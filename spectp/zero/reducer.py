@@ -30,19 +30,11 @@ from spectp.zero.partition import Share, average_in_place, buckets, scatter_mean
 BUCKET_ELEMENTS = 2**23
 
 
-@dataclass
+@dataclass(eq=False)
 class Policy:
     scatters: bool = False  # does each rank keep only its share of the mean?
     bucket: int = BUCKET_ELEMENTS
-    paused: bool = False
-
-    @contextmanager
-    def pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = before
+    paused: int = 0
 
 
 @dataclass(eq=False)
@@ -80,6 +72,17 @@ class Reducer:
                 parameter.requires_grad_(trainable)
             elif take_over and (policy.scatters or not is_data_split(parameter)):
                 entry.policy = policy
+
+    @contextmanager
+    def pausing(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        policies = {self._by_parameter[p].policy for p in parameters if p in self._by_parameter}
+        for policy in policies:
+            policy.paused += 1
+        try:
+            yield
+        finally:
+            for policy in policies:
+                policy.paused -= 1
 
     def settle(self, parameters: Iterable[Tensor]) -> None:
         """Also averages what backward did not: gradients set by hand, or left by `no_sync`."""

@@ -19,7 +19,7 @@ from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.respec import placement
 from spectp.zero.partition import data_group, share_of
-from spectp.zero.reducer import Policy
+from spectp.zero.reducer import Policy, reducer_for
 
 
 def join_group(module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool) -> ProcessGroup:
@@ -48,6 +48,7 @@ class Wrapper(nn.Module):
     """Stands in for `module`: the same children, names and attributes, with no prefix."""
 
     module: nn.Module
+    pg: ProcessGroup
 
     def __init__(self, module: nn.Module, pg: ProcessGroup, policy: Policy) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class Wrapper(nn.Module):
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside only accumulate, in whole gradients; the next one averages."""
-        return self._policy.pause()  # type: ignore[no-any-return]
+        return reducer_for(self.pg).pausing(self.parameters())
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
@@ -76,3 +77,12 @@ class Wrapper(nn.Module):
         if name.startswith("__") or "module" not in vars(self):
             raise AttributeError(name)
         return getattr(vars(self)["module"], name)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside ZeRO's, DDP's and torch.compile's wrappers."""
+    if not isinstance(model, nn.Module):
+        raise ShardError(f"expected an nn.Module, not {type(model).__name__}")
+    is_wrapper = isinstance(model, Wrapper | nn.parallel.DistributedDataParallel)
+    inner: Any = model.module if is_wrapper else _torch.uncompiled(model)
+    return model if inner is model else unwrapped(inner)

@@ -1,0 +1,197 @@
+"""The building blocks of a save: where each tensor lives, and which file it goes to."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import CheckpointError, ShardError
+from spectp.spec.layout import Layout
+from spectp.spec.mesh import DP, Mesh
+from spectp.spec.specs import DistSpec, spec_of
+from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.respec import placement
+from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.wrapper import unwrapped
+
+T = TypeVar("T")
+
+
+@dataclass
+class ParamDistMeta:
+    """Where one rank's piece of a parameter sits. The counts describe even splits; `spec` any."""
+
+    dp_rank: int
+    dp_world_size: int
+    tp_rank: int
+    tp_world_size: int
+    tp_shard_dims: Sequence[int] | None = None
+    tp_num_parts: Sequence[int] | None = None
+    zero_numel: int | None = None
+    zero_orig_shape: Sequence[int] | None = None
+    spec: DistSpec | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tp_shard_dims", "tp_num_parts", "zero_orig_shape"):
+            if getattr(self, name) is not None:
+                setattr(self, name, list(getattr(self, name)))
+        if not (0 <= self.dp_rank < self.dp_world_size and 0 <= self.tp_rank < self.tp_world_size):
+            raise ShardError(f"each rank must be below its world size: {self}")
+
+    @classmethod
+    def of(cls, tensor: Tensor, pg: ProcessGroup) -> "ParamDistMeta":
+        own, layout, _ = placement(tensor)
+        pg, layout = own or pg, layout.effective
+        tp = [split for split in layout.splits if split.axis != DP]
+        zero = layout.on(DP) is not None
+        shard_shape = layout.without(DP).local_shape(tensor.shape, pg.mesh, pg.rank())
+        return cls(
+            pg.dp_local_rank(),
+            pg.dp_world_size(),
+            pg.tp_local_rank(),
+            pg.tp_world_size(),
+            [split.dim for split in tp] or None,
+            [split.cut.parts for split in tp] or None,
+            torch.Size(shard_shape).numel() if zero else None,
+            shard_shape if zero else None,
+            spec_of(layout, tensor.ndim, pg.mesh),
+        )
+
+    @property
+    def is_replica(self) -> bool:
+        """Does a lower rank hold the same piece?"""
+        return bool((self.dp_rank and not self.zero_numel) or (self.tp_rank and not self.tp_shard_dims))
+
+
+def first_holders(layout: Layout, mesh: Mesh) -> list[int]:
+    """The lowest rank that holds each distinct piece."""
+    ranks = [0]
+    for split in layout.splits:
+        stride, size = mesh.span(split.axis)
+        ranks = [rank + stride * position for rank in ranks for position in range(size)]
+    return sorted(ranks)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a number, or from text such as "500MB" or "2GiB"."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if found is None or isinstance(size, bool):
+        raise ShardError(f"a size is a number of bytes or text like '2GB', not {size!r}")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def in_shards(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """A new shard starts before an item once the current one has reached `limit` (0: never)."""
+    shards: list[list[T]] = [[]]
+    size = 0
+    for item in items:
+        if limit and size >= limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(item)
+        size += size_of(item)
+    return shards
+
+
+def ties(state: Mapping[str, Any]) -> dict[str, str]:
+    """For each later name of a tensor, its first. `state` holds the parameters themselves."""
+    first: dict[int, str] = {}
+    pairs = ((name, first.setdefault(id(t), name)) for name, t in state.items() if isinstance(t, Tensor))
+    return {name: original for name, original in pairs if name != original}
+
+
+def bare_optimizer(optimizer: Any) -> torch.optim.Optimizer:
+    """The optimizer inside a wrapper such as accelerate's."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ShardError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return optimizer.sharded_state_dict() if isinstance(optimizer, ShardedOptimizer) else optimizer.state_dict()
+
+
+def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
+    return type(optimizer.optim if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
+
+
+def parameter_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """The names of the parameters in each of the optimizer's groups."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    if any(id(p) not in names for group in optimizer.param_groups for p in group["params"]):
+        raise CheckpointError("the optimizer holds a parameter that is not in the model")
+    return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_nbytes, value.values()))
+    return value.numel() * value.element_size() if isinstance(value, Tensor) else 0
+
+
+def build_checkpoints(
+    max_size: int,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    param_to_os: dict[str, int] | None = None,
+    dist_meta: Mapping[str, ParamDistMeta] | None = None,
+    eliminate_replica: bool = False,
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]], dict[str, Any]]:
+    """This rank's state as (model shards, optimizer shards, meta), of about `max_size` bytes each.
+
+    With `eliminate_replica`, what a lower rank also holds and the later names of tied weights are
+    left out. Tensors are this rank's own storage, not copies.
+    """
+    limit, model = parse_size(max_size), unwrapped(model)
+    state = model.state_dict(keep_vars=True)
+
+    def is_kept(name: str, value: Any) -> bool:
+        if not eliminate_replica:
+            return True
+        pg, layout, _ = placement(value if isinstance(value, ShardedTensor) else state[name])
+        if pg is not None:
+            split = layout if isinstance(value, ShardedTensor) else Layout()
+            return pg.rank() in first_holders(split, pg.mesh)
+        return not (dist_meta and name in dist_meta and dist_meta[name].is_replica)
+
+    def stored(value: Any) -> Any:
+        return local_tensor(value).detach() if isinstance(value, Tensor) else value
+
+    tied = ties(state) if eliminate_replica else {}
+    kept = {name: stored(value) for name, value in state.items() if name not in tied and is_kept(name, value)}
+    model_shards = [dict(shard) for shard in in_shards(kept.items(), lambda item: _nbytes(item[1]), limit)]
+    meta: dict[str, Any] = {"dist_meta": dist_meta, "params": list(kept)}
+    if optimizer is None:
+        return model_shards, [], meta
+
+    optimizer = bare_optimizer(optimizer)
+    saved = optimizer_state(optimizer)
+    if param_to_os is None:
+        groups = zip(parameter_names(model, optimizer), saved["param_groups"], strict=True)
+        param_to_os = {n: i for names, group in groups for n, i in zip(names, group["params"], strict=True)}
+    owners = {index: name for name, index in param_to_os.items()}
+    if unknown := [index for index in saved["state"] if owners.get(index) not in state]:
+        raise CheckpointError(f"optimizer state {unknown[0]!r} belongs to nothing in the model's state_dict")
+    meta["param_to_os"] = param_to_os
+    meta["paired_os"] = {
+        index: {
+            key: key != "step" and isinstance(value, Tensor) and value.shape == state[owners[index]].shape
+            for key, value in entry.items()
+        }
+        for index, entry in saved["state"].items()
+    }
+    entries = {
+        index: {key: stored(value) for key, value in entry.items() if is_kept(owners[index], value)}
+        for index, entry in saved["state"].items()
+    }
+    shards = in_shards((item for item in entries.items() if item[1]), lambda item: _nbytes(item[1]), limit)
+    optimizer_shards: list[dict[str, Any]] = [{"state": dict(shard)} for shard in shards]
+    optimizer_shards[0]["param_groups"] = saved["param_groups"]
+    return model_shards, optimizer_shards, meta

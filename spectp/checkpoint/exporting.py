@@ -1,0 +1,115 @@
+"""Whole, plain weights out of a sharded model: as a dict, or as a folder for `from_pretrained`."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spectp.checkpoint import blocks
+from spectp.checkpoint.files import Item, in_file_order, sync_folder, write_file
+from spectp.checkpoint.saving import PathLike, group_for
+from spectp.comm.agreement import failing_together
+from spectp.errors import CheckpointError
+from spectp.tensor.boundaries import full_tensor
+from spectp.zero.wrapper import unwrapped
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return full_tensor(tensor).detach()
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The state dict with whole, plain tensors, on every rank. A collective; ties stay ties."""
+    state = unwrapped(model).state_dict(keep_vars=True)
+    tied = blocks.ties(state)
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            state[name] = state[tied[name]] if name in tied else _whole(value)
+    return state
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Without the ties that `from_pretrained` makes again by itself."""
+    state = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    retied = getattr(model, "all_tied_weights_keys", None) or {}
+    return {name: t for name, t in state.items() if t is not state.get(retied.get(name, ""))}
+
+
+def _write_config(model: Any, folder: Path) -> None:
+    if hasattr(getattr(model, "config", None), "save_pretrained"):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        config.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+
+def _write_weights(shards: list[list[Item]], folder: Path) -> None:
+    if len(shards) == 1:
+        write_file(folder / _SINGLE, shards[0])
+        return
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_file(folder / name, shard)
+        places |= {item.name: name for item in shard}
+    total = sum(item.nbytes for shard in shards for item in shard)
+    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
+
+
+def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB") -> None:
+    """Writes a folder that plain `from_pretrained` opens; for a peft model, the adapter's folder.
+
+    Every rank must call it. Tensors are gathered one at a time, and the first rank writes them.
+    """
+    folder, limit, inner = Path(path), blocks.parse_size(max_shard_size), unwrapped(model)
+    everyone = group_for(inner).everyone
+    if hasattr(type(inner), "peft_config"):
+        _export_adapter(folder, inner)
+        return
+    # from_pretrained prefers a single file to an index, so one that is there has to be replaced.
+    if everyone.exchange_json("export", (folder / _SINGLE).exists())[0]:
+        limit = 0
+    items = [Item(n, tuple(t.shape), t.dtype, partial(_whole, t)) for n, t in _weights(inner).items()]
+    shards = [in_file_order(shard) for shard in blocks.in_shards(items, lambda item: item.nbytes, limit)]
+    gathered: Iterator[Tensor] = (item.make() for shard in shards for item in shard)
+    failure = None
+    if everyone.rank == 0:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".unfinished-export-", dir=folder) as draft:
+                _write_config(inner, Path(draft))
+                streamed = [[item._replace(make=lambda: next(gathered)) for item in shard] for shard in shards]
+                _write_weights(streamed, Path(draft))
+                for file in sorted(Path(draft).iterdir()):
+                    os.replace(file, folder / file.name)
+            sync_folder(folder)
+        except Exception as error:
+            failure = error
+    for _ in gathered:  # the others' whole part; and the first rank's too, after a failure
+        pass
+    with failing_together(everyone, "export", CheckpointError):
+        if failure is not None:
+            raise CheckpointError(f"cannot export to {str(folder)!r}: {failure}") from failure
+
+
+def _export_adapter(folder: Path, model: Any) -> None:
+    from peft import get_peft_model_state_dict
+
+    state, everyone = model.state_dict(), group_for(model).everyone
+    used = {id(t) for name in model.peft_config for t in get_peft_model_state_dict(model, state, name).values()}
+    whole = {name: _whole(t) if id(t) in used else t for name, t in state.items()}
+    with failing_together(everyone, "export", CheckpointError):
+        if everyone.rank == 0:
+            model.save_pretrained(str(folder), state_dict=whole)

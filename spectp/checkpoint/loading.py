@@ -1,0 +1,153 @@
+"""Loads a checkpoint into any layout. Nothing changes until every rank has verified what it needs."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spectp.checkpoint import blocks, folder, random_state
+from spectp.checkpoint.files import Ranges
+from spectp.checkpoint.index import Reader, ranges_of
+from spectp.checkpoint.saving import PathLike, finish_running, group_for
+from spectp.checkpoint.values import decode
+from spectp.comm.agreement import failing_together
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import CheckpointError
+from spectp.plan.lazy import LazyTensor, make_real
+from spectp.plan.materialize import lazy_attributes
+from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.redistribute import assemble, layout_of, order_of
+from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.wrapper import unwrapped
+
+
+def _listing(names: set[str]) -> str:
+    return ", ".join(map(repr, sorted(names)[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class _Load:
+    """Collects what to copy where, verifying as it goes."""
+
+    def __init__(self, reader: Reader, pg: ProcessGroup) -> None:
+        self._reader, self._pg = reader, pg
+        self._copies: list[tuple[str, Ranges, Tensor]] = []
+        self._afterwards: list[Callable[[], object]] = []
+
+    def _into(self, key: str, target: Tensor) -> Tensor:
+        pg = target._meta.pg if isinstance(target, ShardedTensor) else self._pg
+        wanted = ranges_of(target.shape, layout_of(target), pg.mesh, pg.rank())
+        self._reader.verify(key, wanted)
+        self._copies.append((key, wanted, target))
+        return target
+
+    def model(self, model: nn.Module) -> None:
+        state, saved = model.state_dict(keep_vars=True), self._reader.contents["model"]
+        lacking, surplus = state.keys() - saved.keys(), saved.keys() - state.keys()
+        if lacking or surplus:
+            problems = [f"it lacks {_listing(lacking)}"] * bool(lacking)
+            problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
+            raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
+        tied, own = blocks.ties(state), {id(t) for t in (*model.parameters(), *model.buffers())}
+        others: dict[str, Any] = {}  # made by a module's own state_dict code, which must take them back
+        for name, target in state.items():
+            if name in tied and saved[name] != saved[tied[name]]:
+                raise CheckpointError(f"the model ties {name!r} to {tied[name]!r}, and the checkpoint does not")
+            if id(target) not in own:
+                others[name] = decode(saved[name], self._reader.read)
+            elif name not in tied:
+                key = saved[name]["tensor"]
+                shape = self._reader.records[key].shape
+                if shape != target.shape:
+                    raise CheckpointError(f"{name!r} has shape {shape} in the checkpoint and {tuple(target.shape)} in the model")
+                if target.is_meta:
+                    raise CheckpointError(f"{name!r} is on the meta device: use ShardInitContext(lazy=True) instead")
+                self._into(key, target)
+        if others:
+            self._afterwards.append(lambda: model.load_state_dict(others, strict=False))
+        self._afterwards.append(lambda: [make_real(t) for t in lazy_attributes(model) if isinstance(t, LazyTensor)])
+
+    def optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        saved, kind = self._reader.contents["optimizer"], blocks.optimizer_kind(optimizer)
+        if saved is None or saved["kind"] != kind:
+            found = f"the state of {saved['kind']}" if saved else "no optimizer"
+            raise CheckpointError(f"the checkpoint has {found}, not of {kind}: load it without the optimizer")
+        groups, names = decode(saved["groups"], self._reader.read), blocks.parameter_names(model, optimizer)
+        if len(groups) != len(names):
+            raise CheckpointError(f"the checkpoint has {len(groups)} param groups, the optimizer {len(names)}")
+        for group, named in zip(groups, names, strict=True):
+            if differing := set(group["params"]) ^ set(named):
+                raise CheckpointError(f"the optimizer's param groups differ from the checkpoint's in {_listing(differing)}")
+        parameters = dict(model.named_parameters())
+        index = {name: position for position, name in enumerate(name for named in names for name in named)}
+        state = {
+            index[name]: decode(entry, lambda key, p=parameters[name]: self._state(key, p, optimizer))  # type: ignore[misc]
+            for name, entry in saved["state"].items()
+        }
+        groups = [group | {"params": [index[n] for n in named]} for group, named in zip(groups, names, strict=True)]
+        self._afterwards.append(lambda: optimizer.load_state_dict({"state": state, "param_groups": groups}))
+
+    def _state(self, key: str, parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+        """The tensor that will hold one piece of optimizer state: the present one, if it fits."""
+        record = self._reader.records[key]
+        if not record.shape and parameter.ndim:
+            return self._reader.read(key)
+        is_sharded = isinstance(optimizer, ShardedOptimizer)
+        layout = optimizer.state_layout(parameter) if is_sharded else layout_of(parameter)  # type: ignore[attr-defined]
+        layout = layout.lined_up(parameter.shape, record.shape)
+        present = optimizer.state.get(parameter, {}).get(key.rpartition("/")[2])
+        if isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present)) == (record.shape, record.dtype, layout):
+            return self._into(key, present)
+        pg = parameter._meta.pg if isinstance(parameter, ShardedTensor) else self._pg
+        shape = layout.local_shape(record.shape, pg.mesh, pg.rank())
+        local = torch.empty(shape, dtype=record.dtype, device=parameter.device)
+        return self._into(key, assemble(local, layout, pg, order_of(parameter) if parameter.shape == record.shape else None))
+
+    def random(self) -> None:
+        """A rank gets its own state back; in another layout, that of its data rank, if there was one."""
+        old, new = self._reader.mesh, self._pg
+        rank = new.rank() if old.tp == new.mesh.tp else new.dp_local_rank() * old.tp
+        if rank < old.size:
+            state = decode(self._reader.contents["random"][rank], self._reader.read)
+            self._afterwards.append(lambda: random_state.restore(state))
+
+    def apply(self) -> None:
+        for key, wanted, target in self._copies:
+            if isinstance(target, LazyTensor):
+                make_real(target, torch.empty(target.shape, dtype=target.dtype, device=target.device))
+            self._reader.copy(key, wanted, local_tensor(target).detach())
+            torch.autograd.graph.increment_version([target, local_tensor(target)])
+        for step in self._afterwards:
+            step()
+
+
+def load(
+    path: PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, rng: bool = True
+) -> Any:
+    """Loads what `save` wrote, on any layout, and returns its `extra`.
+
+    Every rank must call it. `rng=False` leaves the random generators alone. If the checkpoint is
+    damaged or does not fit, all ranks raise and nothing has changed.
+    """
+    finish_running()
+    pg = group_for(model, optimizer)
+    with ExitStack() as stack, torch.no_grad():
+        with failing_together(pg.everyone, "checkpoint: verify", CheckpointError):
+            model = unwrapped(model)
+            optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
+            stack.enter_context(folder.locked(Path(path), exclusive=False))
+            reader = Reader(Path(path))
+            work = _Load(reader, pg)
+            with reader.parsing():
+                work.model(model)
+                if optimizer is not None:
+                    work.optimizer(model, optimizer)
+                if rng:
+                    work.random()
+                extra = decode(reader.contents["extra"], reader.read)
+        with failing_together(pg.everyone, "checkpoint: read", CheckpointError):
+            work.apply()
+    return extra

@@ -1,0 +1,149 @@
+"""Inspects and converts checkpoints in one process, holding one tensor at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from spectp.checkpoint import blocks, folder
+from spectp.checkpoint.files import Item, write_file
+from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
+from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
+from spectp.errors import CheckpointError, ShardError
+from spectp.plan.plan import MAX_RANKS, Plan
+from spectp.spec.cut import Cut
+from spectp.spec.layout import WHOLE, Layout, Split
+from spectp.spec.mesh import COL, DP, TP, Mesh
+
+Progress = Callable[[int, int], object]  # called with (steps done, steps in all)
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[Reader]:
+    with folder.locked(Path(path), exclusive=False):
+        yield Reader(Path(path))
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    """A summary from the manifest alone."""
+    with _reading(path) as reader, reader.parsing():
+        weights = [record for key, record in reader.records.items() if key.startswith("model/")]
+        optimizer = reader.contents["optimizer"]
+        return {
+            "version": folder.VERSION,
+            "tp_degree": reader.mesh.tp,
+            "dp_degree": reader.mesh.dp,
+            "depth": reader.mesh.depth,
+            "tensors": len(weights),
+            "split_tensors": sum(bool(record.layout) for record in weights),
+            "elements": sum(prod(record.shape) for record in weights),
+            "optimizer": optimizer and optimizer["kind"],
+            "files": len(reader.files),
+            "bytes": sum(summary["size"] for summary in reader.files.values()),
+        }
+
+
+def check(path: PathLike, *, progress: Progress | None = None) -> None:
+    """Raises a CheckpointError unless every byte matches its checksum."""
+    with _reading(path) as reader:
+        for name in reader.files:
+            reader.check_header(name)
+        for done, (key, record) in enumerate(reader.records.items(), 1):
+            reader.verify(key, record.whole())
+            if progress:
+                progress(done, len(reader.records))
+
+
+def merge(
+    source: PathLike,
+    target: PathLike,
+    *,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    progress: Progress | None = None,
+) -> None:
+    """Writes `source` again with every tensor whole."""
+    redist(source, target, 1, max_shard_size=max_shard_size, progress=progress)
+
+
+def redist(
+    source: PathLike,
+    target: PathLike,
+    tp_degree: int | None = None,
+    *,
+    plan: Plan | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    progress: Progress | None = None,
+) -> None:
+    """Writes `source` again, cut for `plan`, or evenly for `tp_degree` along the dims split now.
+
+    `load` reads any layout; this only spares each rank some reading. `target` may be `source`.
+    """
+    if (plan is None) == (tp_degree is None):
+        raise ShardError("redist needs either tp_degree or plan")
+    mesh, limit = Mesh(tp_degree) if plan is None else plan.mesh, blocks.parse_size(max_shard_size)  # type: ignore[arg-type]
+    if mesh.tp > MAX_RANKS:
+        raise ShardError(f"tp_degree may be at most {MAX_RANKS}")
+    with ExitStack() as stack:
+        in_place = Path(source).resolve() == Path(target).resolve()
+        reader = Reader(Path(source)) if in_place else stack.enter_context(_reading(source))
+        layouts = _planned(reader, plan) if plan is not None else {
+            key: _evened(record, mesh.tp) for key, record in reader.records.items()
+        }  # fmt: skip
+        records = {
+            key: replace(record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE, pieces=[])
+            for key, record in reader.records.items()
+        }
+        token = stack.enter_context(folder.replacing(Path(target)))
+        jobs = [job for rank in range(mesh.size) for job in _files(reader, records, rank, limit)]
+        files: dict[str, Any] = {}
+        for done, (rank, kind, index, items) in enumerate(jobs, 1):
+            name = folder.data_file(token, rank, kind, index)
+            add_pieces(records, files, rank, {name: write_file(Path(target, name), items)})
+            if progress:
+                progress(done, len(jobs))
+        changed = {
+            "mesh": asdict(mesh),
+            "random": [reader.contents["random"][0]] * mesh.size,
+            "files": files,
+            "tensors": {key: record.to_json(key) for key, record in records.items()},
+        }
+        folder.commit(Path(target), token, reader.contents | changed)
+
+
+def _files(
+    reader: Reader, records: dict[str, Record], rank: int, limit: int
+) -> Iterator[tuple[int, str, int, list[Item]]]:
+    kinds: dict[str, list[Item]] = {"model": [], "optimizer": [], "state": []}
+    for key, record in records.items():
+        if rank in blocks.first_holders(record.layout, record.mesh):
+            shape = record.layout.local_shape(record.shape, record.mesh, rank)
+            read = partial(reader.read, key, ranges_of(record.shape, record.layout, record.mesh, rank))
+            kinds.get(key.partition("/")[0], kinds["state"]).append(Item(key, shape, record.dtype, read))
+    for kind, items in kinds.items():
+        for index, shard in enumerate(filter(None, blocks.in_shards(items, lambda item: item.nbytes, limit))):
+            yield rank, kind, index, shard
+
+
+def _evened(record: Record, parts: int) -> Layout:
+    old = record.layout
+    split = old.on(TP) or old.on(COL) or old.on(DP) or next(iter(old.splits), None)
+    if split is None:
+        return WHOLE
+    return Layout.of([Split(TP, split.dim, Cut.even(split.cut.size, parts, split.cut.repeat))]).effective
+
+
+def _planned(reader: Reader, plan: Plan) -> dict[str, Layout]:
+    layouts = dict.fromkeys(reader.records, WHOLE)
+    for name, entry in plan.items():
+        key = reader.contents["model"].get(name, {}).get("tensor")
+        if key is None or reader.records[key].shape != entry.shape:
+            raise CheckpointError(f"plan entry {name!r} matches no tensor of that shape in the checkpoint")
+        layouts[key] = plan.layout(name).effective
+    for key, record in reader.records.items():
+        name = key.removeprefix("optimizer/").rpartition("/")[0]
+        if key.startswith("optimizer/") and name in plan:
+            layouts[key] = plan.layout(name).effective.lined_up(plan[name].shape, record.shape)
+    return layouts
