@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
@@ -26,6 +27,7 @@ make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 no_torch_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # modes too
 disabled_torch_function: Any = _C._disabled_torch_function_impl
+torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -211,3 +213,27 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def needs_full_dispatch() -> bool:
+    """Is anything active that has to see, or changes, the ops that run?"""
+    return bool(
+        torch.is_grad_enabled()
+        or any_autocast()
+        or under_functorch()
+        or dispatch_mode_count()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def requires_grad(tensor: torch.Tensor) -> bool:
+    with no_torch_function():
+        return tensor.requires_grad
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.ops.random import independent_shards
+from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.functions import on_tensor_axes, run_on_shards, run_whole
 from spectp.tensor.redistribute import group_of, layout_of, order_of
 from spectp.tensor.registry import function_handler, function_rule
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import Rule, solve
+from spectp.tensor.shortcuts import LEARNERS, Shortcut, same_call
 
 _attend = F.scaled_dot_product_attention
 
@@ -71,3 +73,17 @@ def _attention(
         with independent_shards(query.device, group_of(*args), layout_of(query)):
             return run_on_shards(function, rule, args, kwargs)
     return run_on_shards(function, rule, args, kwargs)
+
+
+def _learn(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any) -> Shortcut | None:
+    tensors, rule = tensor_arguments(args, kwargs), attention_rule(*args, **kwargs)
+    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    if rule is None or dropout or seen or not layout_of(result) or not result._local.numel():
+        return None
+    if [len(dims) for dims in rule.inputs] != [tensor.ndim for tensor in tensors]:
+        return None
+    in_place = solve(rule, tensors, None, group_of(result)).inputs == list(map(layout_of, tensors))
+    return same_call(function, args, kwargs, result) if in_place else None
+
+
+LEARNERS[_attend] = _learn

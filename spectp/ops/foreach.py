@@ -23,7 +23,6 @@ from spectp.tensor.redistribute import (
     shard_of,
 )
 from spectp.tensor.registry import HANDLER_FAMILIES, HANDLERS, Step
-from spectp.tensor.steps import last_gather
 
 aten = torch.ops.aten
 _NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
@@ -73,7 +72,6 @@ def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Step | None:
 
     def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
         changed: list[Any] = []
-        last_gather.forget()
         results = op(*[shards(value, changed) for value in args], **kwargs)
         if results is not None:
             return [assemble(*row, pg, order) for *row, order in zip(results, layouts, orders)]  # type: ignore[call-arg]  # noqa: B905

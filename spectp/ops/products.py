@@ -1,5 +1,6 @@
 """Matrix products: linear, addmm, matmul, einsum and the grouped product of expert layers."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,27 +8,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
+from spectp.ops import kernels
 from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.ops.summa import summa_ab, summa_abt
 from spectp.ops.weighted import find_weight, finish, on_grid
-from spectp.spec.layout import Layout
+from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.boundaries import conform, enter
 from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule, rule_for
 from spectp.tensor.rules import Rule
+from spectp.tensor.shortcuts import LEARNERS, Shortcut, same_call
 
 aten = torch.ops.aten
 
-rule_for(aten.mm.default)(pattern_rule("m k, k n -> m n", product=True))
+rule_for(aten.mm.default)(pattern_rule("m k, k n -> m n", product=True, local=kernels.mm))
 rule_for(aten.bmm.default)(pattern_rule("b m k, b k n -> b m n", product=True))
 rule_for(aten.mv.default)(pattern_rule("m k, k -> m", product=True))
 rule_for(aten.dot.default)(pattern_rule("k, k -> ", product=True))
 
 
-@rule_for(aten.addmm.default, aten.addmm_.default, aten.baddbmm.default, aten.baddbmm_.default)
+@rule_for(aten.addmm_.default, aten.baddbmm.default, aten.baddbmm_.default)
 def _add_product(bias: Tensor, a: Tensor, b: Tensor, **_: Any) -> Rule | None:
     batch = "b" * (a.ndim - 2)
     shape, result = (*a.shape[:-1], *b.shape[-1:]), [*batch, "m", "n"]
@@ -35,6 +38,12 @@ def _add_product(bias: Tensor, a: Tensor, b: Tensor, **_: Any) -> Rule | None:
     if any(factor is None and size != 1 for factor, size in zip(added, bias.shape, strict=True)):
         return None
     return Rule([added, [*batch, "m", "k"], [*batch, "k", "n"]], [result], addend=0, product=True)
+
+
+@rule_for(aten.addmm.default)
+def _addmm_rule(*args: Any, **kwargs: Any) -> Rule | None:
+    rule = _add_product(*args, **kwargs)
+    return rule and replace(rule, local=kernels.addmm)
 
 
 def _times_matrix(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool) -> Any:
@@ -66,6 +75,35 @@ def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = 
     if find_weight(weight) is None:
         return NotImplemented
     return _times_matrix(input, weight, bias, transposed=True)
+
+
+def _learn_product(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any) -> Shortcut | None:
+    """The two products of 1D decoding: columns of a plain input, and rows of one split to match."""
+    roles = (0, 1, 2) if function is F.linear else (1, 2, 0)
+    x, weight, bias = ((*args, None)[position] for position in roles) if len(args) > 1 else [None] * 3
+    if kwargs or find_weight(weight) is None or weight.ndim != 2 or len(layout_of(weight).splits) != 1:
+        return None
+    split, rows = layout_of(weight).splits[0], x.shape[:-1].numel()
+    if 0 in split.cut.sizes or kernels.suits_onednn(rows, weight._local):
+        return None
+    if split.dim != int(function is F.linear):
+        wanted = [WHOLE, Layout.of([split._replace(dim=0)]), Layout.of([split._replace(dim=x.ndim - 1)])]
+        fits = [layout_of(x), wanted[1] if bias is None else layout_of(bias), layout_of(result)] == wanted
+        return same_call(function, args, kwargs, result) if fits and (bias is None or bias.ndim == 1) else None
+    if layout_of(x) != Layout.of([split._replace(dim=x.ndim - 1)]) or layout_of(bias) or layout_of(result):
+        return None
+    axis = weight._meta.pg.axis(split.axis)
+    adds = axis.rank == split.cut.sizes.index(max(split.cut.sizes))
+    reduce = axis.all_reduce_
+    if function is F.linear:
+        adds = adds and bias is not None
+        return lambda args, _: reduce(function(args[0]._local, args[1]._local, args[2] if adds else None))
+    if adds:
+        return lambda args, _: reduce(function(args[0], args[1]._local, args[2]._local))
+    return lambda args, _: reduce(args[1]._local @ args[2]._local)
+
+
+LEARNERS.update(dict.fromkeys((F.linear, torch.addmm), _learn_product))
 
 
 @function_handler(torch.addmm)

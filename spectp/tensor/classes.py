@@ -156,11 +156,13 @@ def _refuse(what: str) -> Any:
 class ShardedTensor(SpecTensor):
     _meta: Meta
     _local: torch.Tensor
+    _viewed: ShardedTensor | None = None  # these two: see `aliases`
+    _watchers: Any = None
 
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return functions.call(func, args, kwargs or {})
+        return shortcuts.call(func, args, kwargs or {})
 
     @classmethod
     @_torch.hidden_from_compiler
@@ -239,4 +241,4 @@ def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
 _torch.allow_foreach(SpecTensor, SpecParameter, ShardedTensor, ShardedParameter)
 _torch.check_data_assignments(_check_data_assignment)
 
-from spectp.tensor import boundaries, data_axis, dispatch, functions, lazy_view, respec  # noqa: E402
+from spectp.tensor import boundaries, data_axis, dispatch, lazy_view, respec, shortcuts  # noqa: E402

@@ -3,7 +3,9 @@
 In order: a handler, the op's decomposition, a rule; or else gathering, which is always right.
 """
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from spectp import _torch
 from spectp.errors import ShardError
 from spectp.tensor import data_axis
+from spectp.tensor.aliases import note_write
 from spectp.tensor.arguments import Args, Kwargs, with_tensors, written_tensors
 from spectp.tensor.classes import LazyView, ShardedTensor
 from spectp.tensor.fallback import gathering_for, run_gathered
@@ -47,24 +50,53 @@ def signature(values: Iterable[Any], tensors: list[Any]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def find(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Step:
-    key = (op, signature(args, tensors), kwargs and signature(kwargs.items(), tensors) or None)
-    step = _steps.get(key)
-    if step is None:
-        with _torch.no_torch_function():
-            step = remember(_steps, key, _prepare(op, args, kwargs, tensors))
-    return step
+class _Watch(threading.local):
+    seen: list[Any] | None = None
+
+
+_watch = _Watch()
+
+
+@contextmanager
+def watching() -> Iterator[list[Any]]:
+    """Yields a list of (step, tensors, result), one for each op that this thread dispatches."""
+    outer, _watch.seen = _watch.seen, []
+    try:
+        yield _watch.seen
+    finally:
+        _watch.seen = outer
 
 
 def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
     tensors: list[Any] = []
-    step = find(op, args, kwargs, tensors)
-    if op.is_view and torch.is_inference_mode_enabled():
+    key = (op, signature(args, tensors), kwargs and signature(kwargs.items(), tensors) or None)
+    step = _steps.get(key)
+    if step is None:
         with _torch.no_torch_function():
-            normal = not tensors[0].is_inference()
-        if normal:  # so is its view, or the two could not share a version counter
-            with torch.inference_mode(False), torch.no_grad():
-                return step(op, args, kwargs, tensors)
+            step = _prepare(op, args, kwargs, tensors)
+        if _torch.written_arguments(op):
+            step = partial(_noting_writes, step)
+        remember(_steps, key, step)
+    if op.is_view and torch.is_inference_mode_enabled() and not _is_inference(tensors[0]):
+        # The view of a normal tensor is normal, or the two could not share a version counter.
+        with torch.inference_mode(False), torch.no_grad():
+            result = step(op, args, kwargs, tensors)
+    else:
+        result = step(op, args, kwargs, tensors)
+    if _watch.seen is not None:
+        _watch.seen.append((step, tensors, result))
+    return result
+
+
+def _is_inference(tensor: torch.Tensor) -> bool:
+    with _torch.no_torch_function():
+        return tensor.is_inference()
+
+
+def _noting_writes(step: Step, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    last_gather.forget()
+    for tensor in written_tensors(op, args, kwargs):
+        note_write(tensor)
     return step(op, args, kwargs, tensors)
 
 
@@ -95,22 +127,16 @@ def _choose(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> St
         return _defer
     rule, written = find_rule(op, args, kwargs), written_tensors(op, args, kwargs)
     if rule is None or len(rule.inputs) != len(tensors) or len(written) > 1:
-        return _gather
+        return run_gathered
     if any(len(dims) != tensor.ndim for dims, tensor in zip(rule.inputs, tensors, strict=True)):
-        return _gather
+        return run_gathered
     target = next(i for i, t in enumerate(tensors) if t is written[0]) if written else None
     pg = group_of(*tensors)
     solution = solve(rule, tensors, target, pg)
     if target is not None and (solution.inputs[target] != layout_of(written[0]) or solution.summed):
-        return _gather
+        return run_gathered
     casts = op is aten._to_copy.default  # autocast's copy of a weight is still that weight
     return RuleStep(solution, tensors, pg, target, tensors[0]._meta.compute if casts else None)
-
-
-def _gather(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    if _torch.written_arguments(op):
-        last_gather.forget()
-    return run_gathered(op, args, kwargs, tensors)
 
 
 def _defer(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
@@ -149,7 +175,7 @@ def _run_on_lazy_views(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[
     if op.is_view or op in _VIEW_ALIASES:
         return _defer(op, args, kwargs, tensors)
     if any(type(tensor) is LazyView for tensor in written_tensors(op, args, kwargs)):
-        return _gather(op, args, kwargs, tensors)
+        return run_gathered(op, args, kwargs, tensors)
     with _torch.no_torch_function():
         name = _torch.op_name(op)
         if name in _SHAPE_ONLY or name.startswith("new_"):

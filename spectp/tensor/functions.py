@@ -10,6 +10,7 @@ from spectp import _torch
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
+from spectp.tensor.aliases import note_use_with_gradients
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
 from spectp.tensor.boundaries import enter, from_shard, summed, to_shard
 from spectp.tensor.classes import ShardedParameter, ShardedTensor
@@ -50,6 +51,10 @@ def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
             args, kwargs = map_tensors(_in_compute_dtype, args, kwargs)
         if first is None or _torch.under_functorch():
             return function(*args, **kwargs)
+        if torch.is_grad_enabled():
+            for tensor in tensor_arguments(args, kwargs):
+                if type(tensor) is ShardedTensor:
+                    note_use_with_gradients(tensor)
         result = NotImplemented
         if function in FUNCTIONS:
             result = FUNCTIONS[function](function, *args, **kwargs)

@@ -28,7 +28,7 @@ from spectp.tensor.redistribute import layout_of, meta_for, order_of, owning, sh
 
 # Attributes that belong to one tensor object and are not copied to another.
 STATE = frozenset({"_meta", "_local", "_declared", "_holders", "_gradient_hook", "_gatherer"})
-STATE |= {"_source", "_chain"}
+STATE |= {"_source", "_chain", "_viewed", "_watchers"}
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:

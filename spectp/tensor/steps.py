@@ -110,7 +110,6 @@ class RuleStep:
         args, kwargs = with_tensors(args, kwargs, shards)
         op = self.solution.rule.local or op
         if self.written is not None:
-            last_gather.forget()
             with _torch.tracking_versions():
                 op(*args, **kwargs)
             return tensors[self.written]

@@ -1,0 +1,5 @@
+import sys
+
+from spectp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,26 @@
+"""The `spectp checkpoint` commands."""
+
+from argparse import Namespace
+
+from spectp import checkpoint
+from spectp.cli.output import Result, progress, status
+from spectp.plan.plan import Plan
+
+
+def inspect(options: Namespace) -> Result:
+    summary = checkpoint.inspect(options.path)
+    return Result(summary, "\n".join(f"{key}: {value}" for key, value in summary.items()))
+
+
+def check(options: Namespace) -> Result:
+    checkpoint.check(options.path, progress=progress)
+    return Result({"ok": True}, "ok: every checksum matches")
+
+
+def convert(options: Namespace) -> Result:
+    plan = options.plan and Plan.load(options.plan)
+    status(f"writing {options.target}")
+    checkpoint.redist(
+        options.path, options.target, options.tp, plan=plan, max_shard_size=options.max_shard_size, progress=progress
+    )
+    return inspect(Namespace(path=options.target))

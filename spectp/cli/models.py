@@ -1,0 +1,142 @@
+"""The commands that take a model: plan, verify and generate."""
+
+import json
+import os
+import time
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from spectp.cli.output import Result, status
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError, missing_extra
+from spectp.hf.loading import from_pretrained, lazy_from_config
+from spectp.plan.examples import guesses
+from spectp.plan.make import make_plan
+from spectp.plan.plan import human_bytes
+from spectp.plan.simulation import simulate
+from spectp.plan.verify import verify as verify_model
+from spectp.testing import spawn
+
+_ADAM_COPIES = 4  # weights, gradients and two moments
+
+
+def _transformers() -> Any:
+    with missing_extra("transformers"):
+        import transformers
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
+    *_, inputs = [None, *(one for one in guesses(model) if "attention_mask" not in one)][:2]
+    if inputs is None:
+        raise ShardError(f"spectp cannot make up inputs for {options.model!r}: use the Python API")
+    return inputs
+
+
+def plan(options: Namespace) -> Result:
+    _transformers()
+    status(f"planning {options.model}")
+    model = lazy_from_config(options.model, dtype=options.dtype)
+    made = make_plan(
+        model,
+        options.tp,
+        mode=options.mode,
+        depth=options.depth,
+        plan=options.plan,
+        sequence_parallel=options.sequence_parallel,
+    )
+    if options.output:
+        made.save(options.output)
+    weights = max(made.bytes_by_rank())
+    data = {"plan": json.loads(made.to_json()), "inference_bytes": weights, "training_bytes": _ADAM_COPIES * weights}
+    lines = [
+        str(made),
+        f"inference: {human_bytes(weights)} a rank, for weights",
+        f"training:  {human_bytes(_ADAM_COPIES * weights)} a rank, for weights, gradients and Adam's state",
+    ]
+    try:
+        tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
+        inputs = {key: tokens if key.endswith("input_ids") else value[:1] for key, value in _example(model, options).items()}
+        cost = simulate(model, made, inputs)
+    except Exception as error:  # models that branch on their data cannot run without any
+        return Result(data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"]))
+    sample = f"one sample{f' of {options.tokens} tokens' * any(value is tokens for value in inputs.values())}"
+    lines += [
+        f"traffic a rank, counted for {sample}:",
+        f"  forward:       {human_bytes(cost.forward_bytes)} in {cost.forward_collectives} collectives",
+        f"  with backward: {human_bytes(cost.step_bytes)} in {cost.step_collectives} collectives, and "
+        f"{human_bytes(cost.saved_bytes)} of activations kept",
+    ]
+    return Result(data | {"traffic": cost._asdict()}, "\n".join(lines))
+
+
+def _load(options: Namespace) -> Any:
+    _transformers()
+    has_devices = torch.cuda.device_count() >= options.tp
+    return from_pretrained(
+        options.model,
+        pg=ProcessGroup(depth=options.depth),
+        device=f"cuda:{torch.cuda.current_device()}" if has_devices else None,
+        dtype=options.dtype or ("auto" if has_devices else torch.float32),
+        mode=options.mode,
+        plan=options.plan,
+        sequence_parallel=options.sequence_parallel,
+    )
+
+
+def _on_ranks(work: Any, options: Namespace) -> Any:
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
+    _transformers().AutoConfig.from_pretrained(options.model)  # a bad name fails here, once
+    status(f"loading {options.model} on {options.tp} ranks")
+    return spawn(work, options.tp, options)[0]
+
+
+def _verify_on_rank(options: Namespace) -> float:
+    model = _load(options)
+    if torch.distributed.get_rank() == 0:
+        status("comparing with one process")
+    return verify_model(model, _example(model, options))
+
+
+def verify(options: Namespace) -> Result:
+    difference = _on_ranks(_verify_on_rank, options)
+    text = f"ok: outputs and gradients on {options.tp} ranks are within {difference:.1e} of one process's"
+    return Result({"ok": True, "difference": difference}, text)
+
+
+def _generate_on_rank(options: Namespace) -> dict[str, Any]:
+    transformers, model = _transformers(), _load(options)
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise ShardError(f"{options.model!r} is a {type(model).__name__}, which does not continue text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    if tokenizer.chat_template and not options.raw:
+        turns = [{"role": "user", "content": options.prompt}]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(options.prompt, return_tensors="pt")
+    if not inputs["input_ids"].numel():
+        raise ShardError("the prompt is empty")
+    streams = torch.distributed.get_rank() == 0 and not options.json
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+    sampling = {"temperature": options.temperature} if options.temperature else {}
+    torch.manual_seed(options.seed)
+    start = time.perf_counter()
+    tokens = model.generate(
+        **inputs.to(model.device),
+        max_new_tokens=options.max_new_tokens,
+        num_beams=1,
+        do_sample=bool(sampling),
+        streamer=streamer,
+        **sampling,
+    )[0, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
+    speed = len(tokens) / (time.perf_counter() - start)
+    return {"text": tokenizer.decode(tokens, skip_special_tokens=True), "tokens": len(tokens), "tokens_per_second": speed}
+
+
+def generate(options: Namespace) -> Result:
+    data = _on_ranks(_generate_on_rank, options)
+    return Result(data, f"[{data['tokens']} tokens, {data['tokens_per_second']:.1f} a second]")

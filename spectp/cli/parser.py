@@ -1,0 +1,110 @@
+"""Arguments, exit codes and errors."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import torch
+
+from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
+from spectp.cli import checkpoints, models
+from spectp.plan.make import MODES
+from spectp.plan.plan import MAX_RANKS
+
+FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_USAGE, f"spectp: error: {message} (see '{self.prog} --help')\n")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_RANKS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_RANKS}")
+    return int(text)
+
+
+def _dtype(text: str) -> Any:
+    if text not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(_DTYPES)}")
+    return getattr(torch, text)
+
+
+def _command(group: Any, name: str, run: Callable[..., Any], summary: str) -> Any:
+    parser = group.add_parser(name, help=summary, description=summary)
+    parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _model_command(group: Any, run: Callable[..., Any], summary: str) -> Any:
+    parser = _command(group, run.__name__, run, summary)
+    parser.add_argument("model", help="a transformers model: a hub name or a folder")
+    parser.add_argument("--tp", type=_count, default=2, help="tensor ranks (default: 2)")
+    parser.add_argument("--mode", choices=MODES, default="auto")
+    parser.add_argument("--depth", type=_count, help="the grid's depth, for --mode 2.5d")
+    parser.add_argument("--sequence-parallel", action="store_true")
+    parser.add_argument("--plan", metavar="FILE", help="follow a saved plan")
+    parser.add_argument("--dtype", type=_dtype, help=" or ".join(_DTYPES))
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="spectp",
+        description="Tensor parallelism for unmodified PyTorch models.",
+        epilog="Exit codes: 0 done, 1 failed, 2 bad usage, 130 interrupted. SPECTP_DEBUG=1 shows tracebacks.",
+    )
+    parser.add_argument("--version", action="version", version=f"spectp {version('spectp')}")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    plan = _model_command(commands, models.plan, "show the plan, memory and traffic; loads no weights")
+    plan.add_argument("--tokens", type=_count, default=128, help="count traffic for so many (default: 128)")
+    plan.add_argument("--output", metavar="FILE", help="save the plan")
+    _model_command(commands, models.verify, "start the ranks and compare with one process")
+    generate = _model_command(commands, models.generate, "continue a prompt on several ranks")
+    generate.add_argument("prompt")
+    generate.add_argument("--max-new-tokens", type=_count, default=64)
+    generate.add_argument("--temperature", type=float, default=0.0, help="above 0, sample (default: greedy)")
+    generate.add_argument("--seed", type=int, default=0)
+    generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
+
+    actions = commands.add_parser("checkpoint", help="inspect, check or convert a checkpoint")
+    group = actions.add_subparsers(required=True, metavar="ACTION")
+    _command(group, "inspect", checkpoints.inspect, "summarise the manifest").add_argument("path")
+    _command(group, "check", checkpoints.check, "verify every checksum").add_argument("path")
+    merge = _command(group, "merge", checkpoints.convert, "write it with every tensor whole")
+    merge.set_defaults(tp=1, plan=None)
+    redist = _command(group, "redist", checkpoints.convert, "write it for another layout")
+    layout = redist.add_mutually_exclusive_group(required=True)
+    layout.add_argument("--tp", type=_count, help="cut evenly for so many tensor ranks")
+    layout.add_argument("--plan", metavar="FILE", help="cut as a saved plan says")
+    for converter in (merge, redist):
+        converter.add_argument("path")
+        converter.add_argument("target")
+        converter.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        result = options.run(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if os.environ.get("SPECTP_DEBUG", "0") not in ("", "0"):
+            raise
+        message = " ".join(str(error).split()) or repr(error)
+        print(f"spectp: error: {message}", file=sys.stderr)
+        if options.json:
+            print(json.dumps({"ok": False, "error": message}))
+        return FAILED
+    print(json.dumps(result.data) if options.json else result.text)
+    return 0

@@ -1,0 +1,52 @@
+"""Picks the kernel for a product of shards.
+
+On AMD processors, torch's default for float32 (MKL) takes a slow path, and its other built-in
+library (oneDNN) is about twice as fast. `torch.backends.mkldnn.enabled = False` turns this off.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from spectp import _torch
+
+_LEAST_WORK = 1 << 22  # multiplications; below this, oneDNN's set-up costs more than it saves
+_LEAST_ROWS = 8
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return available and "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def suits_onednn(rows: int, weight: Tensor) -> bool:
+    return (
+        rows >= _LEAST_ROWS
+        and rows * weight.numel() >= _LEAST_WORK
+        and weight.dtype == torch.float32
+        and weight.is_cpu
+        and _onednn_is_faster()
+        and torch.backends.mkldnn.enabled
+    )
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    dense = b.is_contiguous() or b.t().is_contiguous()
+    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype and a.is_cpu
+    if not (fits and dense and suits_onednn(len(a), b)):
+        return None
+    return _torch.onednn_linear(a, b.t(), bias)
+
+
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    result = _multiply(a, b)
+    return torch.mm(a, b) if result is None else result
+
+
+def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    is_bias = not scales and bias.shape == b.shape[1:] and bias.dtype == b.dtype
+    result = _multiply(a, b, bias.contiguous()) if is_bias else None
+    return torch.addmm(bias, a, b, **scales) if result is None else result

@@ -1,0 +1,71 @@
+"""Counts what a plan costs by running the real handlers on meta tensors and a simulated group."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.comm.records import record_collectives
+from spectp.plan.lazy import make_real
+from spectp.plan.materialize import lazy_attributes
+from spectp.plan.plan import Plan
+from spectp.plan.trace import call
+from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.respec import install
+
+
+class Cost(NamedTuple):
+    """For one rank."""
+
+    forward_collectives: int
+    forward_bytes: int
+    step_collectives: int  # forward and backward
+    step_bytes: int
+    saved_bytes: int  # activations that are kept for backward
+
+
+class _GuessingValues(_torch.TorchDispatchMode):
+    """Models ask their inputs yes-or-no questions, which meta tensors cannot answer."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        return op(*args, **kwargs or {})
+
+
+def count_step(model: nn.Module, inputs: Any) -> Cost:
+    """Runs forward and backward through the first floating point output that has a gradient."""
+    weights = {_torch.storage_id(local_tensor(p)) for p in model.parameters()}
+    saved: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        local = local_tensor(tensor) if hasattr(tensor, "_local") else tensor
+        if not hasattr(tensor, "_source") and _torch.storage_id(local) not in weights:
+            saved[_torch.storage_id(local)] = local.untyped_storage().nbytes()
+        return tensor
+
+    with record_collectives() as records:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outputs = _torch.tree_leaves(call(model, inputs))
+        forward = list(records)
+        result = next(out for out in outputs if isinstance(out, torch.Tensor) and out.requires_grad)
+        result.backward(torch.ones_like(result))
+    sizes = [sum(record.nbytes for record in some) for some in (forward, records)]
+    return Cost(len(forward), sizes[0], len(records), sizes[1], sum(saved.values()))
+
+
+def simulate(model: nn.Module, plan: Plan, inputs: Any) -> Cost:
+    """The first rank's cost. It leaves `model`, which should be lazy or meta, without data."""
+    pg = ProcessGroup.simulated(plan.mesh)
+    for name, parameter in model.named_parameters():
+        shape = plan.layout(name).local_shape(parameter.shape, pg.mesh, 0)
+        shard = torch.empty(shape, dtype=parameter.dtype, device="meta")
+        vars(parameter).pop("slot", None)
+        install(parameter, shard, pg, plan.layout(name), plan[name].compute)
+    for tensor in lazy_attributes(model):
+        make_real(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    inputs = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
+    with _GuessingValues():
+        return count_step(model, inputs)
