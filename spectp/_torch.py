@@ -232,7 +232,7 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def requires_grad(tensor: torch.Tensor) -> bool:
     with no_torch_function():
-        return tensor.requires_grad
+        return bool(_C.TensorBase.requires_grad.__get__(tensor))
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -218,7 +218,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, background):
         import resource
 
         model, optimizer = build((2, "auto", 0), 0)
-        checkpoint.save(tmp_path, model, optimizer, extra="old")
+        checkpoint.async_save(tmp_path, model, optimizer, extra="old").wait()
         before = sorted(os.listdir(tmp_path))
         if rank() == 1:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -88,12 +88,14 @@ def test_from_pretrained(name, size, tmp_path):
 @on_ranks(2)
 def test_from_pretrained_reads_only_its_rows(tmp_path):
     plain = tiny_models.build("LlamaForCausalLM")
-    plain.save_pretrained(tmp_path / str(rank()))
+    plain.save_pretrained(tmp_path)
+    torch.distributed.barrier()
     read, original = [], files.read_into
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
-        spectp.hf.from_pretrained(tmp_path / str(rank()), mode="col", plan={"*embed*": "row"})
+        spectp.hf.from_pretrained(tmp_path, mode="col", plan={"*embed*": "row"})
     assert 0.45 < sum(read) / sum(p.nbytes for p in plain.parameters()) < 0.55
-    (tmp_path / str(rank()) / "model.safetensors").write_bytes(b"\x10" + bytes(9))
+    torch.distributed.barrier()
+    (tmp_path / "model.safetensors").write_bytes(b"\x10" + bytes(9))
     with pytest.raises(spectp.checkpoint.CheckpointError, match=r"model\.safetensors"):
-        spectp.hf.from_pretrained(tmp_path / str(rank()))
+        spectp.hf.from_pretrained(tmp_path)

@@ -133,7 +133,7 @@ FAMILIES = {
     "BloomForCausalLM": ({}, 4),
     "LlamaForCausalLM": ({"num_attention_heads": 8, "num_key_value_heads": 4}, 4),
     "MistralForCausalLM": ({"num_key_value_heads": 1}, 6),
-    "Qwen3ForCausalLM": ({}, 6),
+    "Qwen3ForCausalLM": ({"num_key_value_heads": 4}, 6),
     "Phi3ForCausalLM": ({}, 4),
     "MixtralForCausalLM": ({"num_key_value_heads": 4}, 4),
     "DebertaV2ForMaskedLM": ({"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}, 6),

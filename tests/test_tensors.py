@@ -146,7 +146,7 @@ def test_torch_func_and_scripted_functions():
     model, plain = mlp_pair()
     x = torch.randn(3, 6)
     assert_close(*(torch.func.grad(lambda x, net=net: net(x).sum())(x) for net in (model, plain)))
-    scripted = torch.jit.CompilationUnit("def total(x):\n  return x.sum(0) / x.size(0)").total
+    scripted = torch.jit.CompilationUnit("def total(x):\n  return x.sum(0) / x.size(0)\n").total
     assert_close(scripted(shard(x, 0)), x.mean(0))
 
 

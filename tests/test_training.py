@@ -163,7 +163,7 @@ def test_resize_token_embeddings(name):
         torch.manual_seed(1)
         net.resize_token_embeddings(140)
         net(**tiny_models.text_batch()).loss.backward()
-    assert is_split(model.get_output_embeddings().weight)
+    assert is_split(model.get_input_embeddings().weight)
     assert_same_weights(model, plain)
     assert_same_gradients(model, plain)
 

@@ -150,7 +150,7 @@ def test_stage_2_with_closures_and_casts(bucket):
     def build(seed):
         torch.manual_seed(seed)
         dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(131, 16, 256, 12, 4, **dropouts))
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=131, n_positions=16, n_embd=256, n_layer=12, n_head=4, **dropouts))
 
     plain, options = build(0), {"lr": 1e-3, "momentum": 0.99}
     model, optimizer = staged(build(rank()), 2, torch.optim.SGD, bucket=bucket, **options)

@@ -35,6 +35,8 @@ class TorchTransport:
         watch.entered[self._channel] = 0
 
     def _start(self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any) -> Wait:
+        if self._watch.has_news(()):  # the ranks are out of step for good, which gloo aborts on
+            self._watch.raise_news(str(call))
         self._watch.entered[self._channel] += 1
         work = collective(tensor, *args, group=self.group, async_op=True, **kw)
         if tensor.is_cuda:  # this orders the streams and returns; NCCL keeps its own timeout
@@ -121,6 +123,8 @@ class TorchTransport:
         self._compare(call)
         sending, receiving = [p.nbytes for p in pieces], [out.nbytes for out in outs]
         packed = torch.cat([as_bytes(piece) for piece in pieces])
+        if "nccl" not in dist.get_backend_config(self.group):
+            packed = packed.cpu()  # gloo's all-to-all is only sure to take CPU tensors
         arrived = packed.new_empty(sum(receiving))
         wait = self._start(call, dist.all_to_all_single, arrived, packed, receiving, sending)
 

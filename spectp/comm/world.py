@@ -24,7 +24,10 @@ def usable_cores() -> int:
 
 
 def _backend() -> str:
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    """NCCL refuses two ranks on one device; gloo takes them, staging through the host."""
+    enough = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    chosen = dist.is_initialized() and "nccl" in dist.get_backend_config()
+    return "cpu:gloo,cuda:nccl" if chosen or (enough and dist.is_nccl_available()) else "gloo"
 
 
 def start_distributed(store: str | None = None) -> None:

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import transformers
 from accelerate.data_loader import prepare_data_loader
-from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from transformers.trainer_utils import seed_worker
 
@@ -188,7 +187,7 @@ class Trainer(transformers.Trainer):
 def _see_all_ranks(args: transformers.TrainingArguments, pg: ProcessGroup) -> None:
     """Without a GPU, accelerate ignores torchrun unless told, and every rank would log and save."""
     if args.world_size != pg.world_size() and args.device.type == "cpu":
-        AcceleratorState._reset_state(reset_partial_state=True)
         args.use_cpu = True
-        vars(args).pop("_setup_devices", None)
+        del args._setup_devices  # a cached property
+        args._setup_devices  # noqa: B018
     args.average_tokens_across_devices = args.world_size > 1

@@ -64,7 +64,7 @@ class _OnGrid(nn.Module):
             value = values.get(name)
             if value is not None and value is not parameter:
                 parameter.data = self.pg.axis(TP).broadcast_(full_tensor(value.detach()).clone())
-                parameter.requires_grad_(value.requires_grad)
+                parameter.requires_grad_(value.requires_grad or not isinstance(value, nn.Parameter))
 
 
 class Linear(_OnGrid, nn.Linear):

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp.ops.weighted import find_weight, finish
+from spectp.tensor.boundaries import enter
 from spectp.tensor.functions import run_whole
+from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule
 from spectp.tensor.rules import Rule
 
@@ -41,7 +43,10 @@ def _convolution(function: Any, *args: Any, **kwargs: Any) -> Any:
     weight = find_weight(*args[1:2], kwargs.get("weight"))
     if weight is None:
         return NotImplemented
-    return finish(weight._meta, lambda: run_whole(function, args, kwargs))
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    bias = given.pop("bias", None) if 1 in layout_of(weight).dims else None  # added after the sum
+    bias = None if bias is None else enter(bias, weight._meta.pg).view(-1, *[1] * (weight.ndim - 2))
+    return finish(weight._meta, lambda: run_whole(function, (), given), bias)
 
 
 @function_rule(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)

@@ -1,6 +1,6 @@
 """Embedding lookups in a table that is split by rows, by features or by both."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.ops.weighted import batch_splits, finish, grid_layout, on_grid
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP, ROW
+from spectp.spec.mesh import DEPTH, DP, ROW
 from spectp.tensor.boundaries import conform, from_shard, full_tensor, to_shard
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.functions import on_tensor_axes
@@ -43,7 +43,8 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
     positions = local_positions(layout, 0, rows, pg, meta.device)
     found = F.embedding(ids, positions.unsqueeze(1)).squeeze(-1)
     batch = WHOLE
-    if on_grid(meta) and ids.ndim and not scale_grad_by_freq:
+    has_batch = ids.ndim > 0 and len(ids) > 1  # one row is most often positions, to be broadcast
+    if on_grid(meta) and has_batch and not scale_grad_by_freq:
         batch = batch_splits(len(ids), pg.mesh).without(ROW)
         found = to_shard(found, batch, pg)
     table = to_shard(weight, layout, pg, batch.axes)
@@ -60,12 +61,28 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
         local = F.embedding(found.clamp(min=0), table, padding_idx)
         local = local.masked_fill_((found < 0).unsqueeze(-1), 0)
     features = (split._replace(dim=ids.ndim) for split in layout.splits if split.dim == 1)
-    partial = (split.axis for split in layout.splits if split.dim == 0)
-    result = from_shard(local, Layout.of((*batch.splits, *features), partial), pg)
+    summed = (split.axis for split in layout.splits if split.dim == 0)
+    result = from_shard(local, Layout.of((*batch.splits, *features), summed), pg)
     if on_grid(meta):
         features_cut = Cut.even(meta.shape[1], pg.mesh.side)
-        return conform(result, grid_layout(result, features_cut, pg.mesh), pg)
+        wanted = grid_layout(result, features_cut, pg.mesh)
+        return conform(result, wanted if has_batch else wanted.without(DEPTH, ROW), pg)
     return result
+
+
+class _SparseGradient(torch.autograd.Function):
+    """Backward: the table's whole gradient as a plain sparse tensor, which is small."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_idx: int | None, lookup: Any) -> Any:
+        ctx.ids, ctx.rows = ids, len(weight)
+        ctx.padding = -1 if padding_idx is None else padding_idx % len(weight)
+        return lookup()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        backward = torch.ops.aten.embedding_backward
+        return backward(full_tensor(grad), ctx.ids, ctx.rows, ctx.padding, False, True), None, None, None
 
 
 @function_handler(F.embedding)
@@ -87,4 +104,5 @@ def _embedding(
     ids = full_tensor(input)
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
-    return finish(weight._meta, lambda: _lookup(ids, weight, padding_idx, scale_grad_by_freq))
+    lookup = partial(finish, weight._meta, partial(_lookup, ids, weight, padding_idx, scale_grad_by_freq))
+    return _SparseGradient.apply(weight, ids, padding_idx, lookup) if sparse else lookup()

@@ -13,10 +13,11 @@ from spectp.tensor.boundaries import conform
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.meta import Meta
 from spectp.tensor.redistribute import layout_of
+from spectp.tensor.registry import new_memo, remember
 from spectp.tensor.steps import keeping_partials
 
-# The (batch, length) last seen, to recognise them when a model has flattened the two into one dim.
-_last_tokens = [(0, 0)]
+# The batch size behind a number of tokens, for models that flatten batch and length into one dim.
+_batch_sizes = new_memo()
 
 
 def find_weight(*operands: Any) -> Any:
@@ -50,11 +51,9 @@ def _sequence_layout(shape: torch.Size, parts: int) -> Layout:
     if len(shape) < 2:
         return WHOLE
     if len(shape) > 2:
-        _last_tokens[0] = shape[0], shape[1]
+        remember(_batch_sizes, shape[0] * shape[1], max(1, shape[0]))
         return Layout.of([Split(TP, 1, Cut.even(shape[1], parts))])
-    batch, length = _last_tokens[0]
-    segments = batch if 0 < shape[0] == batch * length else 1
-    return Layout.of([Split(TP, 0, Cut.even(shape[0], parts, segments))])
+    return Layout.of([Split(TP, 0, Cut.even(shape[0], parts, _batch_sizes.get(shape[0], 1)))])
 
 
 def finish(meta: Meta, compute: Callable[[], torch.Tensor], bias: Any = None) -> torch.Tensor:

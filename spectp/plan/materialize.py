@@ -12,6 +12,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.plan import tape
 from spectp.plan.lazy import LazyTensor, make_real
+from spectp.plan.optimizer_state import watch_optimizers
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import ShardedTensor
@@ -67,6 +68,7 @@ def place_parameters(
     equal_over: Axis | None,
 ) -> None:
     """Lays each parameter out as `placements` says, materialising those that are lazy."""
+    watch_optimizers()
     lazy = [tensor for tensor in placements if isinstance(tensor, LazyTensor)]
     devices = {tensor.device for tensor in lazy}
     # In the order of their last ops, the chain of random draws is replayed only once.

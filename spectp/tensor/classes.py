@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from typing_extensions import Self
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
@@ -180,6 +181,12 @@ class ShardedTensor(SpecTensor):
 
     def size(self, dim: Any = None) -> Any:
         return self._meta.shape if dim is None else self._meta.shape[dim]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        respec.set_requires_grad(self, requires_grad)
+        return self
+
+    requires_grad = property(_torch.requires_grad, requires_grad_)  # type: ignore[assignment, arg-type]
 
     def tolist(self) -> Any:
         return boundaries.full_tensor(self.detach()).tolist()

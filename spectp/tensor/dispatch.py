@@ -114,6 +114,8 @@ def _prepare(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> S
         return _run_on_lazy_views
     if len({t._meta.pg.mesh for t in tensors if isinstance(t, ShardedTensor)}) > 1:
         return run_gathered
+    if any(tensor.is_sparse for tensor in tensors):
+        return run_gathered
     if any(map(data_axis.is_data_split, tensors)):
         return partial(_run_on_data_axis, [])
     return _choose(op, args, kwargs, tensors)

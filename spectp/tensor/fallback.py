@@ -14,7 +14,7 @@ from spectp.comm.records import logging_to, record_collectives
 from spectp.errors import ShardError
 from spectp.tensor.arguments import Args, Kwargs, with_tensors, written_tensors
 from spectp.tensor.classes import LazyView, ShardedTensor
-from spectp.tensor.lazy_view import Source, follow
+from spectp.tensor.lazy_view import Link, Source, follow
 from spectp.tensor.redistribute import gathered
 
 
@@ -53,34 +53,32 @@ def gathering_for(op: object) -> Iterator[None]:
             log.append(Fallback(str(op), sum(record.nbytes for record in collectives), location))
 
 
+def _source_and_chain(tensor: ShardedTensor) -> tuple[Source, tuple[Link, ...]]:
+    return (tensor._source, tensor._chain) if isinstance(tensor, LazyView) else (Source(tensor), ())
+
+
 def run_gathered(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    sources: dict[int, tuple[Source, torch.Tensor]] = {}
-
-    def key(tensor: ShardedTensor) -> int:
-        return id(tensor._source if isinstance(tensor, LazyView) else tensor)
-
-    def whole(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, ShardedTensor):
-            return tensor
-        if key(tensor) not in sources:
-            source = tensor._source if isinstance(tensor, LazyView) else Source(tensor)
-            sources[key(tensor)] = source, gathered(source.read())
-        return follow(sources[key(tensor)][1], getattr(tensor, "_chain", ()))
-
+    sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, ShardedTensor)}
+    origins = {key: _source_and_chain(tensor) for key, tensor in sharded.items()}
     with _torch.no_torch_function():
         with gathering_for(op):
-            wholes = [whole(tensor) for tensor in tensors]
-        whole_args, whole_kwargs = with_tensors(args, kwargs, wholes)
+            roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}
+        values = {key: follow(roots[key], chain) for key, (_, chain) in origins.items()}
+        whole_args, whole_kwargs = with_tensors(args, kwargs, (values.get(id(t), t) for t in tensors))
         result = op(*whole_args, **whole_kwargs)
-        written = [t for t in written_tensors(op, args, kwargs) if isinstance(t, ShardedTensor)]
-        if "batch_norm" in op.name():  # it updates the running statistics without saying so
-            written += [t for t in args[3:5] if isinstance(t, ShardedTensor)]
-        if not written:
-            return result
-        if any(tensor.shape != value.shape for tensor, value in zip(tensors, wholes, strict=True)
-               if isinstance(tensor, ShardedTensor)):  # fmt: skip
+        written = written_tensors(op, args, kwargs)
+        if "batch_norm" in op.name() and "backward" not in op.name():
+            written += args[3:5]  # it updates the running statistics without saying so
+        keys = [id(tensor) for tensor in written if id(tensor) in sharded]
+        if any(values[key].shape != sharded[key].shape for key in keys):
             raise ShardError(f"{op} would resize a sharded tensor; give it one of the right shape")
-        for source, value in {key(tensor): sources[key(tensor)] for tensor in written}.values():
-            source.write(value)
-    originals = {id(value): tensor for tensor, value in zip(tensors, wholes, strict=True)}
+        for position, key in enumerate(keys):
+            source, chain = origins[key]
+            if position and chain:  # an earlier write may have gone to the same source
+                roots[key] = gathered(source.read())
+                follow(roots[key], chain).copy_(values[key])
+            source.write(roots[key])
+    originals = {id(values[key]): sharded[key] for key in keys}
+    if not originals:
+        return result
     return _torch.tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result)

@@ -44,7 +44,8 @@ def _first_operand(function: Any) -> int | None:
 
 def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function in _REENTERED:
-        return _torch.without_override_check(function)(*args, **kwargs)
+        results = _torch.without_override_check(function)(*args, **kwargs)
+        return _torch.tree_map_only(ShardedTensor, summed, results)
     with _torch.no_torch_function():
         first = _first_operand(function)
         if data_axis.in_model() and (first == 0 or function in _CASTS):

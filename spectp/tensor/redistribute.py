@@ -124,9 +124,10 @@ def relaid(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tens
 
 
 def owning(local: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`local`, copied if it shares memory with `source`: a slice would keep the whole alive."""
-    stored = source._local if type(source) is not LazyView and layout_of(source) else source  # type: ignore[attr-defined]
-    return local.clone() if _torch.storage_id(local) == _torch.storage_id(stored) else local
+    """`local`, copied if it shares memory with `source` or is a slice that keeps more alive."""
+    stored = vars(source).get("_local", source)
+    shared = _torch.storage_id(local) == _torch.storage_id(stored)
+    return local.clone() if shared or local.untyped_storage().nbytes() > local.nbytes else local
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:

@@ -155,10 +155,16 @@ def install(
         state.update(vars(contents), _declared=(pg, layout, compute))
         if "_gradient_hook" in state:
             state.pop("_gradient_hook").remove()
-        if pg is not None and isinstance(tensor, ShardedTensor) and can_have_gradient(tensor):
-            hook = partial(_conform_gradient, boundaries.gradient_layout(tensor), pg)
-            state["_gradient_hook"] = tensor.requires_grad_().register_hook(hook)
         tensor.requires_grad_(requires_grad)
+
+
+def set_requires_grad(tensor: ShardedTensor, requires_grad: bool) -> None:
+    """A leaf's gradient is laid out like the leaf, whatever backward made of it."""
+    with _torch.no_torch_function():
+        torch.Tensor.requires_grad_(tensor, requires_grad)
+        if requires_grad and tensor.is_leaf and "_gradient_hook" not in vars(tensor):
+            hook = partial(_conform_gradient, boundaries.gradient_layout(tensor), tensor._meta.pg)
+            vars(tensor)["_gradient_hook"] = tensor.register_hook(hook)
 
 
 def can_have_gradient(tensor: torch.Tensor) -> bool:
@@ -167,9 +173,7 @@ def can_have_gradient(tensor: torch.Tensor) -> bool:
 
 @_torch.hidden_from_compiler
 def _conform_gradient(layout: Layout, pg: ProcessGroup, grad: torch.Tensor | None) -> Any:
-    if grad is not None and grad.is_sparse:
-        grad = grad.to_dense()
-    return None if grad is None else boundaries.conform(grad, layout, pg)
+    return None if grad is None or grad.is_sparse else boundaries.conform(grad, layout, pg)
 
 
 def set_data(tensor: SpecTensor, value: torch.Tensor) -> None:

@@ -104,7 +104,7 @@ def _learn_view(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: li
 
     def shortcut(args: Args, kwargs: Kwargs) -> Any:
         base = args[0]
-        if base._viewed is None and _torch.requires_grad(base):  # so would the view
+        if base._viewed is None and base.requires_grad:  # so would the view
             with _torch.no_torch_function():
                 return function(*args, **kwargs)
         local = base._local

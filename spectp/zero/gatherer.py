@@ -83,14 +83,17 @@ class Gatherer:
             self._ahead = following, self._state(following), self._start(following)
         return wholes
 
-    def release(self) -> None:
-        """Ends a pass. Over torch.distributed, this is where ranks that diverged find out."""
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            ahead[2]()
+    def forget(self) -> None:
         for kept in self._kept:
             kept.clear()
-        history, self._history, self._last, self._task = self._history, 0, -1, -1
+        self._ahead, self._history, self._last, self._task = None, 0, -1, -1
+
+    def release(self) -> None:
+        """Ends a pass. Over torch.distributed, this is where ranks that diverged find out."""
+        if self._ahead:
+            self._ahead[2]()
+        history = self._history
+        self.forget()
         found = self._axis.exchange("the end of a ZeRO-3 pass", history.to_bytes(4, "big"))
         if others := dissenters(self._axis, found):
             raise RankError(

@@ -1,6 +1,7 @@
 """ZeRO stage 3."""
 
 import copy
+import sys
 from typing import Any
 
 import torch
@@ -70,4 +71,7 @@ class _Passes:
     @_torch.hidden_from_compiler
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
         data_axis.forward.depth = max(0, data_axis.forward.depth - 1)
-        self._gatherer.release()
+        if output is None and sys.exc_info()[0] is not None:
+            self._gatherer.forget()  # the other ranks may be anywhere
+        else:
+            self._gatherer.release()

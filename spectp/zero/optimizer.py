@@ -141,7 +141,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if hasattr(self, "optim"):
             self.optim.add_param_group(self._shadow_group(self.param_groups[-1]))
-            self._read_back()
             self.refresh_trainable()
 
     def refresh_trainable(self) -> None:

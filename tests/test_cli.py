@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny_models
+import tokenizers
+import torch
+import transformers
+from test_checkpoint import FORMAT_1
+
+import spectp
+from spectp.cli import main
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my modèle")
+    model = tiny_models.build("LlamaForCausalLM", num_hidden_layers=2, initializer_range=0.2).eval()
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return str(folder), model
+
+
+def as_json(capfd, *arguments):
+    capfd.readouterr()
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capfd.readouterr().out)
+
+
+def test_plan(saved, capfd, tmp_path):
+    data = as_json(capfd, "plan", saved[0], "--tp", 2, "--tokens", 10, "--output", tmp_path / "plan.json")
+    plan = spectp.Plan.load(tmp_path / "plan.json")
+    assert plan == spectp.make_plan(saved[1], 2)
+    assert data["inference_bytes"] == max(plan.bytes_by_rank())
+    assert data["traffic"]["forward_bytes"] == (1 + 2 * 2) * 10 * 64 * 4
+
+
+def test_verify(saved, capfd):
+    assert as_json(capfd, "verify", saved[0], "--tp", 3)["difference"] < 1e-4
+
+
+def test_generate(saved, capfd):
+    tokens = saved[1].generate(torch.tensor([[5, 9]]), max_new_tokens=6)[0, 2:]
+    text = " ".join(f"w{token}" for token in tokens)
+    assert as_json(capfd, "generate", saved[0], "w5 w9", "--max-new-tokens", 6)["text"] == text
+    assert main(["generate", saved[0], "--tp", "2", "w5 w9", "--max-new-tokens", "6"]) == 0
+    streamed, speed = capfd.readouterr().out.splitlines()
+    assert (streamed.strip(), "a second" in speed) == (text, True)
+
+
+def test_checkpoint(capfd, tmp_path):
+    assert as_json(capfd, "checkpoint", "inspect", FORMAT_1)["dp_degree"] == 2
+    assert as_json(capfd, "checkpoint", "merge", FORMAT_1, tmp_path / "a")["split_tensors"] == 0
+    assert as_json(capfd, "checkpoint", "redist", FORMAT_1, tmp_path / "b", "--tp", 3)["tp_degree"] == 3
+    assert as_json(capfd, "checkpoint", "check", tmp_path / "b") == {"ok": True}
+
+
+def test_errors_are_one_line(capfd, tmp_path):
+    assert main(["checkpoint", "check", str(tmp_path / "absent")]) == 1
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "model", "--tp", "0"])
+    assert [line[:14] for line in capfd.readouterr().err.splitlines()] == ["spectp: error:"] * 2
+
+
+def test_transformers_is_optional():
+    code = "import sys; sys.modules['transformers'] = None; from spectp.cli import main; sys.exit(main(['plan', 'x']))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, "'transformers' extra" in done.stderr) == (1, True)
