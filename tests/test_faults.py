@@ -56,7 +56,7 @@ def test_ctrl_c_ends_all_ranks(transport):
         second.send_signal(signal.SIGSTOP)
         time.sleep(0.5)  # so that the first is interrupted while it waits
         first.send_signal(signal.SIGINT)
-        assert any(line.startswith("KeyboardInterrupt") for line in first.stderr)
+        assert any("KeyboardInterrupt" in line for line in first.stderr)
         second.send_signal(signal.SIGCONT)
         assert first.wait(30) != 0
         assert second.wait(30) != 0

@@ -79,11 +79,7 @@ class Trainer(transformers.Trainer):
         accelerator.prepare_data_loader = self._unsplit_loader
         accelerator.backward = lambda loss, **options: backward(loss * self._loss_weight, **options)
         accelerator.no_sync = self._accumulating
-        self.gather_function = lambda values, **_: values
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self.accelerator.gather_for_metrics = self.gather_function = lambda values, **_: values
-        return super().evaluation_loop(*args, **kwargs)
+        accelerator.gather = lambda values: values  # every rank has evaluated every row
 
     def _unsplit_loader(self, loader: Any, *_: Any, **__: Any) -> Any:
         if getattr(loader.worker_init_fn, "func", None) is seed_worker:
@@ -109,12 +105,8 @@ class Trainer(transformers.Trainer):
         batch_size *= self.pg.dp_world_size() if options.get("is_training") else 1
         return super()._get_dataloader(dataset, description, batch_size, *rest, **options)
 
-    def get_tp_size(self) -> int:
-        """To the stock code, all ranks share one batch."""
-        return int(self.args.world_size)
-
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
-        return int(super().get_total_train_batch_size(args) * self.pg.dp_world_size())
+        return int(self._train_batch_size * args.gradient_accumulation_steps * self.pg.dp_world_size())
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         axis, self._loss_weight = self.pg.axis(DP), 1.0
@@ -125,8 +117,9 @@ class Trainer(transformers.Trainer):
             warnings.warn("this batch cannot be split by rows, so every data rank computes all of it", stacklevel=1)
         else:
             inputs, part = taken
-            counts_itself = num_items_in_batch is not None  # the loss is a sum over the global count
-            self._loss_weight = axis.size * (bool(part) if counts_itself else part)
+            self._loss_weight = axis.size * part
+            if num_items_in_batch is not None and part:  # right whether or not the model uses it
+                num_items_in_batch = num_items_in_batch * part
         loss = super().training_step(model, inputs, num_items_in_batch)
         return axis.all_reduce(loss * self._loss_weight) / axis.size
 
@@ -190,4 +183,4 @@ def _see_all_ranks(args: transformers.TrainingArguments, pg: ProcessGroup) -> No
         args.use_cpu = True
         del args._setup_devices  # a cached property
         args._setup_devices  # noqa: B018
-    args.average_tokens_across_devices = args.world_size > 1
+    args.average_tokens_across_devices = args.eval_use_gather_object = False

@@ -32,7 +32,8 @@ class _GuessingValues(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        return op(*args, **kwargs or {})
+        with _torch.no_torch_function():
+            return op(*args, **kwargs or {})
 
 
 def count_step(model: nn.Module, inputs: Any) -> Cost:
@@ -46,9 +47,10 @@ def count_step(model: nn.Module, inputs: Any) -> Cost:
             saved[_torch.storage_id(local)] = local.untyped_storage().nbytes()
         return tensor
 
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        call(model, inputs)
     with record_collectives() as records:
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            outputs = _torch.tree_leaves(call(model, inputs))
+        outputs = _torch.tree_leaves(call(model, inputs))
         forward = list(records)
         result = next(out for out in outputs if isinstance(out, torch.Tensor) and out.requires_grad)
         result.backward(torch.ones_like(result))

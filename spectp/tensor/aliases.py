@@ -29,11 +29,10 @@ def note_use_with_gradients(tensor: ShardedTensor) -> None:
         watchers[id(view)] = view
 
 
-def note_write(tensor: torch.Tensor) -> None:
-    if isinstance(tensor, ShardedTensor):
-        with _torch.no_torch_function():
-            own = _torch.view_base(tensor)
-            if isinstance(own, ShardedTensor) and (own._viewed is not None or own._watchers):
-                root = _root(own)
-                others = [t for t in (root, *(root._watchers or {}).values()) if t is not own]
-                torch.autograd.graph.increment_version(others)
+def note_write(tensor: ShardedTensor) -> None:
+    with _torch.no_torch_function():
+        own = _torch.view_base(tensor)
+        if isinstance(own, ShardedTensor) and (own._viewed is not None or own._watchers):
+            root = _root(own)
+            others = [t for t in (root, *(root._watchers or {}).values()) if t is not own]
+            torch.autograd.graph.increment_version(others)

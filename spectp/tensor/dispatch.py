@@ -94,9 +94,10 @@ def _is_inference(tensor: torch.Tensor) -> bool:
 
 
 def _noting_writes(step: Step, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    last_gather.forget()
     for tensor in written_tensors(op, args, kwargs):
-        note_write(tensor)
+        if isinstance(tensor, ShardedTensor):
+            last_gather.note_write(tensor)
+            note_write(tensor)
     return step(op, args, kwargs, tensors)
 
 

@@ -46,6 +46,12 @@ class _LastGather:
     def forget(self, *_: Any) -> None:
         self._entry: tuple[Any, ...] | None = None
 
+    def note_write(self, tensor: torch.Tensor) -> None:
+        """Writes through `.data` bump no version, so they are told apart by their memory."""
+        local = vars(tensor).get("_local")
+        if self._entry and (local is None or _torch.storage_id(local) == self._entry[3]):
+            self.forget()
+
     def shard(self, tensor: ShardedTensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
         with _torch.no_torch_function():
             base = _torch.view_base(tensor)
@@ -54,7 +60,9 @@ class _LastGather:
             key = (tensor._meta, layout, _torch.version(tensor))
         entry = self._entry
         if entry is None or entry[0]() is not base or entry[1] != key:
-            self._entry = entry = weakref.ref(base, self.forget), key, shard_of(tensor, layout, pg)
+            memory = _torch.storage_id(tensor._local)
+            entry = weakref.ref(base, self.forget), key, shard_of(tensor, layout, pg), memory
+            self._entry = entry
         return entry[2]  # type: ignore[no-any-return]
 
 
