@@ -25,7 +25,9 @@ tree_leaves = _pytree.tree_leaves
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
-no_torch_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # modes too
+no_torch_functions: Callable[[], AbstractContextManager[None]] = (
+    _C.DisableTorchFunction
+)  # modes too
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
@@ -36,6 +38,9 @@ graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 grouped_mm: Any = torch._grouped_mm
 foreach_norm: Any = torch._foreach_norm
+_onednn_linear: Any = (
+    torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op
+)
 _AD_INPLACE_OR_VIEW = _C.DispatchKey.ADInplaceOrView
 
 
@@ -215,15 +220,8 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def needs_full_dispatch() -> bool:
-    """Is anything active that has to see, or changes, the ops that run?"""
-    return bool(
-        torch.is_grad_enabled()
-        or any_autocast()
-        or under_functorch()
-        or dispatch_mode_count()
-        or forward_ad._current_level >= 0
-    )
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
@@ -235,5 +233,7 @@ def requires_grad(tensor: torch.Tensor) -> bool:
         return bool(_C.TensorBase.requires_grad.__get__(tensor))
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+def onednn_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return _onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]

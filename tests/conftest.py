@@ -16,7 +16,10 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
     report_multiple_bugs=False,
-    phases=[Phase.explicit, Phase.generate],  # each failure restarts the ranks, so shrinking is slow
+    phases=[
+        Phase.explicit,
+        Phase.generate,
+    ],  # each failure restarts the ranks, so shrinking is slow
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)

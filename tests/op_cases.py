@@ -51,7 +51,9 @@ CASES = {
     "sort": lambda x: x.sort(1).values + x.topk(2).values.sum(),
     "gather": lambda x, y: x.gather(1, y.argsort(1)[:1]),
     "scatter": lambda x, y: x.scatter_add(2, y.argsort(2), y),
-    "index": lambda x: x[:, IDS % 6] + x[IDS % 4, :, IDS % 5].sum() + x.index_select(2, IDS[1]).sum(),
+    "index": lambda x: (
+        x[:, IDS % 6] + x[IDS % 4, :, IDS % 5].sum() + x.index_select(2, IDS[1]).sum()
+    ),
     "mask": lambda x, y: x[y[:, :, 0] > 0],
     "sum": lambda x: x.sum(1) + x.sum() + x.sum((0, 2), keepdim=True).sum(1),
     "mean": lambda x: x.mean(-1) + x.mean(),
@@ -71,15 +73,25 @@ CASES = {
     "embedding": lambda w: F.embedding(IDS, w, padding_idx=3) + F.embedding(IDS, w, -1),
     "embedding by frequency": lambda w: F.embedding(IDS, w, scale_grad_by_freq=True),
     "attention": lambda x, y: attention(x, y.view(4, 6, 5, 1).repeat(1, 1, 1, 2), is_causal=True),
-    "masked attention": lambda x, y: attention(x, x[..., :2, None].expand(4, 6, 2, 2), attn_mask=y[..., None]),
-    "grouped attention": lambda x, y: attention(x, y[:, :3, :4].unflatten(2, (2, 2)), enable_gqa=True),
+    "masked attention": lambda x, y: attention(
+        x, x[..., :2, None].expand(4, 6, 2, 2), attn_mask=y[..., None]
+    ),
+    "grouped attention": lambda x, y: attention(
+        x, y[:, :3, :4].unflatten(2, (2, 2)), enable_gqa=True
+    ),
     "convolution": lambda x, y, b: F.conv1d(x, y[..., :2], b[:4], padding=1),
     "grouped convolution": lambda x, y: F.conv1d(x, y[0, :, :4].reshape(6, 2, 2), groups=3),
     "pooling": lambda x: F.max_pool2d(x.unsqueeze(-1), (2, 1)),
     "cross_entropy": lambda x: F.cross_entropy(x, TARGET),
-    "smoothed cross_entropy": lambda x: F.cross_entropy(x, TARGET, CLASS_WEIGHTS, label_smoothing=0.2),
-    "cross_entropy by sample": lambda x: F.cross_entropy(x, TARGET, reduction="none", label_smoothing=0.1),
-    "summed cross_entropy": lambda x: F.cross_entropy(x[..., 0], TARGET[:, 0], ignore_index=4, reduction="sum"),
+    "smoothed cross_entropy": lambda x: F.cross_entropy(
+        x, TARGET, CLASS_WEIGHTS, label_smoothing=0.2
+    ),
+    "cross_entropy by sample": lambda x: F.cross_entropy(
+        x, TARGET, reduction="none", label_smoothing=0.1
+    ),
+    "summed cross_entropy": lambda x: F.cross_entropy(
+        x[..., 0], TARGET[:, 0], ignore_index=4, reduction="sum"
+    ),
     "soft cross_entropy": lambda x, y: F.cross_entropy(x, y.softmax(1)),
     "dropout": lambda x: F.dropout(x.transpose(0, 1), 0.4) + torch.randn_like(x).transpose(0, 1),
     "no rule": lambda x: torch.linalg.svdvals(x) + torch.fft.rfft(x).abs().sum(),

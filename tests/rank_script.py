@@ -20,7 +20,9 @@ optimizers = [torch.optim.Adam(net.parameters()) for net in (model, plain)]
 
 def step():
     x = torch.randn(pg.dp_world_size(), 3, 6)
-    for net, optimizer, batch in zip((model, plain), optimizers, (x[pg.dp_local_rank()], x), strict=True):
+    for net, optimizer, batch in zip(
+        (model, plain), optimizers, (x[pg.dp_local_rank()], x), strict=True
+    ):
         optimizer.zero_grad()
         net(batch).square().mean().backward()
         optimizer.step()

@@ -8,7 +8,16 @@ import pytest
 import safetensors.torch
 import tiny_models
 import torch
-from helpers import assert_close, assert_same_weights, assert_sharded, mlp, on_ranks, rank, with_twin, world
+from helpers import (
+    assert_close,
+    assert_same_weights,
+    assert_sharded,
+    mlp,
+    on_ranks,
+    rank,
+    with_twin,
+    world,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -26,7 +35,12 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.up, self.down, self.head = nn.Embedding(7, 5), nn.Linear(5, 18), nn.Linear(9, 5), nn.Linear(5, 7)
+        self.table, self.up, self.down, self.head = (
+            nn.Embedding(7, 5),
+            nn.Linear(5, 18),
+            nn.Linear(9, 5),
+            nn.Linear(5, 7),
+        )
         self.head.weight, self.gain = self.table.weight, nn.Parameter(torch.rand(()))
         self.down.bias.requires_grad_(False)
         self.register_buffer("offset", torch.rand(5))
@@ -57,7 +71,11 @@ def train(model, optimizer, steps=2):
         optimizer.zero_grad()
         model(torch.randint(7, (4, 3))).square().mean().backward()
         optimizer.step()
-    state = {f"{i}.{key}": spectp.full_tensor(t).clone() for i, one in optimizer.state_dict()["state"].items() for key, t in one.items()}
+    state = {
+        f"{i}.{key}": spectp.full_tensor(t).clone()
+        for i, one in optimizer.state_dict()["state"].items()
+        for key, t in one.items()
+    }
     weights = {key: value.clone() for key, value in spectp.full_state_dict(model).items()}
     return weights | state | {"lr": optimizer.param_groups[0]["lr"]}
 
@@ -84,7 +102,11 @@ def load_and_train(layout, path):
 def layouts(draw):
     count = draw(st.integers(1, 4))
     tp = draw(st.sampled_from([n for n in range(1, 5) if count % n == 0]))
-    return count, (tp, draw(st.sampled_from(["auto", "row", "col", "2.5d"])), draw(st.integers(0, 3)))
+    return count, (
+        tp,
+        draw(st.sampled_from(["auto", "row", "col", "2.5d"])),
+        draw(st.integers(0, 3)),
+    )
 
 
 @given(layouts(), layouts())
@@ -95,7 +117,9 @@ def test_any_layout_loads_on_any_other(ranks, tmp_path_factory, source, target):
     for loaded, _ in ranks(target[0], load_and_train, target[1], path):
         assert_bits(loaded, saved)
     assert_bits(ranks(source[0], load_and_train, source[1], path)[0][1], continued)
-    stored = [t for file in path.glob("*-model*") for t in safetensors.torch.load_file(file).values()]
+    stored = [
+        t for file in path.glob("*-model*") for t in safetensors.torch.load_file(file).values()
+    ]
     assert sum(t.numel() for t in stored) == sum(p.numel() for p in Net().parameters()) + 5
 
 
@@ -175,9 +199,22 @@ DAMAGE = {
     "header": (lambda path, file: flip(file, 20), "model0.safetensors' is corrupt"),
     "manifest": (lambda path, file: flip(path / "manifest.json", 900), "manifest.json"),
     "newer": (lambda path, file: rewrite(path, lambda m: m.update(version=2)), "version 2"),
-    "outside": (lambda path, file: rewrite(path, lambda m: m["contents"]["files"].update({"../x": {"size": 1}})), "outside"),
-    "absurd": (lambda path, file: rewrite(path, lambda m: m["contents"]["tensors"]["model/offset"].update(shape=[10**12])), "model/offset"),
-    "huge": (lambda path, file: os.truncate(path / "manifest.json", 1 << 40), "larger than the limit"),
+    "outside": (
+        lambda path, file: rewrite(
+            path, lambda m: m["contents"]["files"].update({"../x": {"size": 1}})
+        ),
+        "outside",
+    ),
+    "absurd": (
+        lambda path, file: rewrite(
+            path, lambda m: m["contents"]["tensors"]["model/offset"].update(shape=[10**12])
+        ),
+        "model/offset",
+    ),
+    "huge": (
+        lambda path, file: os.truncate(path / "manifest.json", 1 << 40),
+        "larger than the limit",
+    ),
     "gone": (lambda path, file: shutil.rmtree(path), "no checkpoint folder"),
 }
 
@@ -224,7 +261,9 @@ def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, background):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
         with pytest.raises(CheckpointError, match=r"cannot write .*rank1"):
-            checkpoint.async_save(tmp_path, model).wait() if background else checkpoint.save(tmp_path, model)
+            checkpoint.async_save(tmp_path, model).wait() if background else checkpoint.save(
+                tmp_path, model
+            )
         assert checkpoint.load(tmp_path, model) == "old"
         assert sorted(os.listdir(tmp_path)) == before
 
@@ -241,7 +280,10 @@ def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
     assert_bits(load_and_train((1, "auto", 3), tmp_path)[0], saved)
 
 
-@pytest.mark.parametrize(("name", "size"), [("BertForMaskedLM", "5GB"), ("MixtralForCausalLM", "200KB"), ("GPT2LMHeadModel", "5GB")])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("BertForMaskedLM", "5GB"), ("MixtralForCausalLM", "200KB"), ("GPT2LMHeadModel", "5GB")],
+)
 @on_ranks(2)
 def test_export_opens_in_plain_transformers(name, size, tmp_path):
     model, plain = with_twin(tiny_models.build(name).eval())
@@ -275,7 +317,10 @@ def test_build_checkpoints():
     assert meta == {"dist_meta": None, "params": ["fc.weight", "fc.bias"]}
     shards, states, meta = build_checkpoints(80, model, optimizer)
     assert [list(shard) for shard in shards] == [["fc.weight"], ["fc.bias"]]
-    assert [(list(one["state"]), "param_groups" in one) for one in states] == [([0], True), ([1], False)]
+    assert [(list(one["state"]), "param_groups" in one) for one in states] == [
+        ([0], True),
+        ([1], False),
+    ]
     assert meta["param_to_os"] == {"fc.weight": 0, "fc.bias": 1}
     assert meta["paired_os"][1] == {"step": False, "exp_avg": True, "exp_avg_sq": True}
 
@@ -285,7 +330,9 @@ def test_replicas_are_dropped_only_on_request():
     dist_meta = dict.fromkeys(("fc.weight", "fc.bias"), ParamDistMeta(1, 2, 0, 1))
     shards, _, meta = build_checkpoints(0, model, optimizer, dist_meta=dist_meta)
     assert (len(shards[0]), meta["dist_meta"]["fc.bias"]) == (2, ParamDistMeta(1, 2, 0, 1))
-    shards, states, _ = build_checkpoints(0, model, optimizer, dist_meta=dist_meta, eliminate_replica=True)
+    shards, states, _ = build_checkpoints(
+        0, model, optimizer, dist_meta=dist_meta, eliminate_replica=True
+    )
     assert (shards, [one["state"] for one in states]) == ([{}], [{}])
 
 

@@ -18,7 +18,9 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my modèle")
     model = tiny_models.build("LlamaForCausalLM", num_hidden_layers=2, initializer_range=0.2).eval()
     model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0"))
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0")
+    )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return str(folder), model
@@ -31,7 +33,9 @@ def as_json(capfd, *arguments):
 
 
 def test_plan(saved, capfd, tmp_path):
-    data = as_json(capfd, "plan", saved[0], "--tp", 2, "--tokens", 10, "--output", tmp_path / "plan.json")
+    data = as_json(
+        capfd, "plan", saved[0], "--tp", 2, "--tokens", 10, "--output", tmp_path / "plan.json"
+    )
     plan = spectp.Plan.load(tmp_path / "plan.json")
     assert plan == spectp.make_plan(saved[1], 2)
     assert data["inference_bytes"] == max(plan.bytes_by_rank())
@@ -54,7 +58,10 @@ def test_generate(saved, capfd):
 def test_checkpoint(capfd, tmp_path):
     assert as_json(capfd, "checkpoint", "inspect", FORMAT_1)["dp_degree"] == 2
     assert as_json(capfd, "checkpoint", "merge", FORMAT_1, tmp_path / "a")["split_tensors"] == 0
-    assert as_json(capfd, "checkpoint", "redist", FORMAT_1, tmp_path / "b", "--tp", 3)["tp_degree"] == 3
+    assert (
+        as_json(capfd, "checkpoint", "redist", FORMAT_1, tmp_path / "b", "--tp", 3)["tp_degree"]
+        == 3
+    )
     assert as_json(capfd, "checkpoint", "check", tmp_path / "b") == {"ok": True}
 
 

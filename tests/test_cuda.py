@@ -19,13 +19,17 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_a_model_matches_one_process(options):
     model, _ = with_twin(tiny_models.build("LlamaForCausalLM").cuda(), **options)
     assert_sharded(model)
-    assert spectp.verify(model, {key: t.cuda() for key, t in tiny_models.text_batch().items()}) < 1e-3
+    assert (
+        spectp.verify(model, {key: t.cuda() for key, t in tiny_models.text_batch().items()}) < 1e-3
+    )
 
 
 @on_ranks(2)
 def test_shards_draw_apart_and_replicas_together():
     everyone = spectp.ProcessGroup().everyone
-    masks = everyone.stack(spectp.local_tensor(F.dropout(shard(torch.ones(2, 500, device="cuda"), 0))))
+    masks = everyone.stack(
+        spectp.local_tensor(F.dropout(shard(torch.ones(2, 500, device="cuda"), 0)))
+    )
     replicated = everyone.stack(torch.rand(500, device="cuda"))
     assert not torch.equal(*masks)
     assert torch.equal(*replicated)

@@ -26,14 +26,21 @@ def job(count, tp, transport):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {
+        "WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     command = [sys.executable, str(Path(__file__).with_name("rank_script.py")), str(tp), transport]
     with ExitStack() as stack:
         processes = []
         for index in range(count):
             environment = os.environ | shared | {"RANK": str(index)}
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes)))
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
+            )
             stack.callback(processes[-1].kill)
         assert [process.stdout.readline() for process in processes] == ["running\n"] * count
         yield processes
@@ -80,9 +87,14 @@ def test_mismatched_collectives_say_what_each_rank_did(transport, monkeypatch):
     def run():
         pg = spectp.ProcessGroup(transport=transport)
         weight = shard(torch.ones(4, 2), 0, pg)
-        with pytest.raises(RankError, match=r"rank 0: all_gather\(dim 0, \[4, 2\].*\n.*rank 1: all_reduce"):
+        with pytest.raises(
+            RankError, match=r"rank 0: all_gather\(dim 0, \[4, 2\].*\n.*rank 1: all_reduce"
+        ):
             weight.sum() if rank() else spectp.full_tensor(weight)
-        for different in (torch.ones(1 + rank()), torch.ones(2, dtype=[torch.int32, torch.float32][rank()])):
+        for different in (
+            torch.ones(1 + rank()),
+            torch.ones(2, dtype=[torch.int32, torch.float32][rank()]),
+        ):
             with pytest.raises(RankError, match="mismatched"):
                 pg.everyone.all_reduce(different)
         return weight.sum().item()
@@ -131,7 +143,9 @@ def test_segments_are_private():
     links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
     segments = [link for link in links if os.readlink(link).startswith("/dev/shm/")]
     assert segments
-    assert {(link.stat().st_mode & 0o777, link.stat().st_nlink) for link in segments} == {(0o600, 0)}
+    assert {(link.stat().st_mode & 0o777, link.stat().st_nlink) for link in segments} == {
+        (0o600, 0)
+    }
 
 
 def test_a_rank_s_exception_comes_back_with_its_traceback():

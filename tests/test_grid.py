@@ -3,7 +3,18 @@
 import pytest
 import tiny_models
 import torch
-from helpers import assert_close, assert_same_gradients, is_split, kinds, on_ranks, rank, shard, stored_share, with_twin, world
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    is_split,
+    kinds,
+    on_ranks,
+    rank,
+    shard,
+    stored_share,
+    with_twin,
+    world,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -66,32 +77,51 @@ def check_layers(batch, width, classes):
         assert is_split(check_layer(kind.from_module(twin, pg), twin, x))
     twin = nn.LayerNorm(width + 2)
     nn.init.normal_(twin.weight)
-    assert is_split(check_layer(layers.LayerNorm.from_module(twin, pg), twin, torch.randn(batch, 3, width + 2)))
+    assert is_split(
+        check_layer(layers.LayerNorm.from_module(twin, pg), twin, torch.randn(batch, 3, width + 2))
+    )
     for table, head, loss in (
         (layers.Embedding, layers.Classifier, layers.CrossEntropyLoss),
-        (layers.VocabParallelEmbedding, layers.VocabParallelClassifier, layers.VocabParallelCrossEntropyLoss),
+        (
+            layers.VocabParallelEmbedding,
+            layers.VocabParallelClassifier,
+            layers.VocabParallelCrossEntropyLoss,
+        ),
     ):
         twin = nn.Embedding(classes, width, padding_idx=0)
         assert is_split(check_layer(table.from_module(twin, pg), twin, ids)) or batch == 1
         tied = nn.Sequential(nn.Embedding(classes, width), nn.Linear(width, classes))
         tied[1].weight = tied[0].weight
         first = table.from_module(tied[0], pg)
-        logits = check_layer(nn.Sequential(first, head.from_module(tied[1], pg, weight=first.weight)), tied, ids)
+        logits = check_layer(
+            nn.Sequential(first, head.from_module(tied[1], pg, weight=first.weight)), tied, ids
+        )
         target, plain_loss = ids.clone(), nn.CrossEntropyLoss(ignore_index=-7)
         target[0, 1:] = -7
         ours, whole = loss.from_module(plain_loss, pg), spectp.full_tensor(logits.detach()).mT
         assert_close(ours(logits.mT, target), plain_loss(whole, target), floor=1e-6)
         compare(ours, plain_loss, whole, target)
 
-    convolution, token, positions = nn.Conv2d(2, width, 2, 2), torch.randn(1, 1, width), torch.randn(1, 7, width)
-    patches = layers.PatchEmbedding.from_module(convolution, pg, img_size=(4, 6), cls_token=token, pos_embed=positions)
+    convolution, token, positions = (
+        nn.Conv2d(2, width, 2, 2),
+        torch.randn(1, 1, width),
+        torch.randn(1, 7, width),
+    )
+    patches = layers.PatchEmbedding.from_module(
+        convolution, pg, img_size=(4, 6), cls_token=token, pos_embed=positions
+    )
     token.requires_grad_(), positions.requires_grad_()
 
     def by_hand(images):
-        return torch.cat([token.expand(batch, 1, width), convolution(images).flatten(2).mT], 1) + positions
+        return (
+            torch.cat([token.expand(batch, 1, width), convolution(images).flatten(2).mT], 1)
+            + positions
+        )
 
     assert is_split(compare(patches, by_hand, torch.randn(batch, 2, 4, 6)))
-    for ours, theirs in zip(patches.parameters(), (*convolution.parameters(), token, positions), strict=True):
+    for ours, theirs in zip(
+        patches.parameters(), (*convolution.parameters(), token, positions), strict=True
+    ):
         assert_close(ours.grad, theirs.grad, floor=1e-5)
 
 
@@ -119,7 +149,9 @@ def test_a_linear_s_traffic():
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM"])
 @on_ranks(2, 4)
 def test_unmodified_models_on_a_grid(name):
-    model, _ = with_twin(tiny_models.build(name, num_hidden_layers=2, dropout=0.1), pg=grid(), mode="2.5d")
+    model, _ = with_twin(
+        tiny_models.build(name, num_hidden_layers=2, dropout=0.1), pg=grid(), mode="2.5d"
+    )
     with spectp.record_fallbacks() as fallbacks:
         logits = model(**tiny_models.text_batch()).logits
     assert not fallbacks
@@ -132,7 +164,9 @@ def test_unmodified_models_on_a_grid(name):
 @on_ranks(3)
 def test_sequence_parallelism_at_any_length(name):
     options = {"num_key_value_heads": 4} if "Llama" in name else {}
-    model, _ = with_twin(tiny_models.build(name, num_hidden_layers=2, dropout=0.1, **options), sequence_parallel=True)
+    model, _ = with_twin(
+        tiny_models.build(name, num_hidden_layers=2, dropout=0.1, **options), sequence_parallel=True
+    )
     with spectp.record_collectives() as records:
         hidden = model(**tiny_models.text_batch(), output_hidden_states=True).hidden_states[1]
     assert hidden.dist_spec == spectp.ShardSpec([1], [3])

@@ -27,7 +27,20 @@ def hosts():
             for name in names:
                 ip("netns", "add", name)
                 stack.callback(ip, "netns", "delete", name)
-            ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
+            ip(
+                "-n",
+                names[0],
+                "link",
+                "add",
+                "wire",
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "wire",
+                "netns",
+                names[1],
+            )
             for name, address in zip(names, ADDRESSES, strict=True):
                 ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
                 ip("-n", name, "link", "set", "wire", "up")
@@ -45,12 +58,35 @@ def test_each_axis_picks_its_transport(hosts, tmp_path):
             command = [
                 *("ip", "netns", "exec", name, "unshare", "--mount"),
                 *("sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"),
-                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"),
-                *(f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}", script, "2", "auto", tmp_path),
+                *(
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    "--nnodes=2",
+                    "--nproc-per-node=2",
+                ),
+                *(
+                    f"--node-rank={node}",
+                    f"--master-addr={ADDRESSES[0]}",
+                    script,
+                    "2",
+                    "auto",
+                    tmp_path,
+                ),
             ]
             environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire"}
-            launchers.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)))
+            launchers.append(
+                stack.enter_context(
+                    subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
+                )
+            )
             stack.callback(launchers[-1].terminate)
-        lines = [line for launcher in launchers for line in launcher.communicate(timeout=180)[0].splitlines()]
+        lines = [
+            line
+            for launcher in launchers
+            for line in launcher.communicate(timeout=180)[0].splitlines()
+        ]
     assert [launcher.returncode for launcher in launchers] == [0, 0]
-    assert [json.loads(line) for line in lines if line.startswith(b'["')] == [["shared memory", "torch"]] * 4
+    assert [json.loads(line) for line in lines if line.startswith(b'["')] == [
+        ["shared memory", "torch"]
+    ] * 4

@@ -14,7 +14,11 @@ from spectp.checkpoint import files
 class Quirky(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.body, self.head = nn.Embedding(11, 6, padding_idx=2), mlp(6, 40), nn.Linear(6, 11)
+        self.table, self.body, self.head = (
+            nn.Embedding(11, 6, padding_idx=2),
+            mlp(6, 40),
+            nn.Linear(6, 11),
+        )
         self.head.weight = self.table.weight
         nn.init.trunc_normal_(self.body[0].weight, std=0.5, a=-0.6, b=0.6)
         self.body[2].weight.data = self.body[2].weight.data / self.body[0].weight.std().item()
@@ -60,7 +64,11 @@ def test_transformers_models(name):
 
 def test_planning_needs_no_weights():
     config = transformers.LlamaConfig(
-        hidden_size=65536, intermediate_size=262144, num_attention_heads=64, num_key_value_heads=8, num_hidden_layers=2
+        hidden_size=65536,
+        intermediate_size=262144,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        num_hidden_layers=2,
     )
     with spectp.ShardInitContext(lazy=True, dtype=torch.bfloat16):
         model = transformers.LlamaForCausalLM(config)  # 250 GB
@@ -69,7 +77,10 @@ def test_planning_needs_no_weights():
     assert max(plan.bytes_by_rank()) < sum(p.numel() for p in model.parameters()) * 2 / 7.9
 
 
-@pytest.mark.parametrize(("name", "size"), [("LlamaForCausalLM", "100KB"), ("MixtralForCausalLM", "1GB"), ("BertForMaskedLM", "1GB")])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("LlamaForCausalLM", "100KB"), ("MixtralForCausalLM", "1GB"), ("BertForMaskedLM", "1GB")],
+)
 @on_ranks(2)
 def test_from_pretrained(name, size, tmp_path):
     plain = tiny_models.build(name).eval()
@@ -92,7 +103,9 @@ def test_from_pretrained_reads_only_its_rows(tmp_path):
     torch.distributed.barrier()
     read, original = [], files.read_into
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
+        patch.setattr(
+            files, "read_into", lambda *args: read.append(len(args[2])) or original(*args)
+        )
         spectp.hf.from_pretrained(tmp_path, mode="col", plan={"*embed*": "row"})
     assert 0.45 < sum(read) / sum(p.nbytes for p in plain.parameters()) < 0.55
     torch.distributed.barrier()

@@ -5,7 +5,18 @@ import copy
 import pytest
 import tiny_models
 import torch
-from helpers import along, assert_close, assert_same_gradients, assert_sharded, is_split, kinds, mlp, on_ranks, with_twin, world
+from helpers import (
+    along,
+    assert_close,
+    assert_same_gradients,
+    assert_sharded,
+    is_split,
+    kinds,
+    mlp,
+    on_ranks,
+    with_twin,
+    world,
+)
 from torch import nn
 
 import spectp
@@ -18,7 +29,10 @@ TP1D = ComputeSpec(ComputePattern.TP1D)
 def compare_step(model, plain, *args, **kwargs):
     outputs = [net(*args, **kwargs) for net in (model, plain)]
     logits = [getattr(output, "logits", output) for output in outputs]
-    losses = [getattr(output, "loss", None) or one.square().sum() for output, one in zip(outputs, logits, strict=True)]
+    losses = [
+        getattr(output, "loss", None) or one.square().sum()
+        for output, one in zip(outputs, logits, strict=True)
+    ]
     assert_close(*logits)
     assert_close(*losses)
     for loss in losses:
@@ -75,7 +89,9 @@ def test_tied_parameters_and_check_module():
     assert head.decoder.weight.dist_spec == along(-1)  # the last holder's
     spectp.check_module(model, pg=pg, replicas=True)
     head.bias.set_tensor_spec(along(0), TP1D)
-    with pytest.raises(ShardError, match=r"(?s)'bias' of Linear is incorrectly sharded.*PredictionHead"):
+    with pytest.raises(
+        ShardError, match=r"(?s)'bias' of Linear is incorrectly sharded.*PredictionHead"
+    ):
         spectp.check_module(head.decoder, pg=pg, recursive=False)
     compare_step(model, tiny_models.build("BertForMaskedLM"), **tiny_models.text_batch())
 
@@ -92,10 +108,17 @@ def test_output_replicate_gives_a_plain_result():
 
 @on_ranks(2)
 def test_a_written_plan_costs_four_collectives_a_layer():
-    plan = {"*": "replicate", "*.self.[qkv]*": "col", "*.intermediate.dense": "col", "*.output.dense": "row"}
+    plan = {
+        "*": "replicate",
+        "*.self.[qkv]*": "col",
+        "*.intermediate.dense": "col",
+        "*.output.dense": "row",
+    }
     counts = []
     for layers in (1, 2):
-        model, plain = with_twin(tiny_models.build("BertForMaskedLM", num_hidden_layers=layers), mode="row", plan=plan)
+        model, plain = with_twin(
+            tiny_models.build("BertForMaskedLM", num_hidden_layers=layers), mode="row", plan=plan
+        )
         with spectp.record_collectives() as records:
             model(**tiny_models.text_batch()).loss.backward()
         counts.append(kinds(records))
@@ -115,7 +138,9 @@ class Transposed(nn.Module):
 
 @on_ranks(2)
 def test_register_module():
-    spectp.register_module(Transposed, row={"kernel": 0, "offset": None}, col={"kernel": 1, "offset": 0})
+    spectp.register_module(
+        Transposed, row={"kernel": 0, "offset": None}, col={"kernel": 1, "offset": 0}
+    )
     model, plain = with_twin(Transposed(), mode="col")
     assert_shard_equal(model.kernel, plain.kernel, along(1))
     compare_step(model, plain, torch.randn(3, 4))

@@ -23,7 +23,9 @@ def compare(function, operands, specs, order=1):
         found = [function(*tensors)]
         for _ in range(order if torch.is_grad_enabled() else 0):
             live = [t for t in found if t is not None and t.requires_grad]
-            loss = sum((t * torch.randn(t.shape, dtype=t.dtype)).sum() + (t * t).sum() for t in live)
+            loss = sum(
+                (t * torch.randn(t.shape, dtype=t.dtype)).sum() + (t * t).sum() for t in live
+            )
             found += torch.autograd.grad(loss, tensors, create_graph=order > 1, allow_unused=True)
         return found
 
@@ -33,7 +35,9 @@ def compare(function, operands, specs, order=1):
                 assert (actual is None) == (expected is None)
                 if expected is not None:
                     assert actual.dtype == expected.dtype
-                    torch.testing.assert_close(spectp.full_tensor(actual), expected, rtol=1e-6, atol=1e-6)
+                    torch.testing.assert_close(
+                        spectp.full_tensor(actual), expected, rtol=1e-6, atol=1e-6
+                    )
 
 
 def check_case(name, specs, order=1):
@@ -51,7 +55,10 @@ def test_op_matches_the_plain_op(ranks, name, count, data):
     ranks(count, check_case, name, specs)
 
 
-@pytest.mark.parametrize("name", ["linear", "embedding", "layer_norm", "softmax", "smoothed cross_entropy", "convolution"])
+@pytest.mark.parametrize(
+    "name",
+    ["linear", "embedding", "layer_norm", "softmax", "smoothed cross_entropy", "convolution"],
+)
 @on_ranks(3)
 def test_double_backward(name):
     for dim in (0, -1, -2):
@@ -83,7 +90,12 @@ def check_chain(shape, spec, names):
     compare(chain, [torch.randn(shape, dtype=torch.float64)], [spec])
 
 
-@given(st.integers(1, 4), shapes(), st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=6), st.data())
+@given(
+    st.integers(1, 4),
+    shapes(),
+    st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=6),
+    st.data(),
+)
 def test_chains_of_ops(ranks, count, shape, names, data):
     ranks(count, check_chain, shape, data.draw(shard_specs(shape, count)), names)
 
@@ -133,7 +145,9 @@ def test_rules_keep_results_split_without_communication():
 def test_cross_entropy_never_gathers_the_logits():
     logits = shard(torch.randn(4, 600, 5, requires_grad=True), 1)
     with spectp.record_collectives() as records:
-        F.cross_entropy(logits, TARGET, CLASS_WEIGHTS.repeat(100).float(), label_smoothing=0.1).backward()
+        F.cross_entropy(
+            logits, TARGET, CLASS_WEIGHTS.repeat(100).float(), label_smoothing=0.1
+        ).backward()
     assert [record.nbytes for record in records] == [3 * 20 * 4 * (world() - 1)]
     assert is_split(logits.grad)
 
@@ -153,7 +167,11 @@ def test_bad_arguments_raise_on_every_rank():
             F.embedding(torch.tensor(ids), table)
     with pytest.raises(IndexError, match="out of bounds"):
         F.cross_entropy(table.t(), torch.tensor([0, 1, 2, 7]))
-    for bad in (lambda: table + torch.ones(4, 4), lambda: table.view(5, 5), lambda: table.t() @ table[:1]):
+    for bad in (
+        lambda: table + torch.ones(4, 4),
+        lambda: table.view(5, 5),
+        lambda: table.t() @ table[:1],
+    ):
         with pytest.raises(RuntimeError):
             bad()
 

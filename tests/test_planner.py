@@ -9,7 +9,16 @@ import pytest
 import tiny_models
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_same_gradients, assert_sharded, is_split, mlp, mlp_pair, on_ranks, with_twin
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    assert_sharded,
+    is_split,
+    mlp,
+    mlp_pair,
+    on_ranks,
+    with_twin,
+)
 from torch import nn
 
 import spectp
@@ -52,7 +61,9 @@ class Grouped(nn.Module):
 class Einsum(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v, self.o = (nn.Parameter(torch.randn(WIDTH, HEADS, HEAD) / 5) for _ in range(4))
+        self.q, self.k, self.v, self.o = (
+            nn.Parameter(torch.randn(WIDTH, HEADS, HEAD) / 5) for _ in range(4)
+        )
 
     def forward(self, x):
         q, k, v = (torch.einsum("bsd,dhk->bhsk", x, w) for w in (self.q, self.k, self.v))
@@ -74,7 +85,9 @@ class Gated(nn.Module):
 class Convolutions(nn.Sequential):
     def __init__(self):
         depthwise = nn.Conv1d(32, 32, 3, padding=1, groups=32)
-        super().__init__(nn.Conv1d(WIDTH, 32, 3, padding=1), nn.ReLU(), depthwise, nn.Conv1d(32, WIDTH, 1))
+        super().__init__(
+            nn.Conv1d(WIDTH, 32, 3, padding=1), nn.ReLU(), depthwise, nn.Conv1d(32, WIDTH, 1)
+        )
 
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -136,7 +149,10 @@ FAMILIES = {
     "Qwen3ForCausalLM": ({"num_key_value_heads": 4}, 6),
     "Phi3ForCausalLM": ({}, 4),
     "MixtralForCausalLM": ({"num_key_value_heads": 4}, 4),
-    "DebertaV2ForMaskedLM": ({"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}, 6),
+    "DebertaV2ForMaskedLM": (
+        {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+        6,
+    ),
 }
 
 
@@ -145,11 +161,15 @@ FAMILIES = {
 def test_transformers_models_need_no_example(name):
     (options, budget), counts = FAMILIES[name], []
     for depth in (2, 3):
-        model, plain = with_twin(tiny_models.build(name, dropout=0.1, num_hidden_layers=depth, **options))
+        model, plain = with_twin(
+            tiny_models.build(name, dropout=0.1, num_hidden_layers=depth, **options)
+        )
         results = []
         for net in (model, plain):
             torch.manual_seed(2)
-            results.append(collectives_of_a_step(net, lambda net: net(**tiny_models.text_batch()).loss))
+            results.append(
+                collectives_of_a_step(net, lambda net: net(**tiny_models.text_batch()).loss)
+            )
         assert_close(results[0][0], results[1][0])
         assert_same_gradients(model, plain)
         assert_sharded(model, 0.15)
@@ -171,7 +191,9 @@ def test_torch_s_own_transformer():
 def test_uneven_heads_are_evened_out():
     sizes = {"hidden_size": 72, "head_dim": 8, "num_attention_heads": 9, "num_key_value_heads": 3}
     plan = spectp.make_plan(tiny_models.build("LlamaForCausalLM", num_hidden_layers=3, **sizes), 2)
-    assert plan["model.layers.0.self_attn.q_proj.weight"].spec == spectp.ShardSpec([0], [2], sizes=[[48, 24]])
+    assert plan["model.layers.0.self_attn.q_proj.weight"].spec == spectp.ShardSpec(
+        [0], [2], sizes=[[48, 24]]
+    )
     first, second = plan.bytes_by_rank()
     assert abs(first - second) < 0.01 * first
 
@@ -251,7 +273,10 @@ def test_the_plan_of_format_1_still_opens(request):
         (lambda data: data["parameters"].pop("2.bias"), "no entry for parameter '2.bias'"),
         (lambda data: data["parameters"]["2.bias"].update(shape=[7]), "'2.bias' has shape"),
         (lambda data: data["parameters"]["0.bias"].update(spec={"dims": [0]}), "'0.bias'"),
-        (lambda data: data["parameters"].update(extra=data["parameters"]["2.bias"]), "'extra' matches no"),
+        (
+            lambda data: data["parameters"].update(extra=data["parameters"]["2.bias"]),
+            "'extra' matches no",
+        ),
     ],
 )
 def test_a_plan_that_does_not_fit_names_the_entry(change, words):
@@ -261,7 +286,9 @@ def test_a_plan_that_does_not_fit_names_the_entry(change, words):
         spectp.make_plan(mlp(), 2, plan=Plan.from_json(json.dumps(data)))
 
 
-@pytest.mark.parametrize("text", ["", "[" * 100_000, "[]", '{"a": 1, "a": 2}'], ids=lambda text: text[:9])
+@pytest.mark.parametrize(
+    "text", ["", "[" * 100_000, "[]", '{"a": 1, "a": 2}'], ids=lambda text: text[:9]
+)
 def test_other_text_is_no_plan(text):
     with pytest.raises(ShardError, match="plan"):
         Plan.from_json(text)
@@ -278,12 +305,21 @@ GENERATION = {
 @pytest.mark.parametrize("kind", GENERATION)
 @on_ranks(2, 3)
 def test_generate_gives_the_same_tokens_and_keeps_the_cache_split(kind):
-    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 2, "initializer_range": 0.2}
+    sizes = {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 2,
+        "initializer_range": 0.2,
+    }
     prompt, outputs = tiny_models.text_batch(2, 5)["input_ids"], []
     for net in with_twin(tiny_models.build("LlamaForCausalLM", **sizes).eval()):
         torch.manual_seed(3)
         with spectp.record_fallbacks() as fallbacks:
-            outputs.append(net.generate(prompt, max_new_tokens=8, return_dict_in_generate=True, **GENERATION[kind]))
+            outputs.append(
+                net.generate(
+                    prompt, max_new_tokens=8, return_dict_in_generate=True, **GENERATION[kind]
+                )
+            )
         assert not fallbacks
     assert torch.equal(outputs[0].sequences, outputs[1].sequences)
     assert outputs[0].past_key_values.layers[1].keys.dist_spec.dims == (1,)

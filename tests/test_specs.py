@@ -48,7 +48,9 @@ def test_small_dims_leave_empty_shards():
 def test_specs_are_immutable_values():
     compute = ComputeSpec(ComputePattern.TP1D, output_replicate=True)
     assert ComputeSpec.from_dict(compute.to_dict()) == compute
-    assert len({ShardSpec([0], [2]), ShardSpec((0,), (2,)), ShardSpec([1], [2]), ReplicaSpec()}) == 3
+    assert (
+        len({ShardSpec([0], [2]), ShardSpec((0,), (2,)), ShardSpec([1], [2]), ReplicaSpec()}) == 3
+    )
     with pytest.raises(AttributeError):
         ShardSpec([0], [2]).dims = (1,)
 

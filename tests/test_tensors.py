@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import along, assert_close, assert_same_gradients, is_split, kinds, mlp_pair, on_ranks, rank, shard
+from helpers import (
+    along,
+    assert_close,
+    assert_same_gradients,
+    is_split,
+    kinds,
+    mlp_pair,
+    on_ranks,
+    rank,
+    shard,
+)
 from torch import nn
 
 import spectp
@@ -18,7 +28,12 @@ from spectp.testing import assert_shard_equal
 def test_describing_a_tensor_never_communicates():
     tensor = shard(torch.randn(5, 4), 0)
     with spectp.record_collectives() as records:
-        assert (tensor.shape, tensor.dtype, tensor.numel(), len(tensor)) == ((5, 4), torch.float32, 20, 5)
+        assert (tensor.shape, tensor.dtype, tensor.numel(), len(tensor)) == (
+            (5, 4),
+            torch.float32,
+            20,
+            5,
+        )
         assert "ShardSpec([0], [2])" in repr(tensor)
         assert "shape=[4]" in repr(tensor[3])
     assert not records
@@ -71,7 +86,9 @@ def test_writes_through_views_reach_the_tensor():
 
 @on_ranks(2)
 def test_data_assignment_keeps_the_spec():
-    parameter = spectp.SpecParameter(torch.zeros(6, 2), spec=spectp.TensorSpec(spectp.ProcessGroup(), along(0)))
+    parameter = spectp.SpecParameter(
+        torch.zeros(6, 2), spec=spectp.TensorSpec(spectp.ProcessGroup(), along(0))
+    )
     for value in (torch.randn(6, 2), torch.randn(6, 2, dtype=torch.float64), torch.randn(9, 2)):
         parameter.data = value
         assert_shard_equal(parameter, value, along(0))
@@ -90,7 +107,11 @@ def test_modifying_a_saved_tensor_is_still_an_error():
             view.mul_(2)
 
     for use in (attend, torch.sin):
-        for write in (lambda x: x.mul_(2), lambda x: x[:, 0].zero_(), through_a_view_without_gradients):
+        for write in (
+            lambda x: x.mul_(2),
+            lambda x: x[:, 0].zero_(),
+            through_a_view_without_gradients,
+        ):
             x = shard(torch.randn(2, 4, 3, 2, requires_grad=True), 1) * 1
             result = use(x)
             write(x)
@@ -157,7 +178,9 @@ def test_shortcuts_stand_aside_for_autocast_and_size_arguments():
     with torch.no_grad():
         for _ in range(2):
             assert_close(model(x), plain(x))
-            assert_shard_equal(shard(values, 0).unflatten(0, (4, -1)), values.unflatten(0, (4, -1)), along(0))
+            assert_shard_equal(
+                shard(values, 0).unflatten(0, (4, -1)), values.unflatten(0, (4, -1)), along(0)
+            )
             with torch.autocast("cpu"):
                 assert_close(model(x), plain(x), 2e-2)
 

@@ -14,11 +14,17 @@ GLOBAL_BATCH = 6
 def dataset(size, seed):
     """Rows with unequal numbers of targets, so that a mean of the ranks' means would be wrong."""
     ids = tiny_models.text_batch(size, 8, seed)["input_ids"]
-    return [{"input_ids": row, "labels": row.masked_fill(torch.arange(8) < i % 6, -100)} for i, row in enumerate(ids)]
+    return [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(8) < i % 6, -100)}
+        for i, row in enumerate(ids)
+    ]
 
 
 def accuracy(prediction):
-    return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean(), "rows": len(prediction.label_ids)}
+    return {
+        "accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean(),
+        "rows": len(prediction.label_ids),
+    }
 
 
 def run(name, folder, mesh=None, resume=None, lora=False, dropout=0.0):
@@ -43,7 +49,11 @@ def run(name, folder, mesh=None, resume=None, lora=False, dropout=0.0):
         dataloader_pin_memory=False,
         use_cpu=not mesh or torch.cuda.is_available(),
     )
-    options = {"train_dataset": dataset(31, 0), "eval_dataset": dataset(11, 1), "compute_metrics": accuracy}
+    options = {
+        "train_dataset": dataset(31, 0),
+        "eval_dataset": dataset(11, 1),
+        "compute_metrics": accuracy,
+    }
     options |= {"tp_degree": mesh[0], "zero_stage": mesh[2]} if mesh else {}
     trainer = (spectp.hf.Trainer if mesh else transformers.Trainer)(model, arguments, **options)
     trainer.train(resume_from_checkpoint=resume)
@@ -84,10 +94,15 @@ def fresh_accelerate():
 )
 def test_losses_metrics_and_weights_equal_the_stock_trainer_s(name, mesh, tmp_path):
     ours = on_mesh(name, tmp_path / "ours", mesh)
-    resumed = on_mesh(name, tmp_path / "again", (1, 2, 2), resume=str(tmp_path / "ours" / "checkpoint-4"))
+    resumed = on_mesh(
+        name, tmp_path / "again", (1, 2, 2), resume=str(tmp_path / "ours" / "checkpoint-4")
+    )
     assert ours == pytest.approx(on_mesh(name, tmp_path / "stock", None), rel=1e-3)
     assert resumed == pytest.approx(ours, rel=1e-3)
-    opened = [getattr(transformers, name).from_pretrained(tmp_path / one / "final") for one in ("ours", "stock")]
+    opened = [
+        getattr(transformers, name).from_pretrained(tmp_path / one / "final")
+        for one in ("ours", "stock")
+    ]
     assert_same_weights(*opened, floor=1e-4)
 
 
@@ -96,9 +111,18 @@ def test_lora_with_dropout_resumed_on_more_ranks(tmp_path):
 
     options = {"name": "LlamaForCausalLM", "lora": True, "dropout": 0.1}
     ours = on_mesh(folder=tmp_path / "ours", mesh=(2, 1, 0), **options)
-    resumed = on_mesh(folder=tmp_path / "again", mesh=(3, 1, 0), resume=str(tmp_path / "ours" / "checkpoint-2"), **options)
+    resumed = on_mesh(
+        folder=tmp_path / "again",
+        mesh=(3, 1, 0),
+        resume=str(tmp_path / "ours" / "checkpoint-2"),
+        **options,
+    )
     assert ours == pytest.approx(on_mesh(folder=tmp_path / "stock", mesh=None, **options), rel=1e-3)
     assert resumed == pytest.approx(ours, rel=1e-3)
     base = [tiny_models.build("LlamaForCausalLM", num_hidden_layers=1) for _ in range(2)]
-    opened = map(peft.PeftModel.from_pretrained, base, (tmp_path / "again" / "final", tmp_path / "stock" / "final"))
+    opened = map(
+        peft.PeftModel.from_pretrained,
+        base,
+        (tmp_path / "again" / "final", tmp_path / "stock" / "final"),
+    )
     assert_same_weights(*opened, floor=1e-4)

@@ -6,7 +6,19 @@ import inspect
 import pytest
 import tiny_models
 import torch
-from helpers import assert_close, assert_same_gradients, assert_same_weights, assert_sharded, is_split, kinds, mlp, mlp_pair, on_ranks, rank, with_twin
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_weights,
+    assert_sharded,
+    is_split,
+    kinds,
+    mlp,
+    mlp_pair,
+    on_ranks,
+    rank,
+    with_twin,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -39,11 +51,15 @@ def train(model, optimizer, steps=3, dtype=torch.float32):
 @pytest.mark.parametrize(("name", "form"), OPTIMIZERS)
 @on_ranks(3)
 def test_every_optimizer_takes_the_same_steps(name, form):
-    options = {"SGD": {"momentum": 0.9}, "LBFGS": {"max_iter": 3}}.get(name, {}) | ({} if form == "single" else {form: True})
+    options = {"SGD": {"momentum": 0.9}, "LBFGS": {"max_iter": 3}}.get(name, {}) | (
+        {} if form == "single" else {form: True}
+    )
     plain = mlp()
     model = copy.deepcopy(plain)
     optimizers = [
-        getattr(torch.optim, name)([p for p in net.parameters() if name != "Muon" or p.ndim == 2], lr=0.05, **options)
+        getattr(torch.optim, name)(
+            [p for p in net.parameters() if name != "Muon" or p.ndim == 2], lr=0.05, **options
+        )
         for net in (model, plain)
     ]
     spectp.init_module(model, example_inputs=torch.ones(2, 6))  # after the optimizer was built
@@ -99,7 +115,10 @@ def test_casts_keep_ties_specs_and_gradients(dtype):
 def test_an_overflow_on_one_shard_skips_the_step_everywhere(fused):
     model, plain = mlp_pair()
     for net in (model, plain):
-        scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=64.0), torch.optim.AdamW(net.parameters(), fused=fused)
+        scaler, optimizer = (
+            torch.amp.GradScaler("cpu", init_scale=64.0),
+            torch.optim.AdamW(net.parameters(), fused=fused),
+        )
         for step in range(3):
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):
@@ -116,11 +135,18 @@ def test_an_overflow_on_one_shard_skips_the_step_everywhere(fused):
 @on_ranks(3)
 def test_initialisers_give_one_process_s_values():
     model, plain = mlp_pair()
-    for initialise in (nn.init.xavier_uniform_, nn.init.trunc_normal_, nn.init.orthogonal_, nn.init.eye_):
+    for initialise in (
+        nn.init.xavier_uniform_,
+        nn.init.trunc_normal_,
+        nn.init.orthogonal_,
+        nn.init.eye_,
+    ):
         for net in (model, plain):
             torch.manual_seed(1)
             initialise(net[2].weight)
-        assert_shard_equal(model[2].weight, plain[2].weight, spectp.ShardSpec([1], [3]), rtol=0, atol=0)
+        assert_shard_equal(
+            model[2].weight, plain[2].weight, spectp.ShardSpec([1], [3]), rtol=0, atol=0
+        )
 
 
 @on_ranks(2)
@@ -131,7 +157,9 @@ def test_hooks_copies_and_frozen_parameters():
     for net in (model, plain):
         log = seen[net] = []
         net[0].bias.requires_grad_(False)
-        net[0].register_forward_hook(lambda _, __, out, log=log: log.append(out.detach()) or out * 2)
+        net[0].register_forward_hook(
+            lambda _, __, out, log=log: log.append(out.detach()) or out * 2
+        )
         net[2].register_full_backward_hook(lambda _, into, out, log=log: log.extend([*into, *out]))
         net[0].weight.register_hook(lambda grad: grad / grad.norm())
         net(torch.ones(3, 6)).square().sum().backward()
@@ -186,7 +214,9 @@ def penalised(net, x):
 
 
 HABITS = {
-    "checkpoint": lambda net, x: checkpoint(lambda x: net[2](torch.dropout(net[0](x), 0.3, True)), x, use_reentrant=False),
+    "checkpoint": lambda net, x: checkpoint(
+        lambda x: net[2](torch.dropout(net[0](x), 0.3, True)), x, use_reentrant=False
+    ),
     "reentrant": lambda net, x: net[2](checkpoint(net[:2], x, use_reentrant=True)),
     "function": lambda net, x: net[2](Cube.apply(net[0](x))),
     "double backward": penalised,
@@ -230,7 +260,9 @@ def test_lora(when):
 
     def adapted(net):
         torch.manual_seed(1)
-        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], lora_dropout=0.1)
+        config = peft.LoraConfig(
+            r=4, target_modules=["q_proj", "v_proj", "down_proj"], lora_dropout=0.1
+        )
         return peft.get_peft_model(net, config)
 
     plain = tiny_models.build("LlamaForCausalLM", num_hidden_layers=2)

@@ -7,7 +7,17 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import assert_close, assert_same_weights, is_split, kinds, mlp, on_ranks, rank, stored_share, world
+from helpers import (
+    assert_close,
+    assert_same_weights,
+    is_split,
+    kinds,
+    mlp,
+    on_ranks,
+    rank,
+    stored_share,
+    world,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -24,7 +34,11 @@ def staged(model, stage, kind=torch.optim.AdamW, pg=None, bucket=2**23, **option
         model = (zero.ShardedModel if stage else zero.data_parallel)(model, pg)
         return model, kind(model.parameters(), **options)
     optimizer = zero.ShardedOptimizer(model.parameters(), kind, pg, **options)
-    wrapped = zero.ShardedDataParallel(model, optimizer, reduce_buffer_size=bucket) if stage == 2 else model
+    wrapped = (
+        zero.ShardedDataParallel(model, optimizer, reduce_buffer_size=bucket)
+        if stage == 2
+        else model
+    )
     return wrapped, optimizer
 
 
@@ -50,7 +64,10 @@ def test_each_stage_equals_one_process(stage, transport):
     reference = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-4)
     for step in range(3):
         ids = tiny_models.text_batch(2 * parts, seed=step)["input_ids"]
-        for net, stepper, batch in ((plain, reference, ids), (model, optimizer, ids.chunk(parts)[pg.dp_local_rank()])):
+        for net, stepper, batch in (
+            (plain, reference, ids),
+            (model, optimizer, ids.chunk(parts)[pg.dp_local_rank()]),
+        ):
             stepper.zero_grad()
             net(batch, labels=batch).loss.backward()
             nn.utils.clip_grad_norm_(net.parameters(), 0.5)
@@ -101,7 +118,10 @@ def test_stage_3_with_repeats_checkpoints_and_accumulation(reentrant, autocast):
 def test_stage_3_frees_weights_and_bundles_small_ones():
     model = zero.ShardedModel(nn.Sequential(*(mlp(512, 600) for _ in range(2))))
     saved = []
-    with spectp.record_collectives() as records, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with (
+        spectp.record_collectives() as records,
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
         loss = model(torch.ones(1, 512)).sum()
     assert kinds(records) == ["all_gather"] * 5  # four matrices, and all the biases at once
     assert max(t.numel() for t in saved if type(t) is torch.Tensor) <= 600
@@ -126,7 +146,9 @@ def test_stage_3_lazily_and_in_a_lower_dtype():
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad.float(), 3e-2)
     prompt = tiny_models.text_batch(seed=rank())["input_ids"]
-    assert torch.equal(*(net.generate(prompt, max_new_tokens=3, min_new_tokens=3) for net in (model, plain)))
+    assert torch.equal(
+        *(net.generate(prompt, max_new_tokens=3, min_new_tokens=3) for net in (model, plain))
+    )
 
 
 @pytest.mark.parametrize("transport", ["auto", "torch"])
@@ -150,7 +172,11 @@ def test_stage_2_with_closures_and_casts(bucket):
     def build(seed):
         torch.manual_seed(seed)
         dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=131, n_positions=16, n_embd=256, n_layer=12, n_head=4, **dropouts))
+        return transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(
+                vocab_size=131, n_positions=16, n_embd=256, n_layer=12, n_head=4, **dropouts
+            )
+        )
 
     plain, options = build(0), {"lr": 1e-3, "momentum": 0.99}
     model, optimizer = staged(build(rank()), 2, torch.optim.SGD, bucket=bucket, **options)
@@ -161,7 +187,9 @@ def test_stage_2_with_closures_and_casts(bucket):
             def closure(net=net, parts=parts, step=step):
                 net.zero_grad(set_to_none=step % 2 == 0)
                 for part in parts:
-                    (net(**tiny_models.text_batch(1, 8, 2 * step + part)).loss / len(parts)).backward()
+                    (
+                        net(**tiny_models.text_batch(1, 8, 2 * step + part)).loss / len(parts)
+                    ).backward()
 
             stepper.step(closure)
             net.half().float()
@@ -229,8 +257,14 @@ def test_the_optimizer_s_habits(stage):
     optimizer = zero.ShardedOptimizer(model[0].parameters(), torch.optim.Adam, lr=0.1)
     reference = torch.optim.Adam(plain[0].parameters(), lr=0.1)
     wrapped = zero.ShardedDataParallel(model, optimizer) if stage == 2 else model
-    for net, call, stepper, parts in ((model, wrapped, optimizer, [rank()]), (plain, plain, reference, [0, 1])):
-        scheduler, scaler = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.5), torch.amp.GradScaler("cpu")
+    for net, call, stepper, parts in (
+        (model, wrapped, optimizer, [rank()]),
+        (plain, plain, reference, [0, 1]),
+    ):
+        scheduler, scaler = (
+            torch.optim.lr_scheduler.ExponentialLR(stepper, 0.5),
+            torch.amp.GradScaler("cpu"),
+        )
         net[0].bias.requires_grad_(False)
         for step in range(5):
             if step == 1:
@@ -238,13 +272,17 @@ def test_the_optimizer_s_habits(stage):
                 stepper.param_groups[0]["betas"] = (0.5, 0.9)
                 net[0].bias.requires_grad_()
             net.zero_grad()
-            x = torch.cat([rows(step, part) * (torch.inf if (step, part) == (2, 1) else 1) for part in parts])
+            x = torch.cat(
+                [rows(step, part) * (torch.inf if (step, part) == (2, 1) else 1) for part in parts]
+            )
             scaler.scale(call(x).square().mean()).backward()
             scaler.unscale_(stepper)
             if stepper is optimizer:
                 optimizer.clip_grad_norm(0.1)
             else:
-                nn.utils.clip_grad_norm_([p for group in stepper.param_groups for p in group["params"]], 0.1)
+                nn.utils.clip_grad_norm_(
+                    [p for group in stepper.param_groups for p in group["params"]], 0.1
+                )
             scaler.step(stepper)
             scaler.update()
             scheduler.step()

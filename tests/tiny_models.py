@@ -81,7 +81,9 @@ def build(class_name, *, dropout=0.0, seed=0, most=20_000_000, **overrides):
 
 
 def text_batch(size=3, length=9, seed=0):
-    ids = torch.randint(3, VOCABULARY, (size, length), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(
+        3, VOCABULARY, (size, length), generator=torch.Generator().manual_seed(seed)
+    )
     mask = torch.ones_like(ids)
     mask[-1, length - length // 4 :] = 0
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}

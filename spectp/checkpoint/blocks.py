@@ -65,7 +65,9 @@ class ParamDistMeta:
     @property
     def is_replica(self) -> bool:
         """Does a lower rank hold the same piece?"""
-        return bool((self.dp_rank and not self.zero_numel) or (self.tp_rank and not self.tp_shard_dims))
+        return bool(
+            (self.dp_rank and not self.zero_numel) or (self.tp_rank and not self.tp_shard_dims)
+        )
 
 
 def first_holders(layout: Layout, mesh: Mesh) -> list[int]:
@@ -101,7 +103,9 @@ def in_shards(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> li
 def ties(state: Mapping[str, Any]) -> dict[str, str]:
     """For each later name of a tensor, its first. `state` holds the parameters themselves."""
     first: dict[int, str] = {}
-    pairs = ((name, first.setdefault(id(t), name)) for name, t in state.items() if isinstance(t, Tensor))
+    pairs = (
+        (name, first.setdefault(id(t), name)) for name, t in state.items() if isinstance(t, Tensor)
+    )
     return {name: original for name, original in pairs if name != original}
 
 
@@ -115,7 +119,11 @@ def bare_optimizer(optimizer: Any) -> torch.optim.Optimizer:
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return optimizer.sharded_state_dict() if isinstance(optimizer, ShardedOptimizer) else optimizer.state_dict()
+    return (
+        optimizer.sharded_state_dict()
+        if isinstance(optimizer, ShardedOptimizer)
+        else optimizer.state_dict()
+    )
 
 
 def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
@@ -165,8 +173,14 @@ def build_checkpoints(
         return local_tensor(value).detach() if isinstance(value, Tensor) else value
 
     tied = ties(state) if eliminate_replica else {}
-    kept = {name: stored(value) for name, value in state.items() if name not in tied and is_kept(name, value)}
-    model_shards = [dict(shard) for shard in in_shards(kept.items(), lambda item: _nbytes(item[1]), limit)]
+    kept = {
+        name: stored(value)
+        for name, value in state.items()
+        if name not in tied and is_kept(name, value)
+    }
+    model_shards = [
+        dict(shard) for shard in in_shards(kept.items(), lambda item: _nbytes(item[1]), limit)
+    ]
     meta: dict[str, Any] = {"dist_meta": dist_meta, "params": list(kept)}
     if optimizer is None:
         return model_shards, [], meta
@@ -175,14 +189,20 @@ def build_checkpoints(
     saved = optimizer_state(optimizer)
     if param_to_os is None:
         groups = zip(parameter_names(model, optimizer), saved["param_groups"], strict=True)
-        param_to_os = {n: i for names, group in groups for n, i in zip(names, group["params"], strict=True)}
+        param_to_os = {
+            n: i for names, group in groups for n, i in zip(names, group["params"], strict=True)
+        }
     owners = {index: name for name, index in param_to_os.items()}
     if unknown := [index for index in saved["state"] if owners.get(index) not in state]:
-        raise CheckpointError(f"optimizer state {unknown[0]!r} belongs to nothing in the model's state_dict")
+        raise CheckpointError(
+            f"optimizer state {unknown[0]!r} belongs to nothing in the model's state_dict"
+        )
     meta["param_to_os"] = param_to_os
     meta["paired_os"] = {
         index: {
-            key: key != "step" and isinstance(value, Tensor) and value.shape == state[owners[index]].shape
+            key: key != "step"
+            and isinstance(value, Tensor)
+            and value.shape == state[owners[index]].shape
             for key, value in entry.items()
         }
         for index, entry in saved["state"].items()
@@ -191,7 +211,9 @@ def build_checkpoints(
         index: {key: stored(value) for key, value in entry.items() if is_kept(owners[index], value)}
         for index, entry in saved["state"].items()
     }
-    shards = in_shards((item for item in entries.items() if item[1]), lambda item: _nbytes(item[1]), limit)
+    shards = in_shards(
+        (item for item in entries.items() if item[1]), lambda item: _nbytes(item[1]), limit
+    )
     optimizer_shards: list[dict[str, Any]] = [{"state": dict(shard)} for shard in shards]
     optimizer_shards[0]["param_groups"] = saved["param_groups"]
     return model_shards, optimizer_shards, meta

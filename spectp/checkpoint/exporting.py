@@ -65,7 +65,9 @@ def _write_weights(shards: list[list[Item]], folder: Path) -> None:
         write_file(folder / name, shard)
         places |= {item.name: name for item in shard}
     total = sum(item.nbytes for shard in shards for item in shard)
-    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
+    (folder / _INDEX).write_text(
+        json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+    )
 
 
 def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB") -> None:
@@ -81,8 +83,12 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
     # from_pretrained prefers a single file to an index, so one that is there has to be replaced.
     if everyone.exchange_json("export", (folder / _SINGLE).exists())[0]:
         limit = 0
-    items = [Item(n, tuple(t.shape), t.dtype, partial(_whole, t)) for n, t in _weights(inner).items()]
-    shards = [in_file_order(shard) for shard in blocks.in_shards(items, lambda item: item.nbytes, limit)]
+    items = [
+        Item(n, tuple(t.shape), t.dtype, partial(_whole, t)) for n, t in _weights(inner).items()
+    ]
+    shards = [
+        in_file_order(shard) for shard in blocks.in_shards(items, lambda item: item.nbytes, limit)
+    ]
     gathered: Iterator[Tensor] = (item.make() for shard in shards for item in shard)
     failure = None
     if everyone.rank == 0:
@@ -90,7 +96,10 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".unfinished-export-", dir=folder) as draft:
                 _write_config(inner, Path(draft))
-                streamed = [[item._replace(make=lambda: next(gathered)) for item in shard] for shard in shards]
+                streamed = [
+                    [item._replace(make=lambda: next(gathered)) for item in shard]
+                    for shard in shards
+                ]
                 _write_weights(streamed, Path(draft))
                 for file in sorted(Path(draft).iterdir()):
                     os.replace(file, folder / file.name)
@@ -108,7 +117,11 @@ def _export_adapter(folder: Path, model: Any) -> None:
     from peft import get_peft_model_state_dict
 
     state, everyone = model.state_dict(), group_for(model).everyone
-    used = {id(t) for name in model.peft_config for t in get_peft_model_state_dict(model, state, name).values()}
+    used = {
+        id(t)
+        for name in model.peft_config
+        for t in get_peft_model_state_dict(model, state, name).values()
+    }
     whole = {name: _whole(t) if id(t) in used else t for name, t in state.items()}
     with failing_together(everyone, "export", CheckpointError):
         if everyone.rank == 0:

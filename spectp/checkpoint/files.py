@@ -4,8 +4,10 @@ The safetensors library wants all of a file's tensors in memory at once and repo
 its simple format (a length, a JSON header, the raw bytes) is handled here.
 """
 
+import ctypes
 import json
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,10 +20,12 @@ from torch import Tensor
 
 from spectp.comm.agreement import memory_of
 from spectp.comm.pieces import packed
+from spectp.comm.segment import libc
 from spectp.errors import CheckpointError
 from spectp.spec.layout import intersect
 
 CHUNK_BYTES = 4 << 20  # each has a checksum, so that a rank can verify just what it reads
+_EARLY_WRITE_BYTES, _SYNC_FILE_RANGE_WRITE = 1 << 20, 2
 MAX_HEADER_BYTES = 100_000_000
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -67,7 +71,11 @@ def write_file(path: Path, items: Iterable[Item]) -> dict[str, Any]:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for item in ordered:
         span = [end, end := end + item.nbytes]
-        entries[item.name] = {"dtype": dtype_name(item.name, item.dtype), "shape": item.shape, "data_offsets": span}
+        entries[item.name] = {
+            "dtype": dtype_name(item.name, item.dtype),
+            "shape": item.shape,
+            "data_offsets": span,
+        }
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
@@ -82,7 +90,11 @@ def write_file(path: Path, items: Iterable[Item]) -> dict[str, Any]:
             os.fsync(file.fileno())
     except OSError as error:
         raise CheckpointError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
-    summary = {"size": len(header) + end, "header_size": len(header), "header_checksum": zlib.crc32(header)}
+    summary = {
+        "size": len(header) + end,
+        "header_size": len(header),
+        "header_checksum": zlib.crc32(header),
+    }
     return {"summary": summary, "parts": parts}
 
 
@@ -92,7 +104,18 @@ def _write_tensor(file: BinaryIO, tensor: Tensor) -> list[int]:
         chunk = memory[start : start + CHUNK_BYTES]
         checksums.append(zlib.crc32(chunk))
         file.write(chunk)
+        if (
+            sys.platform == "linux" and len(chunk) > _EARLY_WRITE_BYTES
+        ):  # the disk starts while we go on
+            span = map(ctypes.c_int64, (file.tell() - len(chunk), len(chunk)))
+            libc().sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
     return checksums
+
+
+def drop_from_cache(path: Path) -> None:
+    """Lets a new checkpoint reuse the memory in which the system caches the one it replaces."""
+    with suppress(OSError, AttributeError), open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync_folder(folder: Path) -> None:
@@ -119,7 +142,10 @@ def read_header(path: Path) -> dict[str, tuple[torch.dtype, tuple[int, ...], int
                 raise ValueError("its header is too large")
             entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
-        if 8 + length + max((one["data_offsets"][1] for one in entries.values()), default=0) > path.stat().st_size:
+        if (
+            8 + length + max((one["data_offsets"][1] for one in entries.values()), default=0)
+            > path.stat().st_size
+        ):
             raise ValueError("it is truncated")
         return {
             name: (DTYPES[one["dtype"]], tuple(one["shape"]), 8 + length + one["data_offsets"][0])
@@ -146,7 +172,10 @@ class Overlap:
     def __init__(self, stored: Ranges, wanted: Ranges, dtype: torch.dtype, offset: int) -> None:
         stored, wanted = stored or [[(0, 1)]], wanted or [[(0, 1)]]  # a scalar is one row
         common = list(map(intersect, stored, wanted))
-        self._sources, self._targets = list(map(_placed, common, stored)), list(map(_placed, common, wanted))
+        self._sources, self._targets = (
+            list(map(_placed, common, stored)),
+            list(map(_placed, common, wanted)),
+        )
         self._row_shape = [sum(length for _, length in ranges) for ranges in stored[1:]]
         self._row_bytes = torch.Size(self._row_shape).numel() * dtype.itemsize
         self._same_rows, self._dtype, self._offset = stored[1:] == wanted[1:], dtype, offset
@@ -158,7 +187,12 @@ class Overlap:
 
     def copy(self, file: BinaryIO, target: Tensor) -> None:
         target = target.unsqueeze(0) if target.ndim == 0 else target
-        direct = self._same_rows and target.is_cpu and target.dtype == self._dtype and target.is_contiguous()
+        direct = (
+            self._same_rows
+            and target.is_cpu
+            and target.dtype == self._dtype
+            and target.is_contiguous()
+        )
         for (start, _), rows in zip(self.byte_ranges(), self._targets[0], strict=False):
             at = self._offset + start
             if direct:
@@ -168,5 +202,7 @@ class Overlap:
                 buffer = torch.empty(len(block), *self._row_shape, dtype=self._dtype, device="cpu")
                 read_into(file, at, memory_of(buffer))
                 at += buffer.nbytes
-                for source, place in zip(product(*self._sources[1:]), product(*self._targets[1:]), strict=True):
+                for source, place in zip(
+                    product(*self._sources[1:]), product(*self._targets[1:]), strict=True
+                ):
                     block[(slice(None), *place)] = buffer[(slice(None), *source)]

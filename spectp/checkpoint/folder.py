@@ -40,7 +40,9 @@ def locked(folder: Path, exclusive: bool) -> Iterator[None]:
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        raise CheckpointError(f"no checkpoint folder at {str(folder)!r}: {error.strerror}") from error
+        raise CheckpointError(
+            f"no checkpoint folder at {str(folder)!r}: {error.strerror}"
+        ) from error
     try:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
@@ -67,7 +69,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if manifest.get("checksum") != _checksum(manifest.get("contents")):
             raise ValueError("it is corrupt or was edited: its checksum does not match")
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}") from error
+        raise CheckpointError(
+            f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}"
+        ) from error
     return manifest["contents"]  # type: ignore[no-any-return]
 
 
@@ -78,15 +82,23 @@ def _tokens_in_use(folder: Path) -> set[str]:
         return set()
     with open(path, encoding="utf-8", errors="replace") as file:
         text = file.read(MAX_MANIFEST_BYTES)
-    tokens = set(DATA_FILE.findall(text))
+    tokens = {
+        part[-16:] for part in text.split("-rank")[:-1] if re.fullmatch("[0-9a-f]{16}", part[-16:])
+    }
     if FORMAT not in text[:200] and not tokens:
-        raise CheckpointError(f"{str(path)!r} is not spectp's, so it is not replaced: save elsewhere")
+        raise CheckpointError(
+            f"{str(path)!r} is not spectp's, so it is not replaced: save elsewhere"
+        )
     return tokens
 
 
 def _sweep(folder: Path) -> None:
     """Deletes the files of marked tokens that the manifest does not use, then the markers."""
-    markers = [path for path in folder.iterdir() if re.fullmatch(rf"\{_MARKER}[0-9a-f]{{16}}", path.name)]
+    markers = [
+        path for path in folder.iterdir() if re.fullmatch(rf"\{_MARKER}[0-9a-f]{{16}}", path.name)
+    ]
+    if not markers:
+        return
     unused = {marker.name.removeprefix(_MARKER) for marker in markers} - _tokens_in_use(folder)
     for path in folder.iterdir():
         if (match := DATA_FILE.fullmatch(path.name)) and match[1] in unused:
@@ -101,7 +113,9 @@ def replacing(folder: Path) -> Iterator[str]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise CheckpointError(f"cannot make the folder {str(folder)!r}: {error.strerror}") from error
+        raise CheckpointError(
+            f"cannot make the folder {str(folder)!r}: {error.strerror}"
+        ) from error
     with locked(folder, exclusive=True):
         token = secrets.token_hex(8)
         _sweep(folder)
@@ -117,11 +131,20 @@ def replacing(folder: Path) -> Iterator[str]:
 def commit(folder: Path, token: str, contents: dict[str, Any]) -> None:
     for name, summary in contents["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != summary["size"]:
-            raise CheckpointError(f"{name!r} is not in {str(folder)!r}: all ranks must see the same folder")
-    manifest = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
+            raise CheckpointError(
+                f"{name!r} is not in {str(folder)!r}: all ranks must see the same folder"
+            )
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "checksum": _checksum(contents),
+        "contents": contents,
+    }
     text = json.dumps(manifest).encode()
     if len(text) > MAX_MANIFEST_BYTES:
-        raise CheckpointError(f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors")
+        raise CheckpointError(
+            f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors"
+        )
     draft = folder / f"{_MARKER}{token}"
     try:
         with open(draft, "wb") as file:
@@ -131,6 +154,8 @@ def commit(folder: Path, token: str, contents: dict[str, Any]) -> None:
         sync_folder(folder)
         os.replace(draft, folder / MANIFEST)
     except OSError as error:
-        raise CheckpointError(f"cannot write {str(folder / MANIFEST)!r}: {error.strerror}") from error
+        raise CheckpointError(
+            f"cannot write {str(folder / MANIFEST)!r}: {error.strerror}"
+        ) from error
     sync_folder(folder)
     sync_folder(folder.parent)

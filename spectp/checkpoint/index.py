@@ -35,10 +35,16 @@ class Record:
     pieces: list[dict[str, Any]]  # each: rank, file, offset, checksums
 
     def to_json(self, key: str) -> dict[str, Any]:
-        if self.layout and [piece["rank"] for piece in self.pieces] != first_holders(self.layout, self.mesh):
-            raise CheckpointError(f"not every rank saved its part of {key!r}: they must save the same state")
+        if self.layout and [piece["rank"] for piece in self.pieces] != first_holders(
+            self.layout, self.mesh
+        ):
+            raise CheckpointError(
+                f"not every rank saved its part of {key!r}: they must save the same state"
+            )
         if len(self.pieces) != 1 and not self.layout:
-            raise CheckpointError(f"the ranks disagree about {key!r}: they must save the same state")
+            raise CheckpointError(
+                f"the ranks disagree about {key!r}: they must save the same state"
+            )
         spec = spec_of(self.layout, len(self.shape), self.mesh).to_dict()
         data = {"shape": self.shape, "dtype": dtype_name(key, self.dtype), "spec": spec}
         return data | ({"mesh": asdict(self.mesh)} if self.layout else {}) | {"pieces": self.pieces}
@@ -46,10 +52,23 @@ class Record:
     @classmethod
     def from_json(cls, data: dict[str, Any], files: dict[str, Any]) -> "Record":
         shape, mesh = tuple(data["shape"]), Mesh(**data.get("mesh", {"tp": 1}))
-        dtype, room = DTYPES[data["dtype"]], sum(files[piece["file"]]["size"] for piece in data["pieces"])
-        if mesh.size > MAX_RANKS or min(shape, default=0) < 0 or torch.Size(shape).numel() * dtype.itemsize > room:
+        dtype, room = (
+            DTYPES[data["dtype"]],
+            sum(files[piece["file"]]["size"] for piece in data["pieces"]),
+        )
+        if (
+            mesh.size > MAX_RANKS
+            or min(shape, default=0) < 0
+            or torch.Size(shape).numel() * dtype.itemsize > room
+        ):
             raise ValueError("it is larger than its files")
-        record = cls(shape, dtype, ShardSpec.from_dict(data["spec"]).resolve(shape, mesh), mesh, data["pieces"])
+        record = cls(
+            shape,
+            dtype,
+            ShardSpec.from_dict(data["spec"]).resolve(shape, mesh),
+            mesh,
+            data["pieces"],
+        )
         record.to_json("it")
         for piece in record.pieces:
             size = record.piece_bytes(piece)
@@ -94,17 +113,30 @@ class Reader:
     def parsing(self, where: str = "") -> Iterator[None]:
         try:
             yield
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError, ShardError) as error:
-            raise CheckpointError(f"manifest.json in {str(self.folder)!r} is malformed{where}: {error!r}") from error
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            RecursionError,
+            ShardError,
+        ) as error:
+            raise CheckpointError(
+                f"manifest.json in {str(self.folder)!r} is malformed{where}: {error!r}"
+            ) from error
 
     def _check_file(self, name: str, size: int) -> None:
         if not DATA_FILE.fullmatch(name):
-            raise CheckpointError(f"the manifest names {name!r:.200}, which is outside the checkpoint's own files")
+            raise CheckpointError(
+                f"the manifest names {name!r:.200}, which is outside the checkpoint's own files"
+            )
         path = self.folder / name
         if not path.is_file():
             raise CheckpointError(f"{str(path)!r} is missing")
         if path.stat().st_size != size:
-            raise CheckpointError(f"{str(path)!r} is truncated or corrupt: it has {path.stat().st_size} bytes, not {size}")
+            raise CheckpointError(
+                f"{str(path)!r} is truncated or corrupt: it has {path.stat().st_size} bytes, not {size}"
+            )
 
     def _matches(self, file: BinaryIO, start: int, length: int, expected: int) -> bool:
         crc = 0
@@ -119,7 +151,9 @@ class Reader:
             summary = self.files[name]
             with open(self.folder / name, "rb") as file:
                 if not self._matches(file, 0, summary["header_size"], summary["header_checksum"]):
-                    raise CheckpointError(f"{file.name!r} is corrupt: its header's checksum does not match")
+                    raise CheckpointError(
+                        f"{file.name!r} is corrupt: its header's checksum does not match"
+                    )
             self._checked_headers.add(name)
 
     def verify(self, key: str, wanted: Ranges) -> None:
@@ -127,13 +161,20 @@ class Reader:
         for piece, overlap in record.overlaps(wanted):
             self.check_header(piece["file"])
             size = record.piece_bytes(piece)
-            spans = (range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES)) for start, stop in overlap.byte_ranges())
+            spans = (
+                range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
+                for start, stop in overlap.byte_ranges()
+            )
             with open(self.folder / piece["file"], "rb") as file:
                 for chunk in sorted({chunk for span in spans for chunk in span}):
                     start = chunk * CHUNK_BYTES
                     length = min(CHUNK_BYTES, size - start)
-                    if not self._matches(file, piece["offset"] + start, length, piece["checksums"][chunk]):
-                        raise CheckpointError(f"{file.name!r} is corrupt: a checksum of {key!r} does not match")
+                    if not self._matches(
+                        file, piece["offset"] + start, length, piece["checksums"][chunk]
+                    ):
+                        raise CheckpointError(
+                            f"{file.name!r} is corrupt: a checksum of {key!r} does not match"
+                        )
 
     def copy(self, key: str, wanted: Ranges, target: Tensor) -> None:
         """Fills `target`, unchecked: call `verify` first."""
@@ -151,11 +192,15 @@ class Reader:
         return target
 
 
-def add_pieces(records: dict[str, Record], files: dict[str, Any], rank: int, written: dict[str, Any]) -> None:
+def add_pieces(
+    records: dict[str, Record], files: dict[str, Any], rank: int, written: dict[str, Any]
+) -> None:
     """Enters what `write_file` reported for each of one rank's files."""
     for name, report in written.items():
         files[name] = report["summary"]
         for key, part in report["parts"].items():
             if key not in records:
-                raise CheckpointError(f"rank {rank} saves {key!r} and rank 0 does not: they must save the same state")
+                raise CheckpointError(
+                    f"rank {rank} saves {key!r} and rank 0 does not: they must save the same state"
+                )
             records[key].pieces.append({"rank": rank, "file": name} | part)

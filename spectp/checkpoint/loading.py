@@ -26,7 +26,9 @@ from spectp.zero.wrapper import unwrapped
 
 
 def _listing(names: set[str]) -> str:
-    return ", ".join(map(repr, sorted(names)[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return ", ".join(map(repr, sorted(names)[:3])) + (
+        f" and {len(names) - 3} more" if len(names) > 3 else ""
+    )
 
 
 class _Load:
@@ -52,43 +54,72 @@ class _Load:
             problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
             raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
         tied, own = blocks.ties(state), {id(t) for t in (*model.parameters(), *model.buffers())}
-        others: dict[str, Any] = {}  # made by a module's own state_dict code, which must take them back
+        others: dict[
+            str, Any
+        ] = {}  # made by a module's own state_dict code, which must take them back
         for name, target in state.items():
             if name in tied and saved[name] != saved[tied[name]]:
-                raise CheckpointError(f"the model ties {name!r} to {tied[name]!r}, and the checkpoint does not")
+                raise CheckpointError(
+                    f"the model ties {name!r} to {tied[name]!r}, and the checkpoint does not"
+                )
             if id(target) not in own:
                 others[name] = decode(saved[name], self._reader.read)
             elif name not in tied:
                 key = saved[name]["tensor"]
                 shape = self._reader.records[key].shape
                 if shape != target.shape:
-                    raise CheckpointError(f"{name!r} has shape {shape} in the checkpoint and {tuple(target.shape)} in the model")
+                    raise CheckpointError(
+                        f"{name!r} has shape {shape} in the checkpoint and {tuple(target.shape)} in the model"
+                    )
                 if target.is_meta:
-                    raise CheckpointError(f"{name!r} is on the meta device: use ShardInitContext(lazy=True) instead")
+                    raise CheckpointError(
+                        f"{name!r} is on the meta device: use ShardInitContext(lazy=True) instead"
+                    )
                 self._into(key, target)
         if others:
             self._afterwards.append(lambda: model.load_state_dict(others, strict=False))
-        self._afterwards.append(lambda: [make_real(t) for t in lazy_attributes(model) if isinstance(t, LazyTensor)])
+        self._afterwards.append(
+            lambda: [make_real(t) for t in lazy_attributes(model) if isinstance(t, LazyTensor)]
+        )
 
     def optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved, kind = self._reader.contents["optimizer"], blocks.optimizer_kind(optimizer)
         if saved is None or saved["kind"] != kind:
             found = f"the state of {saved['kind']}" if saved else "no optimizer"
-            raise CheckpointError(f"the checkpoint has {found}, not of {kind}: load it without the optimizer")
-        groups, names = decode(saved["groups"], self._reader.read), blocks.parameter_names(model, optimizer)
+            raise CheckpointError(
+                f"the checkpoint has {found}, not of {kind}: load it without the optimizer"
+            )
+        groups, names = (
+            decode(saved["groups"], self._reader.read),
+            blocks.parameter_names(model, optimizer),
+        )
         if len(groups) != len(names):
-            raise CheckpointError(f"the checkpoint has {len(groups)} param groups, the optimizer {len(names)}")
+            raise CheckpointError(
+                f"the checkpoint has {len(groups)} param groups, the optimizer {len(names)}"
+            )
         for group, named in zip(groups, names, strict=True):
             if differing := set(group["params"]) ^ set(named):
-                raise CheckpointError(f"the optimizer's param groups differ from the checkpoint's in {_listing(differing)}")
+                raise CheckpointError(
+                    f"the optimizer's param groups differ from the checkpoint's in {_listing(differing)}"
+                )
         parameters = dict(model.named_parameters())
-        index = {name: position for position, name in enumerate(name for named in names for name in named)}
+        index = {
+            name: position
+            for position, name in enumerate(name for named in names for name in named)
+        }
         state = {
-            index[name]: decode(entry, lambda key, p=parameters[name]: self._state(key, p, optimizer))  # type: ignore[misc]
+            index[name]: decode(
+                entry, lambda key, p=parameters[name]: self._state(key, p, optimizer)
+            )  # type: ignore[misc]
             for name, entry in saved["state"].items()
         }
-        groups = [group | {"params": [index[n] for n in named]} for group, named in zip(groups, names, strict=True)]
-        self._afterwards.append(lambda: optimizer.load_state_dict({"state": state, "param_groups": groups}))
+        groups = [
+            group | {"params": [index[n] for n in named]}
+            for group, named in zip(groups, names, strict=True)
+        ]
+        self._afterwards.append(
+            lambda: optimizer.load_state_dict({"state": state, "param_groups": groups})
+        )
 
     def _state(self, key: str, parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
         """The tensor that will hold one piece of optimizer state: the present one, if it fits."""
@@ -99,12 +130,21 @@ class _Load:
         layout = optimizer.state_layout(parameter) if is_sharded else layout_of(parameter)  # type: ignore[attr-defined]
         layout = layout.lined_up(parameter.shape, record.shape)
         present = optimizer.state.get(parameter, {}).get(key.rpartition("/")[2])
-        if isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present)) == (record.shape, record.dtype, layout):
+        if isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present)) == (
+            record.shape,
+            record.dtype,
+            layout,
+        ):
             return self._into(key, present)
         pg = parameter._meta.pg if isinstance(parameter, ShardedTensor) else self._pg
         shape = layout.local_shape(record.shape, pg.mesh, pg.rank())
         local = torch.empty(shape, dtype=record.dtype, device=parameter.device)
-        return self._into(key, assemble(local, layout, pg, order_of(parameter) if parameter.shape == record.shape else None))
+        return self._into(
+            key,
+            assemble(
+                local, layout, pg, order_of(parameter) if parameter.shape == record.shape else None
+            ),
+        )
 
     def random(self) -> None:
         """A rank gets its own state back; in another layout, that of its data rank, if there was one."""
@@ -117,7 +157,9 @@ class _Load:
     def apply(self) -> None:
         for key, wanted, target in self._copies:
             if isinstance(target, LazyTensor):
-                make_real(target, torch.empty(target.shape, dtype=target.dtype, device=target.device))
+                make_real(
+                    target, torch.empty(target.shape, dtype=target.dtype, device=target.device)
+                )
             self._reader.copy(key, wanted, local_tensor(target).detach())
             torch.autograd.graph.increment_version([target, local_tensor(target)])
         for step in self._afterwards:
@@ -125,7 +167,11 @@ class _Load:
 
 
 def load(
-    path: PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, rng: bool = True
+    path: PathLike,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    rng: bool = True,
 ) -> Any:
     """Loads what `save` wrote, on any layout, and returns its `extra`.
 

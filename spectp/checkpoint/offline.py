@@ -93,7 +93,9 @@ def redist(
             key: _evened(record, mesh.tp) for key, record in reader.records.items()
         }  # fmt: skip
         records = {
-            key: replace(record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE, pieces=[])
+            key: replace(
+                record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE, pieces=[]
+            )
             for key, record in reader.records.items()
         }
         token = stack.enter_context(folder.replacing(Path(target)))
@@ -120,10 +122,16 @@ def _files(
     for key, record in records.items():
         if rank in blocks.first_holders(record.layout, record.mesh):
             shape = record.layout.local_shape(record.shape, record.mesh, rank)
-            read = partial(reader.read, key, ranges_of(record.shape, record.layout, record.mesh, rank))
-            kinds.get(key.partition("/")[0], kinds["state"]).append(Item(key, shape, record.dtype, read))
+            read = partial(
+                reader.read, key, ranges_of(record.shape, record.layout, record.mesh, rank)
+            )
+            kinds.get(key.partition("/")[0], kinds["state"]).append(
+                Item(key, shape, record.dtype, read)
+            )
     for kind, items in kinds.items():
-        for index, shard in enumerate(filter(None, blocks.in_shards(items, lambda item: item.nbytes, limit))):
+        for index, shard in enumerate(
+            filter(None, blocks.in_shards(items, lambda item: item.nbytes, limit))
+        ):
             yield rank, kind, index, shard
 
 
@@ -132,7 +140,9 @@ def _evened(record: Record, parts: int) -> Layout:
     split = old.on(TP) or old.on(COL) or old.on(DP) or next(iter(old.splits), None)
     if split is None:
         return WHOLE
-    return Layout.of([Split(TP, split.dim, Cut.even(split.cut.size, parts, split.cut.repeat))]).effective
+    return Layout.of(
+        [Split(TP, split.dim, Cut.even(split.cut.size, parts, split.cut.repeat))]
+    ).effective
 
 
 def _planned(reader: Reader, plan: Plan) -> dict[str, Layout]:
@@ -140,7 +150,9 @@ def _planned(reader: Reader, plan: Plan) -> dict[str, Layout]:
     for name, entry in plan.items():
         key = reader.contents["model"].get(name, {}).get("tensor")
         if key is None or reader.records[key].shape != entry.shape:
-            raise CheckpointError(f"plan entry {name!r} matches no tensor of that shape in the checkpoint")
+            raise CheckpointError(
+                f"plan entry {name!r} matches no tensor of that shape in the checkpoint"
+            )
         layouts[key] = plan.layout(name).effective
     for key, record in reader.records.items():
         name = key.removeprefix("optimizer/").rpartition("/")[0]

@@ -9,7 +9,10 @@ import torch
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    state = {"torch": torch.get_rng_state(), "python": (version, torch.tensor(words, device="cpu"), gauss)}
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": (version, torch.tensor(words, device="cpu"), gauss),
+    }
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
     if (numpy := sys.modules.get("numpy")) is not None:

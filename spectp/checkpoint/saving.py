@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint import blocks, folder, random_state
-from spectp.checkpoint.files import DTYPES, Item, dtype_name, write_file
+from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
 from spectp.checkpoint.index import ALONE, Record, add_pieces
 from spectp.checkpoint.values import encode
 from spectp.comm.agreement import failing_together
@@ -37,7 +37,9 @@ def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
     """A model that spectp has not touched is saved and loaded by its process alone."""
     own = group_of_tensors(model.parameters()) if isinstance(model, nn.Module) else None
     inner = getattr(optimizer, "optimizer", optimizer)
-    return own or (inner.pg if isinstance(inner, ShardedOptimizer) else ProcessGroup.simulated(ALONE))
+    return own or (
+        inner.pg if isinstance(inner, ShardedOptimizer) else ProcessGroup.simulated(ALONE)
+    )
 
 
 @dataclass
@@ -54,40 +56,65 @@ class _Snapshot:
 
 
 def _record(key: str, tensor: Tensor) -> Record:
-    if isinstance(tensor, LazyTensor | LazyView) or tensor.is_meta or tensor.layout != torch.strided:
-        raise CheckpointError(f"cannot save {key!r}: it is lazy, meta or sparse, and has no dense data")
+    if (
+        isinstance(tensor, LazyTensor | LazyView)
+        or tensor.is_meta
+        or tensor.layout != torch.strided
+    ):
+        raise CheckpointError(
+            f"cannot save {key!r}: it is lazy, meta or sparse, and has no dense data"
+        )
     dtype_name(key, tensor.dtype)
     if isinstance(tensor, ShardedTensor):
-        return Record(tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh, [])
+        return Record(
+            tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh, []
+        )
     return Record(tuple(tensor.shape), tensor.dtype, WHOLE, ALONE, [])
 
 
-def _snapshot(model: nn.Module, optimizer: Any, extra: Any, limit: int | str, pg: ProcessGroup) -> _Snapshot:
+def _snapshot(
+    model: nn.Module, optimizer: Any, extra: Any, limit: int | str, pg: ProcessGroup
+) -> _Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
     state = model.state_dict(keep_vars=True)
     tied = blocks.ties(state)
     contents: dict[str, Any] = {"mesh": asdict(pg.mesh), "optimizer": None}
-    contents["model"] = {n: encode(v, f"model/{n}", tensors) for n, v in state.items() if n not in tied}
+    contents["model"] = {
+        n: encode(v, f"model/{n}", tensors) for n, v in state.items() if n not in tied
+    }
     contents["model"] |= {name: contents["model"][first] for name, first in tied.items()}
     if optimizer is not None:
         optimizer = blocks.bare_optimizer(optimizer)
         saved, names = blocks.optimizer_state(optimizer), blocks.parameter_names(model, optimizer)
         groups = list(zip(saved["param_groups"], names, strict=True))
-        owners = {i: n for group, named in groups for i, n in zip(group["params"], named, strict=True)}
+        owners = {
+            i: n for group, named in groups for i, n in zip(group["params"], named, strict=True)
+        }
         contents["optimizer"] = {
             "kind": blocks.optimizer_kind(optimizer),
-            "groups": encode([group | {"params": named} for group, named in groups], "groups", tensors),
-            "state": {owners[i]: encode(one, f"optimizer/{owners[i]}", tensors) for i, one in saved["state"].items()},
+            "groups": encode(
+                [group | {"params": named} for group, named in groups], "groups", tensors
+            ),
+            "state": {
+                owners[i]: encode(one, f"optimizer/{owners[i]}", tensors)
+                for i, one in saved["state"].items()
+            },
         }
     contents["extra"] = encode(extra, "extra", tensors)
     records = {key: _record(key, tensor) for key, tensor in tensors.items()}
 
-    dist_meta = {n: blocks.ParamDistMeta.of(t, pg) for n, t in state.items() if isinstance(t, Tensor)}
+    dist_meta = {
+        n: blocks.ParamDistMeta.of(t, pg) for n, t in state.items() if isinstance(t, Tensor)
+    }
     of_model, of_optimizer, _ = blocks.build_checkpoints(
         blocks.parse_size(limit), model, optimizer, dist_meta=dist_meta, eliminate_replica=True
     )
     flat_optimizer = [
-        {f"optimizer/{owners[i]}/{key}": value for i, one in shard["state"].items() for key, value in one.items()}
+        {
+            f"optimizer/{owners[i]}/{key}": value
+            for i, one in shard["state"].items()
+            for key, value in one.items()
+        }
         for shard in of_optimizer
     ]
     flat_model = [{f"model/{name}": value for name, value in shard.items()} for shard in of_model]
@@ -99,7 +126,8 @@ def _snapshot(model: nn.Module, optimizer: Any, extra: Any, limit: int | str, pg
     rest = {
         key: local_tensor(tensor).detach()
         for key, tensor in tensors.items()
-        if key not in placed and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
+        if key not in placed
+        and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
     }
     own: dict[str, Tensor] = {}
     random = encode(random_state.capture(), f"random/{pg.rank()}", own)
@@ -114,10 +142,14 @@ def _write(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
         token = everyone.exchange_json("checkpoint: token", token)[0]
         written = {}
         with failing_together(everyone, "checkpoint: write", CheckpointError):
+            for old in path.glob(f"*-rank{everyone.rank}-*.safetensors"):
+                drop_from_cache(old)
             for kind, shards in snapshot.shards.items():
                 for index, shard in enumerate(filter(None, shards)):
                     name = folder.data_file(token, everyone.rank, kind, index)
-                    written[name] = write_file(path / name, (Item.of(*item) for item in shard.items()))
+                    written[name] = write_file(
+                        path / name, (Item.of(*item) for item in shard.items())
+                    )
         own = {key: snapshot.shards["state"][0][key] for key in snapshot.own_keys}
         described = {key: [t.shape, dtype_name(key, t.dtype)] for key, t in own.items()}
         reports = everyone.exchange_json("checkpoint: files", [written, snapshot.random, described])
@@ -130,13 +162,22 @@ def _write(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
 def _manifest(snapshot: _Snapshot, reports: list[Any]) -> dict[str, Any]:
     records, files = snapshot.records, dict[str, Any]()
     for rank, (written, _, described) in enumerate(reports):
-        records |= {k: Record(tuple(shape), DTYPES[name], WHOLE, ALONE, []) for k, (shape, name) in described.items()}
+        records |= {
+            k: Record(tuple(shape), DTYPES[name], WHOLE, ALONE, [])
+            for k, (shape, name) in described.items()
+        }
         add_pieces(records, files, rank, written)
     tensors = {key: record.to_json(key) for key, record in records.items()}
-    return snapshot.contents | {"random": [report[1] for report in reports], "files": files, "tensors": tensors}
+    return snapshot.contents | {
+        "random": [report[1] for report in reports],
+        "files": files,
+        "tensors": tensors,
+    }
 
 
-def _prepare(model: nn.Module, optimizer: Any, extra: Any, limit: int | str) -> tuple[_Snapshot, ProcessGroup]:
+def _prepare(
+    model: nn.Module, optimizer: Any, extra: Any, limit: int | str
+) -> tuple[_Snapshot, ProcessGroup]:
     finish_running()
     pg = group_for(model, optimizer)
     with failing_together(pg.everyone, "checkpoint: prepare", CheckpointError):

@@ -21,6 +21,11 @@ def convert(options: Namespace) -> Result:
     plan = options.plan and Plan.load(options.plan)
     status(f"writing {options.target}")
     checkpoint.redist(
-        options.path, options.target, options.tp, plan=plan, max_shard_size=options.max_shard_size, progress=progress
+        options.path,
+        options.target,
+        options.tp,
+        plan=plan,
+        max_shard_size=options.max_shard_size,
+        progress=progress,
     )
     return inspect(Namespace(path=options.target))

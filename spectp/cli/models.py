@@ -52,7 +52,11 @@ def plan(options: Namespace) -> Result:
     if options.output:
         made.save(options.output)
     weights = max(made.bytes_by_rank())
-    data = {"plan": json.loads(made.to_json()), "inference_bytes": weights, "training_bytes": _ADAM_COPIES * weights}
+    data = {
+        "plan": json.loads(made.to_json()),
+        "inference_bytes": weights,
+        "training_bytes": _ADAM_COPIES * weights,
+    }
     lines = [
         str(made),
         f"inference: {human_bytes(weights)} a rank, for weights",
@@ -60,10 +64,15 @@ def plan(options: Namespace) -> Result:
     ]
     try:
         tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
-        inputs = {key: tokens if key.endswith("input_ids") else value[:1] for key, value in _example(model, options).items()}
+        inputs = {
+            key: tokens if key.endswith("input_ids") else value[:1]
+            for key, value in _example(model, options).items()
+        }
         cost = simulate(model, made, inputs)
     except Exception as error:  # models that branch on their data cannot run without any
-        return Result(data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"]))
+        return Result(
+            data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"])
+        )
     sample = f"one sample{f' of {options.tokens} tokens' * any(value is tokens for value in inputs.values())}"
     lines += [
         f"traffic a rank, counted for {sample}:",
@@ -111,17 +120,25 @@ def verify(options: Namespace) -> Result:
 def _generate_on_rank(options: Namespace) -> dict[str, Any]:
     transformers, model = _transformers(), _load(options)
     if not model.can_generate() or model.main_input_name != "input_ids":
-        raise ShardError(f"{options.model!r} is a {type(model).__name__}, which does not continue text")
+        raise ShardError(
+            f"{options.model!r} is a {type(model).__name__}, which does not continue text"
+        )
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     if tokenizer.chat_template and not options.raw:
         turns = [{"role": "user", "content": options.prompt}]
-        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            turns, add_generation_prompt=True, return_tensors="pt"
+        )
     else:
         inputs = tokenizer(options.prompt, return_tensors="pt")
     if not inputs["input_ids"].numel():
         raise ShardError("the prompt is empty")
     streams = torch.distributed.get_rank() == 0 and not options.json
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+    streamer = (
+        transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        if streams
+        else None
+    )
     sampling = {"temperature": options.temperature} if options.temperature else {}
     torch.manual_seed(options.seed)
     start = time.perf_counter()
@@ -134,7 +151,11 @@ def _generate_on_rank(options: Namespace) -> dict[str, Any]:
         **sampling,
     )[0, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
     speed = len(tokens) / (time.perf_counter() - start)
-    return {"text": tokenizer.decode(tokens, skip_special_tokens=True), "tokens": len(tokens), "tokens_per_second": speed}
+    return {
+        "text": tokenizer.decode(tokens, skip_special_tokens=True),
+        "tokens": len(tokens),
+        "tokens_per_second": speed,
+    }
 
 
 def generate(options: Namespace) -> Result:

@@ -38,7 +38,9 @@ def _dtype(text: str) -> Any:
 
 def _command(group: Any, name: str, run: Callable[..., Any], summary: str) -> Any:
     parser = group.add_parser(name, help=summary, description=summary)
-    parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+    parser.add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
+    )
     parser.set_defaults(run=run)
     return parser
 
@@ -64,14 +66,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"spectp {version('spectp')}")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    plan = _model_command(commands, models.plan, "show the plan, memory and traffic; loads no weights")
-    plan.add_argument("--tokens", type=_count, default=128, help="count traffic for so many (default: 128)")
+    plan = _model_command(
+        commands, models.plan, "show the plan, memory and traffic; loads no weights"
+    )
+    plan.add_argument(
+        "--tokens", type=_count, default=128, help="count traffic for so many (default: 128)"
+    )
     plan.add_argument("--output", metavar="FILE", help="save the plan")
     _model_command(commands, models.verify, "start the ranks and compare with one process")
     generate = _model_command(commands, models.generate, "continue a prompt on several ranks")
     generate.add_argument("prompt")
     generate.add_argument("--max-new-tokens", type=_count, default=64)
-    generate.add_argument("--temperature", type=float, default=0.0, help="above 0, sample (default: greedy)")
+    generate.add_argument(
+        "--temperature", type=float, default=0.0, help="above 0, sample (default: greedy)"
+    )
     generate.add_argument("--seed", type=int, default=0)
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
 

@@ -60,6 +60,21 @@ class Axis:
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         return self.all_reduce_(tensor.clone(memory_format=torch.contiguous_format), op)
 
+    def summer(self, like: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """`all_reduce_` for fresh tensors of `like`'s shape and dtype, with its set-up done once."""
+        if self.size == 1 or like.is_meta or like.is_complex():
+            return self.all_reduce_
+        quickly = self.transport(like).summer(Call("all_reduce", like.shape, like.dtype, "sum"))
+
+        def total(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                self.all_reduce_(tensor)
+                if open_logs or _torch.profiler_enabled()
+                else quickly(tensor)
+            )
+
+        return self.all_reduce_ if quickly is None else total
+
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""
         received = sum(out.numel() for out in outs) - piece.numel()

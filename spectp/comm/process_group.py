@@ -161,7 +161,9 @@ def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
 
 
 def _seconds(timeout: float | None) -> float:
-    given = os.environ.get("SPECTP_TIMEOUT", DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
+    given = (
+        os.environ.get("SPECTP_TIMEOUT", DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
+    )
     try:
         seconds = float(given)
     except (TypeError, ValueError):

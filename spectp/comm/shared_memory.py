@@ -9,7 +9,7 @@ POSIX semaphores, which also order the memory accesses.
 import ctypes
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -76,13 +76,17 @@ class SharedMemory:
                 return slots
             return [slot[: torch.Size(shape).numel()].view(shape) for slot in slots]
 
-    def _round(self, call: Call, message: bytes = b"") -> None:
+    def _round(self, call: Call, message: bytes = b"", mine: bytes = b"") -> None:
         if self._interrupted:
             if self._watch.has_news(self._ranks):
                 self._watch.raise_news(str(call))
             raise RankError("an earlier collective of this group was interrupted; restart the job")
         self._interrupted = True
-        memory, headers, mine = self._memory, self._headers[self._rounds & 1], _encoded(call)
+        memory, headers, mine = (
+            self._memory,
+            self._headers[self._rounds & 1],
+            mine or _encoded(call),
+        )
         start = headers[self._me]
         memory[start : start + CALL_BYTES + len(message)] = mine + message
         self._watch.entered[self._channel] = self._rounds = self._rounds + 1
@@ -134,6 +138,21 @@ class SharedMemory:
             self._round(call)
             fold(slots, op, piece)
 
+    def summer(self, call: Call) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        if torch.Size(call.shape).numel() * call.dtype.itemsize > _TWO_PHASE_BYTES:
+            return None
+        turns = [self._slots(turn, call.dtype, call.shape) for turn in (0, 1)]
+        pair, encoded = self._count == 2 and call.dtype.itemsize > 1, call.encode()
+
+        def total(tensor: torch.Tensor) -> torch.Tensor:
+            slots = turns[self._rounds & 1]
+            slots[self._me].copy_(tensor)
+            self._round(call, b"", encoded)
+            # Of two, either may come first: the sum has the same bits.
+            return tensor.add_(slots[1 - self._me]) if pair else fold(slots, "sum", tensor)
+
+        return total
+
     def all_gather(self, call: Call, tensor: torch.Tensor, outs: Sequence[torch.Tensor]) -> Wait:
         source, targets = as_bytes(tensor), [as_bytes(out) for out in outs]
         for start in range(0, max(1, *map(len, targets)), SLOT_BYTES):
@@ -166,7 +185,9 @@ class SharedMemory:
         start, longest = 0, 1
         mine = max(map(len, pieces)).to_bytes(8, "big")  # no rank knows every pair's length
         while start < longest:
-            arrived = self._deal(call, [piece[start : start + step] for piece in pieces], step, mine)
+            arrived = self._deal(
+                call, [piece[start : start + step] for piece in pieces], step, mine
+            )
             for piece, out in zip(arrived, outs, strict=True):
                 _drain(piece, out[start : start + step])
             start, longest = start + step, int.from_bytes(max(self._messages(8)), "big")

@@ -34,7 +34,9 @@ class TorchTransport:
         self._channel = f"{self.name} {group.group_name}"
         watch.entered[self._channel] = 0
 
-    def _start(self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any) -> Wait:
+    def _start(
+        self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any
+    ) -> Wait:
         if self._watch.has_news(()):  # the ranks are out of step for good, which gloo aborts on
             self._watch.raise_news(str(call))
         self._watch.entered[self._channel] += 1
@@ -92,6 +94,9 @@ class TorchTransport:
             self.all_gather(call, tensor, pieces)()
             fold(pieces, op, tensor)
 
+    def summer(self, call: Call) -> None:
+        return None
+
     def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         receivers = [rank for rank, piece in enumerate(pieces) if piece.numel()]
         if len(receivers) == 1 and out.dtype in (_CUDA_DTYPES if out.is_cuda else _NATIVE_DTYPES):
@@ -110,7 +115,9 @@ class TorchTransport:
             return self._start_all_to_all(call, [tensor] * len(outs), outs)
         self._compare(call)
         targets = [as_bytes(out) for out in outs]
-        return self._start(call, lambda t, **kw: dist.all_gather(targets, t, **kw), as_bytes(tensor))
+        return self._start(
+            call, lambda t, **kw: dist.all_gather(targets, t, **kw), as_bytes(tensor)
+        )
 
     def all_to_all(
         self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]

@@ -75,6 +75,9 @@ class Transport(Protocol):
     def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
         """In place."""
 
+    def summer(self, call: Call) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """A quicker way, if there is one, to repeat the same summing all-reduce."""
+
     def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         """`out` becomes the sum of the pieces that the ranks hold for this one."""
 

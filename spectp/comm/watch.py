@@ -56,7 +56,9 @@ class Watch:
             doing,
         )
 
-    def raise_stall(self, channel: str, ranks: Sequence[int], seconds: float, doing: str) -> NoReturn:
+    def raise_stall(
+        self, channel: str, ranks: Sequence[int], seconds: float, doing: str
+    ) -> NoReturn:
         others = [rank for rank in ranks if rank != self.rank]
         self._answers.clear()
         self._send(others, {"ask": channel})

@@ -71,7 +71,9 @@ class World:
             self._spin = cores_each >= 1
             _share_cores(cores_each)
 
-    def axis(self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: int = 0) -> Axis:
+    def axis(
+        self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: int = 0
+    ) -> Axis:
         """Connects each of `lines`, which together hold every rank. All ranks must call this.
 
         Collectives in different lanes may run at the same time, from different threads.
@@ -95,7 +97,9 @@ class World:
                     control, _ = dist.new_subgroups_by_enumeration(
                         [list(line) for line in lines], backend="gloo"
                     )
-                self._memories[key] = SharedMemory.connect(control, self._watch, timeout, self._spin)
+                self._memories[key] = SharedMemory.connect(
+                    control, self._watch, timeout, self._spin
+                )
             cpu = self._memories[key] or link
         return Axis(name, mine, self.rank, cpu, link, link.group)
 

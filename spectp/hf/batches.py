@@ -32,5 +32,7 @@ def own_rows(
     sizes = Cut.even(length, ranks).sizes
     counts = [float(part.sum()) for part in targets.split(sizes)]
     taken = rank if counts[rank] else counts.index(max(counts))
-    rows = _torch.tree_map_only(Tensor, lambda t: t.split(sizes)[taken] if t.ndim else t, dict(batch))
+    rows = _torch.tree_map_only(
+        Tensor, lambda t: t.split(sizes)[taken] if t.ndim else t, dict(batch)
+    )
     return rows, counts[rank] / (sum(counts) or 1)

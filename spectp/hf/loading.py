@@ -37,7 +37,9 @@ class _Stored(SliceReader):
 
     def shard(self, layout: Layout, pg: ProcessGroup) -> Tensor:
         place = pg.mesh, pg.rank()
-        shard = torch.empty(layout.local_shape(self._shape, *place), dtype=self._dtype, device="cpu")
+        shard = torch.empty(
+            layout.local_shape(self._shape, *place), dtype=self._dtype, device="cpu"
+        )
         stored, wanted = (ranges_of(self._shape, one, *place) for one in (WHOLE, layout))
         with open(self._path, "rb") as file:
             Overlap(stored, wanted, self._dtype, self._offset).copy(file, shard)
@@ -94,14 +96,22 @@ def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any]) -> An
     own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     config = options.pop("config", None)
     if config is None:
-        config, options = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **options)
+        config, options = transformers.AutoConfig.from_pretrained(
+            name, return_unused_kwargs=True, **hub, **options
+        )
         options.pop("name_or_path", None)
     state = {
-        key: deferred(_Stored(path, dtype, shape, offset), torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+        key: deferred(
+            _Stored(path, dtype, shape, offset),
+            torch.empty(shape, dtype=dtype, device="meta"),
+            torch.device("cpu"),
+        )
         for path in _weight_files(name, hub)
         for key, (dtype, shape, offset) in read_header(path).items()
     }
-    model = _concrete_class(config, model_class).from_pretrained(None, config=config, state_dict=state, **own, **options)
+    model = _concrete_class(config, model_class).from_pretrained(
+        None, config=config, state_dict=state, **own, **options
+    )
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate():
         with suppress(OSError):  # many models have none
@@ -124,7 +134,9 @@ def from_pretrained(
     values, ...) to transformers.
     """
     pg = pg or ProcessGroup()
-    sharding = {key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options}
+    sharding = {
+        key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options
+    }
     with failing_together(pg.everyone, "from_pretrained", CheckpointError):
         model = _lazy_pretrained(os.fspath(name_or_folder), model_class, options)
     init_module(model if device is None else model.to(device), pg=pg, **sharding)

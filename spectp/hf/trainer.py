@@ -55,7 +55,9 @@ class Trainer(transformers.Trainer):
             raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
         args = copy.copy(args or transformers.TrainingArguments())
         if options.get("model_init") or args.deepspeed or args.fsdp or args.auto_find_batch_size:
-            raise ShardError("spectp's Trainer does without model_init, deepspeed, fsdp and auto_find_batch_size")
+            raise ShardError(
+                "spectp's Trainer does without model_init, deepspeed, fsdp and auto_find_batch_size"
+            )
         model = unwrapped(model)
         own = group_of_tensors(model.parameters())
         self.pg = pg or (own if own and tp_degree is None else ProcessGroup(tp_degree))
@@ -66,7 +68,9 @@ class Trainer(transformers.Trainer):
             init_module(model, pg=self.pg)
         self.zero_stage = 3 if any(map(is_data_split, model.parameters())) else zero_stage
         if not any(map(is_data_split, model.parameters())):
-            (zero.ShardedModel if zero_stage == 3 else zero.data_parallel)(model.to(args.device), self.pg)
+            (zero.ShardedModel if zero_stage == 3 else zero.data_parallel)(
+                model.to(args.device), self.pg
+            )
         self._loss_weight, self._random_state = 1.0, None
         super().__init__(model, args, *others, **options)
 
@@ -75,7 +79,9 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         accelerator: Any = self.accelerator
         prepare_model, backward = accelerator.prepare_model, accelerator.backward
-        accelerator.prepare_model = lambda model, *_, **__: prepare_model(model, False, evaluation_mode=True)
+        accelerator.prepare_model = lambda model, *_, **__: prepare_model(
+            model, False, evaluation_mode=True
+        )
         accelerator.prepare_data_loader = self._unsplit_loader
         accelerator.backward = lambda loss, **options: backward(loss * self._loss_weight, **options)
         accelerator.no_sync = self._accumulating
@@ -99,22 +105,35 @@ class Trainer(transformers.Trainer):
 
     def _accumulating(self, model: nn.Module) -> Any:
         """Stages 2 and 3 average every time, or gradients would stay whole in between."""
-        return reducer_for(self.pg).pausing(model.parameters()) if self.zero_stage < 2 else nullcontext()
+        return (
+            reducer_for(self.pg).pausing(model.parameters())
+            if self.zero_stage < 2
+            else nullcontext()
+        )
 
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *rest: Any, **options: Any) -> Any:
+    def _get_dataloader(
+        self, dataset: Any, description: str, batch_size: int, *rest: Any, **options: Any
+    ) -> Any:
         batch_size *= self.pg.dp_world_size() if options.get("is_training") else 1
         return super()._get_dataloader(dataset, description, batch_size, *rest, **options)
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
-        return int(self._train_batch_size * args.gradient_accumulation_steps * self.pg.dp_world_size())
+        return int(
+            self._train_batch_size * args.gradient_accumulation_steps * self.pg.dp_world_size()
+        )
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
         axis, self._loss_weight = self.pg.axis(DP), 1.0
         if axis.size == 1:
             return super().training_step(model, inputs, num_items_in_batch)
         taken = own_rows(inputs, axis.rank, axis.size, self._loss_shifts_labels)
         if taken is None:
-            warnings.warn("this batch cannot be split by rows, so every data rank computes all of it", stacklevel=1)
+            warnings.warn(
+                "this batch cannot be split by rows, so every data rank computes all of it",
+                stacklevel=1,
+            )
         else:
             inputs, part = taken
             self._loss_weight = axis.size * part
@@ -125,12 +144,18 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         stock = super().create_optimizer(model)
-        if self.zero_stage in (1, 2) and not isinstance(getattr(stock, "optimizer", stock), zero.ShardedOptimizer):
+        if self.zero_stage in (1, 2) and not isinstance(
+            getattr(stock, "optimizer", stock), zero.ShardedOptimizer
+        ):
             if self.lr_scheduler is not None or stock.state:
-                raise ShardError("with zero_stage 1 or 2, an optimizer that is in use must be a ShardedOptimizer")
+                raise ShardError(
+                    "with zero_stage 1 or 2, an optimizer that is in use must be a ShardedOptimizer"
+                )
             accepted = inspect.signature(type(stock)).parameters
             defaults = {key: value for key, value in stock.defaults.items() if key in accepted}
-            self.optimizer = zero.ShardedOptimizer(stock.param_groups, type(stock), self.pg, **defaults)
+            self.optimizer = zero.ShardedOptimizer(
+                stock.param_groups, type(stock), self.pg, **defaults
+            )
         if self.zero_stage == 2:
             optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
             zero.ShardedDataParallel(self.model, optimizer, sync_models_at_startup=False)
@@ -158,7 +183,9 @@ class Trainer(transformers.Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         """`save_model` has saved it."""
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
         checkpoint.load(resume_from_checkpoint, self.model, rng=False)
 
     def _load_best_model(self) -> None:

@@ -90,7 +90,9 @@ def _check_specs(module: nn.Module, pg: ProcessGroup | None, names: dict[int, st
 
 def _check_replicas(parameters: dict[str, nn.Parameter], pg: ProcessGroup) -> None:
     everyone = pg.everyone
-    sums = everyone.exchange_json("check_module", [checksum(local_tensor(p)) for p in parameters.values()])
+    sums = everyone.exchange_json(
+        "check_module", [checksum(local_tensor(p)) for p in parameters.values()]
+    )
     for index, (name, parameter) in enumerate(parameters.items()):
         group, layout, _ = placement(parameter)
         axes = sorted(layout.axes)

@@ -69,7 +69,13 @@ class _OnGrid(nn.Module):
 
 class Linear(_OnGrid, nn.Linear):
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, pg: ProcessGroup | None = None, **factory: Any
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        pg: ProcessGroup | None = None,
+        **factory: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, **factory)
         self._use_grid(pg)
@@ -78,11 +84,15 @@ class Linear(_OnGrid, nn.Linear):
 
     @classmethod
     def from_module(cls, module: nn.Linear, pg: ProcessGroup | None = None) -> Self:
-        return cls._like(module, module.in_features, module.out_features, module.bias is not None, pg=pg)
+        return cls._like(
+            module, module.in_features, module.out_features, module.bias is not None, pg=pg
+        )
 
 
 class LayerNorm(_OnGrid, nn.LayerNorm):
-    def __init__(self, normalized_shape: Any, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, normalized_shape: Any, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(normalized_shape, *args, **kwargs)
         self._use_grid(pg)
         for parameter in self.parameters():
@@ -103,7 +113,12 @@ class Embedding(_OnGrid, nn.Embedding):
     _dims = {ROW: 0, COL: 1}  # noqa: RUF012
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *args: Any,
+        pg: ProcessGroup | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, *args, **kwargs)
         self._use_grid(pg)
@@ -138,10 +153,17 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
         super().__init__(in_chans, embed_size, patch_size, patch_size, bias=bias, **factory)
         self._use_grid(pg)
         self.img_size = (img_size, img_size) if isinstance(img_size, int) else tuple(img_size)
-        rows, columns = (side // patch for side, patch in zip(self.img_size, self.kernel_size, strict=True))
+        rows, columns = (
+            side // patch for side, patch in zip(self.img_size, self.kernel_size, strict=True)
+        )
         self.cls_token = nn.Parameter(torch.zeros(1, 1, embed_size, **factory))
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + rows * columns, embed_size, **factory))
-        for parameter, dim in ((self.weight, 0), (self.bias, 0), (self.cls_token, 2), (self.pos_embed, 2)):
+        for parameter, dim in (
+            (self.weight, 0),
+            (self.bias, 0),
+            (self.cls_token, 2),
+            (self.pos_embed, 2),
+        ):
             self._cut(parameter, {COL: dim})
 
     @classmethod
@@ -156,19 +178,25 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
     ) -> Self:
         options = (module.stride, module.padding, module.dilation, module.groups)
         if options != (module.kernel_size, (0, 0), (1, 1), 1):
-            raise ShardError("a patch convolution has a stride equal to its kernel, and nothing else")
+            raise ShardError(
+                "a patch convolution has a stride equal to its kernel, and nothing else"
+            )
         sizes = (img_size, module.kernel_size, module.in_channels, module.out_channels)
         like = {"dtype": module.weight.dtype, "device": module.weight.device}
         layer = cls._like(module, *sizes, module.bias is not None, pg=pg, **like)
         for own, given in ((layer.cls_token, cls_token), (layer.pos_embed, pos_embed)):
             if given is not None and given.shape != own.shape:
-                raise ShardError(f"expected a token or positions of shape {tuple(own.shape)}, not {tuple(given.shape)}")
+                raise ShardError(
+                    f"expected a token or positions of shape {tuple(own.shape)}, not {tuple(given.shape)}"
+                )
         layer._take_from({"cls_token": cls_token, "pos_embed": pos_embed})
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
         if input.shape[2:] != self.img_size:
-            raise ShardError(f"expected a batch of {self.img_size} images, not shape {tuple(input.shape)}")
+            raise ShardError(
+                f"expected a batch of {self.img_size} images, not shape {tuple(input.shape)}"
+            )
         images = conform(input, batch_splits(len(input), self.pg.mesh), self.pg)
         patches = rearrange(super().forward(images), "batch features h w -> batch (h w) features")
         token = self.cls_token.expand(len(input), -1, -1).to(patches.dtype)
@@ -189,7 +217,9 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
         **factory: Any,
     ) -> None:
         if weight is not None and weight.shape != (num_classes, in_features):
-            raise ShardError(f"the weight must have shape {(num_classes, in_features)}, not {tuple(weight.shape)}")
+            raise ShardError(
+                f"the weight must have shape {(num_classes, in_features)}, not {tuple(weight.shape)}"
+            )
         if weight is not None:
             factory = {"dtype": weight.dtype, "device": weight.device} | factory
         super().__init__(in_features, num_classes, bias, **factory)
@@ -200,10 +230,16 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
 
     @classmethod
     def from_module(
-        cls, module: nn.Linear, pg: ProcessGroup | None = None, *, weight: nn.Parameter | None = None
+        cls,
+        module: nn.Linear,
+        pg: ProcessGroup | None = None,
+        *,
+        weight: nn.Parameter | None = None,
     ) -> Self:
         with torch.random.fork_rng([]):
-            layer = cls(module.in_features, module.out_features, weight, module.bias is not None, pg=pg)
+            layer = cls(
+                module.in_features, module.out_features, weight, module.bias is not None, pg=pg
+            )
         layer._take_from({"bias": module.bias, "weight": module.weight if weight is None else None})
         return layer
 

@@ -25,7 +25,11 @@ def register_module(
         raise ShardError(f"register_module takes a subclass of nn.Module, not {module_type!r}")
     modes = {mode: dims for mode, dims in (("row", row), ("col", col)) if dims is not None}
     for dims in modes.values() or [None]:
-        if not dims or not isinstance(dims, Mapping) or not {*map(type, dims.values())} <= {int, type(None)}:
+        if (
+            not dims
+            or not isinstance(dims, Mapping)
+            or not {*map(type, dims.values())} <= {int, type(None)}
+        ):
             raise ShardError("give row= or col= a mapping like {'weight': 0, 'bias': None}")
     _MODES[module_type] = {mode: dict(dims) for mode, dims in modes.items()}
 

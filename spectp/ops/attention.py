@@ -12,7 +12,7 @@ from spectp.tensor.functions import on_tensor_axes, run_on_shards, run_whole
 from spectp.tensor.redistribute import group_of, layout_of, order_of
 from spectp.tensor.registry import function_handler, function_rule
 from spectp.tensor.rules import Rule, solve
-from spectp.tensor.shortcuts import LEARNERS, Shortcut, same_call
+from spectp.tensor.shortcuts import LEARNERS, SameCall, Shortcut
 
 _attend = F.scaled_dot_product_attention
 
@@ -83,7 +83,7 @@ def _learn(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any) ->
     if [len(dims) for dims in rule.inputs] != [tensor.ndim for tensor in tensors]:
         return None
     in_place = solve(rule, tensors, None, group_of(result)).inputs == list(map(layout_of, tensors))
-    return same_call(function, args, kwargs, result) if in_place else None
+    return SameCall(function, result) if in_place else None
 
 
 LEARNERS[_attend] = _learn

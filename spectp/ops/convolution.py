@@ -19,15 +19,26 @@ _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 @function_rule(*_CONVOLUTIONS.values())
 def _rule(*args: Any, **kwargs: Any) -> Rule | None:
     given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    x, weight, bias, groups = given["input"], given["weight"], given.get("bias"), given.get("groups", 1)
-    if x.ndim != weight.ndim or x.ndim not in _CONVOLUTIONS or x.shape[1] != weight.shape[1] * groups:
+    x, weight, bias, groups = (
+        given["input"],
+        given["weight"],
+        given.get("bias"),
+        given.get("groups", 1),
+    )
+    if (
+        x.ndim != weight.ndim
+        or x.ndim not in _CONVOLUTIONS
+        or x.shape[1] != weight.shape[1] * groups
+    ):
         return None
     if [name for name in given if name in _ARGUMENTS[:2]] != [*_ARGUMENTS[:2]]:
         return None
     space = [None] * (x.ndim - 2)
     if groups == 1:
         inputs = [["b", "in", *space], ["out", "in", *space], *([] if bias is None else [["out"]])]
-        return Rule(inputs, [["b", "out", *space]], addend=None if bias is None else 2, product=True)
+        return Rule(
+            inputs, [["b", "out", *space]], addend=None if bias is None else 2, product=True
+        )
 
     def on_shards(*args: Any, **kwargs: Any) -> Tensor:
         local = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs

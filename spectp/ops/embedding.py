@@ -49,7 +49,9 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
         found = to_shard(found, batch, pg)
     table = to_shard(weight, layout, pg, batch.axes)
     if padding_idx is not None:
-        padding_idx = None if positions.is_meta or positions[padding_idx] < 0 else int(positions[padding_idx])
+        padding_idx = (
+            None if positions.is_meta or positions[padding_idx] < 0 else int(positions[padding_idx])
+        )
     if not len(table):
         table = torch.cat([table, table.new_zeros(1, table.shape[1])])
     if 0 not in layout.dims:
@@ -82,7 +84,12 @@ class _SparseGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         backward = torch.ops.aten.embedding_backward
-        return backward(full_tensor(grad), ctx.ids, ctx.rows, ctx.padding, False, True), None, None, None
+        return (
+            backward(full_tensor(grad), ctx.ids, ctx.rows, ctx.padding, False, True),
+            None,
+            None,
+            None,
+        )
 
 
 @function_handler(F.embedding)
@@ -104,5 +111,7 @@ def _embedding(
     ids = full_tensor(input)
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
-    lookup = partial(finish, weight._meta, partial(_lookup, ids, weight, padding_idx, scale_grad_by_freq))
+    lookup = partial(
+        finish, weight._meta, partial(_lookup, ids, weight, padding_idx, scale_grad_by_freq)
+    )
     return _SparseGradient.apply(weight, ids, padding_idx, lookup) if sparse else lookup()

@@ -100,7 +100,9 @@ def _index(tensor: torch.Tensor, indices: Indices) -> Rule | None:
 
 
 @rule_for(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
-def _index_put(tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any) -> Rule | None:
+def _index_put(
+    tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any
+) -> Rule | None:
     found = _indexed(tensor, indices)
     if found is None:
         return None

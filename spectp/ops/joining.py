@@ -70,7 +70,9 @@ def _repeat(op: _torch.Op, tensor: torch.Tensor, repeats: Sequence[int]) -> Step
     layout, new = layout_of(tensor), len(repeats) - tensor.ndim
     if new < 0 or min(repeats, default=1) < 1:
         return None
-    splits = (Split(axis, dim + new, cut.tiled(repeats[dim + new])) for axis, dim, cut in layout.splits)
+    splits = (
+        Split(axis, dim + new, cut.tiled(repeats[dim + new])) for axis, dim, cut in layout.splits
+    )
     solution = Solution([layout], [Layout.of(splits, layout.partial)], Rule([], []))
     return RuleStep(solution, [tensor], group_of(tensor))
 

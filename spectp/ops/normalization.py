@@ -91,7 +91,9 @@ def _layer_norm(op: _torch.Op, x: Tensor, shape: Sequence[int], *affine: Any) ->
 
     shapes = [x.shape[-len(shape) :], *(t.shape for t in affine if isinstance(t, Tensor))]
     fits = all(list(found) == list(shape) for found in shapes)
-    return _in_sharded_ops(over_split) if fits and reduces_a_split(x, _normalized(x, shape)) else None
+    return (
+        _in_sharded_ops(over_split) if fits and reduces_a_split(x, _normalized(x, shape)) else None
+    )
 
 
 def _layer_norm_gradients(

@@ -8,7 +8,6 @@ import torch
 
 from spectp import _torch
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
-from spectp.spec.layout import Layout
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, written_tensors
 from spectp.tensor.meta import Order, dense_strides, memory_order
 from spectp.tensor.redistribute import assemble, order_of
@@ -27,7 +26,9 @@ _UNTAGGED = frozenset(
 )
 
 
-def result_order(tensors: Sequence[torch.Tensor], ndim: int, memory_format: Any = None) -> Order | None:
+def result_order(
+    tensors: Sequence[torch.Tensor], ndim: int, memory_format: Any = None
+) -> Order | None:
     """The memory order in which one process would get the result."""
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         return (0, *range(2, ndim), 1)

@@ -20,7 +20,7 @@ from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule, rule_for
 from spectp.tensor.rules import Rule
-from spectp.tensor.shortcuts import LEARNERS, Shortcut, same_call
+from spectp.tensor.shortcuts import LEARNERS, SameCall, Shortcut
 
 aten = torch.ops.aten
 
@@ -67,7 +67,9 @@ def _times_matrix(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool)
     fused, added = (None, bias) if apart else (bias, None)
     if transposed:
         return finish(meta, lambda: F.linear(x, weight, fused), added)
-    return finish(meta, lambda: x @ weight if fused is None else torch.addmm(fused, x, weight), added)
+    return finish(
+        meta, lambda: x @ weight if fused is None else torch.addmm(fused, x, weight), added
+    )
 
 
 @function_handler(F.linear)
@@ -77,30 +79,54 @@ def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = 
     return _times_matrix(input, weight, bias, transposed=True)
 
 
-def _learn_product(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any) -> Shortcut | None:
+def _learn_product(
+    function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any
+) -> Shortcut | None:
     """The two products of 1D decoding: columns of a plain input, and rows of one split to match."""
     roles = (0, 1, 2) if function is F.linear else (1, 2, 0)
-    x, weight, bias = ((*args, None)[position] for position in roles) if len(args) > 1 else [None] * 3
-    if kwargs or find_weight(weight) is None or weight.ndim != 2 or len(layout_of(weight).splits) != 1:
+    x, weight, bias = (
+        ((*args, None)[position] for position in roles) if len(args) > 1 else [None] * 3
+    )
+    if (
+        kwargs
+        or find_weight(weight) is None
+        or weight.ndim != 2
+        or len(layout_of(weight).splits) != 1
+    ):
         return None
-    split, rows = layout_of(weight).splits[0], x.shape[:-1].numel()
-    if 0 in split.cut.sizes or kernels.suits_onednn(rows, weight._local):
+    split, kernel = layout_of(weight).splits[0], kernels.for_weight(function, weight._local)
+    if (
+        0 in split.cut.sizes
+        or x.ndim < 2
+        or not x.numel()
+        or (bias is not None and not bias.is_contiguous())
+    ):
         return None
     if split.dim != int(function is F.linear):
-        wanted = [WHOLE, Layout.of([split._replace(dim=0)]), Layout.of([split._replace(dim=x.ndim - 1)])]
-        fits = [layout_of(x), wanted[1] if bias is None else layout_of(bias), layout_of(result)] == wanted
-        return same_call(function, args, kwargs, result) if fits and (bias is None or bias.ndim == 1) else None
-    if layout_of(x) != Layout.of([split._replace(dim=x.ndim - 1)]) or layout_of(bias) or layout_of(result):
+        wanted = [
+            WHOLE,
+            Layout.of([split._replace(dim=0)]),
+            Layout.of([split._replace(dim=x.ndim - 1)]),
+        ]
+        fits = [
+            layout_of(x),
+            wanted[1] if bias is None else layout_of(bias),
+            layout_of(result),
+        ] == wanted
+        return SameCall(kernel, result) if fits and (bias is None or bias.ndim == 1) else None
+    if (
+        layout_of(x) != Layout.of([split._replace(dim=x.ndim - 1)])
+        or layout_of(bias)
+        or layout_of(result)
+    ):
         return None
     axis = weight._meta.pg.axis(split.axis)
-    adds = axis.rank == split.cut.sizes.index(max(split.cut.sizes))
-    reduce = axis.all_reduce_
+    reduce = axis.summer(result)
+    if axis.rank == split.cut.sizes.index(max(split.cut.sizes)):  # one rank adds the bias
+        return lambda shards, *_: reduce(kernel(*shards))
     if function is F.linear:
-        adds = adds and bias is not None
-        return lambda args, _: reduce(function(args[0]._local, args[1]._local, args[2] if adds else None))
-    if adds:
-        return lambda args, _: reduce(function(args[0], args[1]._local, args[2]._local))
-    return lambda args, _: reduce(args[1]._local @ args[2]._local)
+        return lambda shards, *_: reduce(kernel(shards[0], shards[1]))
+    return lambda shards, *_: reduce(kernels.mm(shards[1], shards[2]))
 
 
 LEARNERS.update(dict.fromkeys((F.linear, torch.addmm), _learn_product))
@@ -141,7 +167,9 @@ def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, **kwargs: Any) 
 
 
 @function_rule(_torch.grouped_mm)
-def _grouped(x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, **kw: Any) -> Rule | None:
+def _grouped(
+    x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, **kw: Any
+) -> Rule | None:
     if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None or kw.get("out_dtype"):
         return None
     inputs = [[None, "k"], [None, "k", "n"], [None]]

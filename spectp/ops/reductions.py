@@ -69,7 +69,11 @@ def accumulating_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @handler_for(aten.mean.default, aten.mean.dim, aten.sum.default, aten.sum.dim_IntList)
 def _mean(
-    op: _torch.Op, tensor: torch.Tensor, dim: DimList = None, keepdim: bool = False, dtype: Any = None
+    op: _torch.Op,
+    tensor: torch.Tensor,
+    dim: DimList = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> Step | None:
     """Also the sum in half precision, where a rank's share could overflow or round too early."""
     dtype, is_mean = dtype or tensor.dtype, op.overloadpacket is aten.mean
@@ -103,7 +107,12 @@ def norm_of_norms(norms: torch.Tensor, ord: float) -> torch.Tensor:
 
 @handler_for(aten.linalg_vector_norm.default)
 def _norm(
-    op: _torch.Op, tensor: Any, ord: Any = 2, dim: DimList = None, keepdim: bool = False, dtype: Any = None
+    op: _torch.Op,
+    tensor: Any,
+    ord: Any = 2,
+    dim: DimList = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> Step | None:
     if not reduces_a_split(tensor, dim):
         return None

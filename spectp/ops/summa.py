@@ -33,7 +33,9 @@ class _Grid(NamedTuple):
 
 
 def _shared(axis: Axis, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
-    return axis.broadcast_(block.contiguous() if axis.rank == source else block.new_empty(shape), source)
+    return axis.broadcast_(
+        block.contiguous() if axis.rank == source else block.new_empty(shape), source
+    )
 
 
 def _summed_at(axis: Axis, block: Tensor, target: int) -> Tensor:
@@ -124,7 +126,9 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
     layout = grid_layout(a, taken, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
-    block = _Product.apply(product, _rows(left), right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
+    block = _Product.apply(
+        product, _rows(left), right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes)
+    )
     result = layout.plus(Split(COL, a.ndim - 1, given)).effective
     return from_shard(block.view(*left.shape[:-1], block.shape[-1]), result, pg)
 
@@ -146,7 +150,10 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     pg = _group(a, b, pg, a.ndim == b.ndim == 2 and a.shape[0] == b.shape[0])
     rows, columns = _cut(a, COL, 1, pg.mesh.side), _cut(b, COL, 1, pg.mesh.side)
     layout = grid_layout(a, rows, pg.mesh)
-    left, right = _block(a, layout, pg), _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
+    left, right = (
+        _block(a, layout, pg),
+        _block(b, layout.plus(Split(COL, 1, columns)).effective, pg),
+    )
     block = _Product.apply(_atb, left, right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
     result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
     return summed(from_shard(block, result, pg))

@@ -100,7 +100,9 @@ def reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | No
         later = [d for d in range(len(new)) if prod(new[: d + 1]) > outer]
         dim = (ones + later + [len(new) - 1])[0]
         owner = cut.runs[0][0]
-        return Split(split.axis, dim, Cut.from_runs(cut.parts, [(owner, new[dim])])) if new else None
+        return (
+            Split(split.axis, dim, Cut.from_runs(cut.parts, [(owner, new[dim])])) if new else None
+        )
     flat = Cut.from_runs(cut.parts, cut.runs).scaled(inner)
     for dim, size in enumerate(new):
         step = prod(new[dim + 1 :])

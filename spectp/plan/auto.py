@@ -61,13 +61,21 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     for name, parameter in draft.parameters.items():
         choice = choices.get(name)
         if choice is None and (parameter.ndim < 2 or parameter.numel() < least):
-            draft.decisions[name] = Decision(note="small" if parameter.ndim > 1 else "a vector outside any split region")
+            draft.decisions[name] = Decision(
+                note="small" if parameter.ndim > 1 else "a vector outside any split region"
+            )
         elif on_grid:
             _on_grid(draft, name, choice, matrices.get(name, (0, 1) if name in tables else None))
         elif choice is not None:
             closes = name in reading.matrices and reading.matrices[name][0] == choice.dim
             role = "col" if choice.is_source else "row" if closes else "split"
-            draft.split(name, choice.dim, role, "also a lookup table" * (name in tables and role == "col"), choice.cut)
+            draft.split(
+                name,
+                choice.dim,
+                role,
+                "also a lookup table" * (name in tables and role == "col"),
+                choice.cut,
+            )
         elif name in tables:
             draft.split(name, 0, "row")
         elif name in matrices:
@@ -84,7 +92,11 @@ def _serves_a_region(reading: Reading, name: str) -> bool:
     """Shared key/value heads and adapters: narrow, and gathering them would cost every layer."""
     inner, outer = reading.matrices.get(name, (0, 0))
     shape = reading.shapes[name]
-    return ParamDim(name, outer) in reading.failed and 2 * shape[outer] <= shape[inner] and name in reading.feeds_heads
+    return (
+        ParamDim(name, outer) in reading.failed
+        and 2 * shape[outer] <= shape[inner]
+        and name in reading.feeds_heads
+    )
 
 
 def _on_grid(draft: Draft, name: str, choice: Choice | None, dims: tuple[int, int] | None) -> None:

@@ -78,19 +78,25 @@ def _deal(regions: list[_Region], parts: int) -> list[list[int]]:
             if region.takes_turns:
                 lightest = sorted(range(parts), key=load.__getitem__)
                 count[:] = [count[lightest.index(rank)] for rank in range(parts)]
-            load = [have + region.size * n / sum(count) for have, n in zip(load, count, strict=True)]
+            load = [
+                have + region.size * n / sum(count) for have, n in zip(load, count, strict=True)
+            ]
     excess = [have - sum(load) / parts for have in load]
     room = sum(region.size for region in regions if region.is_fine)
     for region, count in zip(regions, counts, strict=True):
         if region.is_fine:
             total = sum(count)
-            step = _ALIGNMENT if total % (_ALIGNMENT * parts) == 0 and total >= 64 * _ALIGNMENT else 1
+            step = (
+                _ALIGNMENT if total % (_ALIGNMENT * parts) == 0 and total >= 64 * _ALIGNMENT else 1
+            )
             wanted = [n - over / room * total for n, over in zip(count, excess, strict=True)]
             before = list(count)
             while True:
                 gaps = [want - n for want, n in zip(wanted, count, strict=True)]
                 taker = gaps.index(max(gaps))
-                giver = min(range(parts), key=lambda rank: gaps[rank] if count[rank] > step else torch.inf)
+                giver = min(
+                    range(parts), key=lambda rank: gaps[rank] if count[rank] > step else torch.inf
+                )
                 if gaps[taker] - gaps[giver] <= step or count[giver] <= step:
                     break
                 count[taker], count[giver] = count[taker] + step, count[giver] - step
@@ -122,12 +128,18 @@ def choose_cuts(reading: Reading, least: int) -> dict[str, Choice]:
         followers: dict[ParamDim, Tensor] = {}
         for follower, indices, labels, _ in region.followings:
             owner = compact(owners(labels))
-            if follower.name not in choices and set() < set(varying(owner)) <= set(varying(indices)):
+            if follower.name not in choices and set() < set(varying(owner)) <= set(
+                varying(indices)
+            ):
                 indices, owner = torch.broadcast_tensors(indices, owner)
                 size = reading.shapes[follower.name][follower.dim]
-                found = followers.get(follower, torch.zeros(size, dtype=torch.int64)).index_put((indices,), owner)
+                found = followers.get(follower, torch.zeros(size, dtype=torch.int64)).index_put(
+                    (indices,), owner
+                )
                 if torch.equal(found[indices], owner):
                     followers[follower] = found
         for follower, owner in followers.items():
-            choices.setdefault(follower.name, Choice(follower.dim, _cut(owner, parts), is_source=False))
+            choices.setdefault(
+                follower.name, Choice(follower.dim, _cut(owner, parts), is_source=False)
+            )
     return choices

@@ -75,18 +75,24 @@ class Reading:
             flows = [self._flow(value, trace) for value in event.inputs]
             if any(flow.learned for flow in flows):
                 results = self._through(event, flows)
-                self._flows.update(zip((value.id for value in event.outputs), results, strict=False))
+                self._flows.update(
+                    zip((value.id for value in event.outputs), results, strict=False)
+                )
         for source, atoms in self.sources.items():
             units = self.units.find(atoms)
             if 2 * int((units == WHOLE_UNIT).sum()) >= len(units) or len(units.unique()) < 2:
-                self.failed.setdefault(source, self._causes.get(source, "it is tied to an output that is needed whole"))
+                self.failed.setdefault(
+                    source, self._causes.get(source, "it is tied to an output that is needed whole")
+                )
 
     def _flow(self, value: Value, trace: Trace) -> Flow:
         if value.id in trace.parameters and value.id not in self._flows:
             name, ndim = trace.parameters[value.id], len(value.shape)
             self.reached.add(name)
             indices = {
-                ParamDim(name, dim): torch.arange(size).view([-1 if d == dim else 1 for d in range(ndim)])
+                ParamDim(name, dim): torch.arange(size).view(
+                    [-1 if d == dim else 1 for d in range(ndim)]
+                )
                 for dim, size in enumerate(value.shape)
                 if size > 1
             }
@@ -111,7 +117,11 @@ class Reading:
         if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
             return []
         if name == "view_as_complex":
-            flows = [self._join_along(flows[0], [len(event.outputs[0].shape)], "it is one complex number")]
+            flows = [
+                self._join_along(
+                    flows[0], [len(event.outputs[0].shape)], "it is one complex number"
+                )
+            ]
         if movement.is_movement(event):
             return self._moved(event, flows[0])
         if name == "cat" and (joined := self._joined(event, flows)) is not None:
@@ -160,7 +170,10 @@ class Reading:
             result = self._combined(space, flows, plain, name)
             if result.labels is not None:
                 self.feeds_heads |= sources
-        return [space.leave(result, index) for index in range(min(len(rule.outputs), len(event.outputs)))]
+        return [
+            space.leave(result, index)
+            for index in range(min(len(rule.outputs), len(event.outputs)))
+        ]
 
     def _enter(self, space: "_FactorSpace", index: int, flow: Flow, name: str) -> Flow:
         """The flow over the op's factors, after joining what the op needs on one rank."""
@@ -186,7 +199,9 @@ class Reading:
                 if set(varying(indices)) & set(varying(flow.labels)):
                     self.followings.append(Following(key, indices, flow.labels, flow.source))
 
-    def _weighted(self, space: "_FactorSpace", flows: list[Flow], weight: Flow, plain: Flow) -> Flow:
+    def _weighted(
+        self, space: "_FactorSpace", flows: list[Flow], weight: Flow, plain: Flow
+    ) -> Flow:
         """A product of activations and one weight: it closes a region, passes one on, or opens one."""
         position = next(index for index, flow in enumerate(flows) if flow is weight)
         own = space.only_in(position)
@@ -217,14 +232,21 @@ class Reading:
 
     def _combined(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
         """Any other op: labels that meet are joined."""
-        attends = space.rule.product or not isinstance(space.event.op, type(torch.ops.aten.mm.default))
+        attends = space.rule.product or not isinstance(
+            space.event.op, type(torch.ops.aten.mm.default)
+        )
         if space.rule.product:
             flows = [self._batch_only(space, flow, name) for flow in flows]
         if name in ("add", "add_"):
             flows = self._without_residuals(space.event, flows)
         if space.event.in_place and flows[0].labels is None:
-            flows = [self._need_whole(flow, f"{name} writes its output to a whole tensor") for flow in flows]
-        labelled = sorted((f for f in flows if f.labels is not None), key=lambda f: -_count(f.labels))
+            flows = [
+                self._need_whole(flow, f"{name} writes its output to a whole tensor")
+                for flow in flows
+            ]
+        labelled = sorted(
+            (f for f in flows if f.labels is not None), key=lambda f: -_count(f.labels)
+        )
         if not labelled:
             return self._unlabelled(space, flows, plain, name)
         result = replace(labelled[0], closings=plain.closings, indices={})
@@ -261,7 +283,12 @@ class Reading:
         return self._join_along(flow, joined, f"{name} needs its output whole")
 
     def _meet(self, finer: Flow, other: Flow, attends: bool) -> Flow:
-        if finer.labels is None or other.labels is None or finer.source is None or other.source is None:
+        if (
+            finer.labels is None
+            or other.labels is None
+            or finer.source is None
+            or other.source is None
+        ):
             return finer
         few = _count(other.labels) < min(self.parts, _count(finer.labels))
         if few and attends and other.source.name != finer.source.name:
@@ -270,21 +297,35 @@ class Reading:
         self._tie_sources([finer, other])
         self.units.join(finer.labels, other.labels)
         joined = replace(finer, labels=self.units.present(finer.labels))
-        return joined if _varies(joined.labels) else self._need_whole(joined, "its output is mixed as a whole")
+        return (
+            joined
+            if _varies(joined.labels)
+            else self._need_whole(joined, "its output is mixed as a whole")
+        )
 
     def _without_residuals(self, event: Event, flows: list[Flow]) -> list[Flow]:
         """A stream that blocks add their results to stays whole: regions end where they meet it."""
         if len(flows) != 2 or event.inputs[0].shape != event.inputs[1].shape:
             return flows
         for index, (flow, other) in enumerate((flows, flows[::-1])):
-            if flow.labels is None or flow.labels.shape[-1] == 1 and not other.closings > flow.closings:
+            if flow.labels is None or (
+                flow.labels.shape[-1] == 1 and not other.closings > flow.closings
+            ):
                 continue
-            if other.labels is None and other.source is not None and self._is_bottleneck(other.source):
+            if (
+                other.labels is None
+                and other.source is not None
+                and self._is_bottleneck(other.source)
+            ):
                 self.feeds_heads.add(other.source.name)
                 self.failed[other.source] = "it is the narrow side of a low-rank adapter"
-            elif (other.labels is None and other.learned and not other.is_weight and len(varying(flow.labels)) == 1 and flow.labels.shape[-1] > 1) or (
-                flow.source in self.closed and other.closings > flow.closings
-            ):
+            elif (
+                other.labels is None
+                and other.learned
+                and not other.is_weight
+                and len(varying(flow.labels)) == 1
+                and flow.labels.shape[-1] > 1
+            ) or (flow.source in self.closed and other.closings > flow.closings):
                 flows = [*flows]
                 flows[index] = self._need_whole(flow, "its output joins a residual stream")
         return flows
@@ -302,22 +343,30 @@ class _FactorSpace:
         named = (factor for dims in (*rule.outputs, *rule.inputs) for factor in dims)
         self.factors: list[Hashable] = [f for f in dict.fromkeys(named) if f is not None]
         self._sizes = dict.fromkeys(self.factors, 1)
-        for dims, value in zip((*rule.inputs, *rule.outputs), event.inputs + event.outputs, strict=False):
+        for dims, value in zip(
+            (*rule.inputs, *rule.outputs), event.inputs + event.outputs, strict=False
+        ):
             for factor, size in zip(dims, value.shape, strict=False):
                 self._sizes[factor] = max(self._sizes.get(factor, 1), size)
         self._operands = [dims for index, dims in enumerate(rule.inputs) if index != rule.addend]
-        self.summed = [i for i, f in enumerate(self.factors) if all(f not in d for d in rule.outputs)]
+        self.summed = [
+            i for i, f in enumerate(self.factors) if all(f not in d for d in rule.outputs)
+        ]
         self.shared = [i for i, f in enumerate(self.factors) if all(f in d for d in self._operands)]
 
     def only_in(self, position: int) -> set[int]:
         """The factors that one operand alone brings to the result."""
         own = (f for f in self.rule.inputs[position] if sum(f in d for d in self._operands) == 1)
-        return {self.factors.index(factor) for factor in own if factor is not None} - set(self.summed)
+        return {self.factors.index(factor) for factor in own if factor is not None} - set(
+            self.summed
+        )
 
     def enter(self, labels: Tensor, index: int) -> Tensor:
         dims = self.rule.inputs[index]
         for dim in varying(labels):
-            if dims[dim] is not None and labels.shape[dim] < self._sizes[dims[dim]]:  # a group of heads
+            if (
+                dims[dim] is not None and labels.shape[dim] < self._sizes[dims[dim]]
+            ):  # a group of heads
                 labels = labels.repeat_interleave(self._sizes[dims[dim]] // labels.shape[dim], dim)
         return _rearranged(labels, dims, self.factors)
 

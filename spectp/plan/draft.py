@@ -26,7 +26,9 @@ class Decision(NamedTuple):
 class Draft:
     def __init__(self, module: nn.Module, mesh: Mesh, recursive: bool) -> None:
         self.module, self.mesh = module, mesh
-        self.modules = dict(module.named_modules(remove_duplicate=False)) if recursive else {"": module}
+        self.modules = (
+            dict(module.named_modules(remove_duplicate=False)) if recursive else {"": module}
+        )
         self.parameters = dict(module.named_parameters(recurse=recursive))
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.decisions = dict.fromkeys(self.parameters, Decision())
@@ -38,7 +40,9 @@ class Draft:
         own = module.named_parameters(recurse=False, remove_duplicate=False)
         return {key: self.names[id(parameter)] for key, parameter in own}
 
-    def split(self, name: str, dim: int | None, role: str, note: str = "", cut: Cut | None = None) -> None:
+    def split(
+        self, name: str, dim: int | None, role: str, note: str = "", cut: Cut | None = None
+    ) -> None:
         """Splits along the tensor axis. A cut that was chosen for the same dim earlier is kept."""
         if dim is None:
             self.decisions[name] = Decision(note=note)
@@ -49,10 +53,15 @@ class Draft:
         cut = cut or Cut.even(self.parameters[name].shape[dim], self.mesh.tp)
         self.decisions[name] = Decision(Layout.of([Split(TP, dim, cut)]), role, note)
 
-    def block(self, name: str, dims: tuple[int, int], cuts: Mapping[int, Cut], note: str = "") -> None:
+    def block(
+        self, name: str, dims: tuple[int, int], cuts: Mapping[int, Cut], note: str = ""
+    ) -> None:
         """Cuts a weight q x q: its input dim over the grid's rows, its output dim over the columns."""
         shape, q = self.parameters[name].shape, self.mesh.side
-        splits = (Split(a, d, cuts.get(d) or Cut.even(shape[d], q)) for a, d in zip((ROW, COL), dims, strict=True))
+        splits = (
+            Split(a, d, cuts.get(d) or Cut.even(shape[d], q))
+            for a, d in zip((ROW, COL), dims, strict=True)
+        )
         self.decisions[name] = Decision(Layout.of(splits), "grid", note)
 
     def apply_mode(self, module: nn.Module, mode: str, note: str = "") -> bool:
@@ -61,7 +70,9 @@ class Draft:
         if mode == "replicate":
             dims = dict.fromkeys(own)
         elif dims is None:
-            traced = {key: self.matrices[name] for key, name in own.items() if name in self.matrices}
+            traced = {
+                key: self.matrices[name] for key, name in own.items() if name in self.matrices
+            }
             dims = {key: pair[mode == "col"] for key, pair in traced.items()}
         for index, (key, dim) in enumerate(dims.items()):
             self.split(own[key], dim, "split" if index else mode, note)
@@ -77,10 +88,21 @@ class Draft:
                 lead = layout.on(TP)
                 if (lead and lead.dim == next(iter(dims.values()))) or not layout:
                     for name, dim in zip(others, list(dims.values())[1:], strict=True):
-                        if name in self._given or (dim is None or not lead) and not self.decisions[name].layout:
+                        if name in self._given or (
+                            (dim is None or not lead) and not self.decisions[name].layout
+                        ):
                             continue
-                        fits = lead and dim is not None and self.parameters[name].shape[dim] == lead.cut.size
-                        self.split(name, dim if lead else None, "split", cut=lead.cut if lead and fits else None)
+                        fits = (
+                            lead
+                            and dim is not None
+                            and self.parameters[name].shape[dim] == lead.cut.size
+                        )
+                        self.split(
+                            name,
+                            dim if lead else None,
+                            "split",
+                            cut=lead.cut if lead and fits else None,
+                        )
 
     def override(self, entries: Mapping[str, Any]) -> None:
         """Applies `plan=` entries in order. A glob may match modules or parameters."""
@@ -92,17 +114,31 @@ class Draft:
         for glob, wish in entries.items():
             is_spec = isinstance(wish, ShardSpec | ReplicaSpec)
             if not isinstance(glob, str) or not (is_spec or wish in ("col", "row", "replicate")):
-                raise ShardError(f"plan entry {glob!r}: {wish!r} is not 'col', 'row', 'replicate' or a spec")
-            prefixes = tuple(f"{name}." if name else "" for name in self.modules if _matches(name, glob))
-            matched = [at for name, at in parameters.items() if _matches(name, glob) or name.startswith(prefixes)]
+                raise ShardError(
+                    f"plan entry {glob!r}: {wish!r} is not 'col', 'row', 'replicate' or a spec"
+                )
+            prefixes = tuple(
+                f"{name}." if name else "" for name in self.modules if _matches(name, glob)
+            )
+            matched = [
+                at
+                for name, at in parameters.items()
+                if _matches(name, glob) or name.startswith(prefixes)
+            ]
             if not matched:
                 close = get_close_matches(glob, [*self.modules, *parameters], n=3)
                 hint = f"; close names: {', '.join(close)}" if close else ""
-                raise ShardError(f"plan entry {glob!r} matches nothing: no module or parameter has such a name{hint}")
+                raise ShardError(
+                    f"plan entry {glob!r} matches nothing: no module or parameter has such a name{hint}"
+                )
             if is_spec or wish == "replicate":
                 for module, key in matched:
                     self._give(glob, self.own(module)[key], wish if is_spec else ReplicaSpec())
-            elif not [module for module in dict(matched) if self.apply_mode(module, wish, f"plan entry {glob!r}")]:
+            elif not [
+                module
+                for module in dict(matched)
+                if self.apply_mode(module, wish, f"plan entry {glob!r}")
+            ]:
                 raise ShardError(
                     f"plan entry {glob!r} matches only modules that have no {wish!r} mode, such as "
                     f"{type(matched[0][0]).__name__}. Give a ShardSpec, or use spectp.register_module"
@@ -113,7 +149,9 @@ class Draft:
             layout = spec.resolve(self.parameters[name].shape, self.mesh)
         except ShardError as error:
             raise ShardError(f"plan entry {glob!r}, for {name!r}: {error}") from error
-        self.decisions[name] = Decision(layout, "split" if layout else "whole", f"plan entry {glob!r}")
+        self.decisions[name] = Decision(
+            layout, "split" if layout else "whole", f"plan entry {glob!r}"
+        )
         self._given.add(name)
 
     def finish(self, compute: ComputeSpec, verbatim: bool) -> Plan:
@@ -125,7 +163,9 @@ class Draft:
                 tuple(parameter.shape),
                 parameter.element_size(),
                 spec_of(layout, parameter.ndim, self.mesh),
-                (replace(compute, output_replicate=True) if gathers else compute) if layout else None,
+                (replace(compute, output_replicate=True) if gathers else compute)
+                if layout
+                else None,
                 role,
                 note,
             )

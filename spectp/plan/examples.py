@@ -34,13 +34,17 @@ def guesses(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 
     def tokens(*shape: int) -> torch.Tensor:
         high = min(_setting(config, "vocab_size", default=32), 32)
-        return torch.randint(min(3, high - 1), high, shape, generator=generator, device="cpu").to(device)
+        return torch.randint(min(3, high - 1), high, shape, generator=generator, device="cpu").to(
+            device
+        )
 
     def image() -> torch.Tensor:
         size = _setting(config, "image_size", default=224)
         sides = size if isinstance(size, list | tuple) else (size, size)
         frames = _setting(config, "num_frames")
-        return noise(1, *([frames] if frames else []), _setting(config, "num_channels", default=3), *sides)
+        return noise(
+            1, *([frames] if frames else []), _setting(config, "num_channels", default=3), *sides
+        )
 
     def spectrogram() -> torch.Tensor:
         bins = _setting(config, "num_mel_bins", "input_feat_per_channel", default=80)

@@ -24,7 +24,11 @@ def guards_enabled(given: bool | None) -> bool:
 
 
 def _generators() -> list[torch.Generator]:
-    cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    cuda = (
+        [torch.cuda.default_generators[torch.cuda.current_device()]]
+        if torch.cuda.is_initialized()
+        else []
+    )
     return [torch.default_generator, *cuda]
 
 
@@ -37,7 +41,9 @@ def share_random_state(axis: Axis) -> None:
 def _fingerprint(value: Any, crc: int) -> int:
     if isinstance(value, torch.Tensor):
         crc = zlib.crc32(repr(value.shape).encode(), crc)
-        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
+        is_plain = (
+            type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
+        )
         return checksum(value, crc) if is_plain else crc
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]

@@ -45,7 +45,11 @@ def init_module(
     """
     if not isinstance(pg, ProcessGroup | None):
         raise ShardError(f"pg must be a spectp.ProcessGroup, not {type(pg).__name__}")
-    pg = pg or (isinstance(module, nn.Module) and group_of_tensors(module.parameters())) or ProcessGroup()
+    pg = (
+        pg
+        or (isinstance(module, nn.Module) and group_of_tensors(module.parameters()))
+        or ProcessGroup()
+    )
     guards = guards_enabled(guards)
     with failing_together(pg.everyone, "init_module", ShardError):
         made = make_plan(
@@ -82,7 +86,9 @@ def init_module(
 def _check_parameters(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
     for name, parameter in parameters.items():
         if layout_of(parameter).on(DP):
-            raise ShardError(f"{name!r} is split on the data axis: call init_module before ShardedModel")
+            raise ShardError(
+                f"{name!r} is split on the data axis: call init_module before ShardedModel"
+            )
         known = type(parameter) is nn.Parameter or isinstance(parameter, SpecParameter | LazyTensor)
         if plan.layout(name) and not known:
             raise ShardError(
@@ -96,7 +102,9 @@ def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, 
     tensors = (*module.named_parameters(), *module.named_buffers())
     lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
     everyone = pg.everyone
-    sums = everyone.exchange("compare models", zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big"))
+    sums = everyone.exchange(
+        "compare models", zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
+    )
     if others := dissenters(everyone, sums):
         listed = everyone.exchange_json("compare models", lines)
         rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])

@@ -61,7 +61,9 @@ class LazyTensor(torch.Tensor):
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         twin.__class__ = type(self)
         state = vars(self).items()
-        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in state if k not in ("slot", "_holders")})
+        vars(twin).update(
+            {k: copy.deepcopy(v, memo) for k, v in state if k not in ("slot", "_holders")}
+        )
         return twin
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -99,7 +101,12 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 def _wrap(slot: Slot) -> LazyTensor:
     like = slot.like
     tensor: LazyTensor = _torch.make_wrapper(
-        LazyTensor, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=slot.cell.device
+        LazyTensor,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=like.dtype,
+        device=slot.cell.device,
     )
     tensor.slot = slot
     return tensor
@@ -109,7 +116,9 @@ def _new_slot(like: torch.Tensor, device: torch.device, is_weight: bool = False)
     return Slot(Cell(like.untyped_storage().nbytes(), device, is_weight=is_weight), like)
 
 
-def deferred(load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device) -> LazyTensor:
+def deferred(
+    load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
+) -> LazyTensor:
     """A lazy tensor shaped like `like`, whose value is a copy of `load()`, or `load()` if it is new."""
     with _torch.no_dispatch_modes():
         slot = _new_slot(torch.empty(like.shape, dtype=like.dtype, device="meta"), device)
@@ -150,12 +159,17 @@ def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generat
 def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
     tensors, written = tensor_arguments(args, kwargs), written_tensors(op, args, kwargs)
     lazies = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
-    device = torch.device(kwargs.get("device") or max((t.device for t in tensors), key=lambda d: d.type != "cpu", default="cpu"))
+    device = torch.device(
+        kwargs.get("device")
+        or max((t.device for t in tensors), key=lambda d: d.type != "cpu", default="cpu")
+    )
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if device.type == "meta" or (tensors and not lazies and not is_random):
-        args, kwargs = map_tensors(lambda t: t.slot.like if isinstance(t, LazyTensor) else t, args, kwargs)
+        args, kwargs = map_tensors(
+            lambda t: t.slot.like if isinstance(t, LazyTensor) else t, args, kwargs
+        )
         return op(*args, **kwargs)
     generator = (kwargs.get("generator") or tape.default_generator(device)) if is_random else None
     weights = any(map(_is_weight, lazies))
@@ -173,7 +187,14 @@ def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
         return _run_now(op, args, kwargs, generator)
     try:
         meta_args, meta_kwargs = map_tensors(_placeholder, args, kwargs)
-        shapes = op(*meta_args, **(meta_kwargs | {"device": "meta"} if "device" in kwargs or not tensors else meta_kwargs))
+        shapes = op(
+            *meta_args,
+            **(
+                meta_kwargs | {"device": "meta"}
+                if "device" in kwargs or not tensors
+                else meta_kwargs
+            ),
+        )
     except NotImplementedError:
         return _run_now(op, args, kwargs, generator)
     if op.is_view:
@@ -213,11 +234,19 @@ def _append(
         return _wrap(slot)
 
     if written:
-        result = shapes if shapes is None else written[0] if isinstance(shapes, torch.Tensor) else tuple(written)
+        result = (
+            shapes
+            if shapes is None
+            else written[0]
+            if isinstance(shapes, torch.Tensor)
+            else tuple(written)
+        )
     else:
         result = _torch.tree_map_only(torch.Tensor, lazy, shapes)
     created = [slot.cell for slot in made if slot is not None]
-    arguments = map_tensors(lambda t: t.slot if isinstance(t, LazyTensor) else t.clone(), args, kwargs)
+    arguments = map_tensors(
+        lambda t: t.slot if isinstance(t, LazyTensor) else t.clone(), args, kwargs
+    )
     node = Node(op, arguments, [tensor.slot.cell for tensor in read], made, replaces + created)
     for cell in {*created, *(tensor.slot.cell for tensor in written)}:
         cell.writers.append(node)

@@ -66,8 +66,12 @@ def make_plan(
     return draft.finish(compute, verbatim=mode != "auto")
 
 
-def _compute_spec(given: ComputeSpec | None, mode: str, mesh: Mesh, sequence_parallel: bool) -> ComputeSpec:
-    pattern = {None: ComputePattern.TP1D, 1: ComputePattern.TP2D}.get(mesh.depth, ComputePattern.TP2P5D)
+def _compute_spec(
+    given: ComputeSpec | None, mode: str, mesh: Mesh, sequence_parallel: bool
+) -> ComputeSpec:
+    pattern = {None: ComputePattern.TP1D, 1: ComputePattern.TP2D}.get(
+        mesh.depth, ComputePattern.TP2P5D
+    )
     compute = given or ComputeSpec(pattern)
     fitting = {pattern, ComputePattern.TP2P5D} if mesh.depth else {pattern}
     if compute.pattern not in fitting:
@@ -83,13 +87,17 @@ def _compute_spec(given: ComputeSpec | None, mode: str, mesh: Mesh, sequence_par
 def _fitted(plan: Plan, draft: Draft, compute: ComputeSpec | None) -> Plan:
     again = "make a plan for this model and group with spectp.make_plan"
     if plan.tp_degree != draft.mesh.tp:
-        raise ShardError(f"the plan is for {plan.tp_degree} tensor ranks, not {draft.mesh.tp}: {again}")
+        raise ShardError(
+            f"the plan is for {plan.tp_degree} tensor ranks, not {draft.mesh.tp}: {again}"
+        )
     for name, entry in plan.items():
         if name not in draft.parameters:
             raise ShardError(f"plan entry {name!r} matches no parameter of the model: {again}")
         if entry.shape != draft.parameters[name].shape:
             shape = tuple(draft.parameters[name].shape)
-            raise ShardError(f"plan entry {name!r} has shape {entry.shape}, the parameter {shape}: {again}")
+            raise ShardError(
+                f"plan entry {name!r} has shape {entry.shape}, the parameter {shape}: {again}"
+            )
         plan.layout(name)
     for name in draft.parameters:
         if name not in plan:
@@ -97,7 +105,13 @@ def _fitted(plan: Plan, draft: Draft, compute: ComputeSpec | None) -> Plan:
     if compute is None:
         return plan
     entries = {
-        name: replace(e, compute=e.compute and replace(compute, output_replicate=e.compute.output_replicate or compute.output_replicate))
+        name: replace(
+            e,
+            compute=e.compute
+            and replace(
+                compute, output_replicate=e.compute.output_replicate or compute.output_replicate
+            ),
+        )
         for name, e in plan.items()
     }
     return replace(plan, entries=entries)

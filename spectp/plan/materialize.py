@@ -33,7 +33,9 @@ class SliceReader:
 
 def make_equal(tensor: torch.Tensor, axis: Axis) -> None:
     """Gives `tensor` the first rank's value. Where they agree already, only checksums travel."""
-    if axis.size > 1 and not (tensor.is_meta or tensor.is_sparse or isinstance(tensor, ShardedTensor)):
+    if axis.size > 1 and not (
+        tensor.is_meta or tensor.is_sparse or isinstance(tensor, ShardedTensor)
+    ):
         sums = axis.exchange("compare weights", checksum(tensor).to_bytes(4, "big"))
         if len(set(sums)) > 1:
             axis.broadcast_(tensor.data)
@@ -53,7 +55,9 @@ def _read_directly(tensor: LazyTensor, layout: Layout, pg: ProcessGroup) -> torc
     if not isinstance(nodes[0].op, SliceReader) or any(node.op not in copies for node in nodes[1:]):
         return None
     slots = [tensor.slot, *(slot for node in nodes for slot in node.slots)]
-    if not all(s.fills_cell and s.like.is_contiguous() and s.like.shape == tensor.shape for s in slots):
+    if not all(
+        s.fills_cell and s.like.is_contiguous() and s.like.shape == tensor.shape for s in slots
+    ):
         return None
     shard = nodes[0].op.shard(layout, pg)
     for node in nodes[1:]:
@@ -74,7 +78,9 @@ def place_parameters(
     # In the order of their last ops, the chain of random draws is replayed only once.
     order = {id(tensor): tensor.slot.cell.writers[-1].time for tensor in lazy}
     if equal_over is not None and lazy:
-        first = equal_over.exchange_json("order of work", [order.get(id(t), -1) for t in placements])[0]
+        first = equal_over.exchange_json(
+            "order of work", [order.get(id(t), -1) for t in placements]
+        )[0]
         order = dict(zip(map(id, placements), first, strict=True))
     for tensor in sorted(placements, key=lambda tensor: order.get(id(tensor), -1)):
         layout, compute = placements[tensor]

@@ -41,11 +41,18 @@ def move(event: Event, labels: Tensor) -> Sequence[Tensor | None]:
         return [labels.unsqueeze(-1)]
     if name in ("expand", "repeat"):
         labels = labels[(None,) * (len(new) - len(old))]
-        return [labels.repeat([size // n if n > 1 else 1 for n, size in zip(labels.shape, new, strict=True)])]
+        return [
+            labels.repeat(
+                [size // n if n > 1 else 1 for n, size in zip(labels.shape, new, strict=True)]
+            )
+        ]
     position = 1 if "split" in name else 0
     dim = (args[position] if len(args) > position else 0) % len(old)
     picked = event.op(spelled_out(labels, dim, old[dim]), *args, **kwargs)
-    return [compact(one) if one.numel() else None for one in ([picked] if isinstance(picked, Tensor) else picked)]
+    return [
+        compact(one) if one.numel() else None
+        for one in ([picked] if isinstance(picked, Tensor) else picked)
+    ]
 
 
 def spelled_out(labels: Tensor, dim: int, size: int) -> Tensor:
@@ -55,5 +62,7 @@ def spelled_out(labels: Tensor, dim: int, size: int) -> Tensor:
 def join(pieces: Sequence[Tensor], sizes: Sequence[int], dim: int) -> Tensor:
     """The labels after `cat`."""
     shape = [max(sizes_) for sizes_ in zip(*(piece.shape for piece in pieces), strict=True)]
-    spelled = (p.expand(*shape[:dim], n, *shape[dim + 1 :]) for p, n in zip(pieces, sizes, strict=True))
+    spelled = (
+        p.expand(*shape[:dim], n, *shape[dim + 1 :]) for p, n in zip(pieces, sizes, strict=True)
+    )
     return compact(torch.cat(list(spelled), dim))

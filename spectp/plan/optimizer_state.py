@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from spectp import _torch
 from spectp.tensor.classes import ShardedParameter
-from spectp.tensor.redistribute import owning, assemble, shard_of
+from spectp.tensor.redistribute import assemble, owning, shard_of
 
 
 @_torch.hidden_from_compiler
@@ -17,7 +17,11 @@ def _split_like_parameters(optimizer: torch.optim.Optimizer, args: Any, kwargs: 
         if isinstance(parameter, ShardedParameter) and isinstance(state, dict):
             meta = parameter._meta
             for key, value in state.items():
-                if type(value) is torch.Tensor and value.shape == meta.shape and not value.is_sparse:
+                if (
+                    type(value) is torch.Tensor
+                    and value.shape == meta.shape
+                    and not value.is_sparse
+                ):
                     shard = owning(shard_of(value, meta.layout, meta.pg), value)
                     state[key] = assemble(shard, meta.layout, meta.pg, meta.order)
 

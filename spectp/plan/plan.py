@@ -75,7 +75,9 @@ class Plan(Mapping[str, PlanEntry]):
             columns = zip([0] * self.tp_degree, *map(self.bytes_by_rank, self), strict=True)
             return list(map(sum, columns))
         entry, layout, mesh = self[name], self.layout(name), self.mesh
-        return [entry.itemsize * prod(layout.local_shape(entry.shape, mesh, r)) for r in range(mesh.tp)]
+        return [
+            entry.itemsize * prod(layout.local_shape(entry.shape, mesh, r)) for r in range(mesh.tp)
+        ]
 
     def __str__(self) -> str:
         folded: dict[tuple[Any, ...], list[str]] = {}
@@ -87,13 +89,27 @@ class Plan(Mapping[str, PlanEntry]):
             totals = map(sum, zip(*map(self.bytes_by_rank, names), strict=True))
             remark = "; ".join(filter(None, [_COLLECTIVES.get(role), note]))
             name, spec = names[0] if len(names) == 1 else pattern, self._in_words(names[0])
-            rows.append((name, str(len(names)), "x".join(map(str, shape)), spec, human_bytes(max(totals)), remark))
+            rows.append(
+                (
+                    name,
+                    str(len(names)),
+                    "x".join(map(str, shape)),
+                    spec,
+                    human_bytes(max(totals)),
+                    remark,
+                )
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         whole = sum(entry.itemsize * prod(entry.shape) for entry in self.values())
         fullest = max(self.bytes_by_rank())
         share = f" ({fullest / whole:.0%})" if whole else ""
-        return "\n".join([*lines, f"{self.tp_degree} ranks; the fullest stores {human_bytes(fullest)} of {human_bytes(whole)}{share}"])
+        return "\n".join(
+            [
+                *lines,
+                f"{self.tp_degree} ranks; the fullest stores {human_bytes(fullest)} of {human_bytes(whole)}{share}",
+            ]
+        )
 
     __repr__ = __str__
 
@@ -102,7 +118,9 @@ class Plan(Mapping[str, PlanEntry]):
         for _, dim, cut in self.layout(name).splits:
             sizes = "/".join(map(str, cut.sizes)) if cut.parts <= 4 else f"up to {max(cut.sizes)}"
             segments = cut.repeat * len(cut.segments)
-            parts.append(f"dim {dim}: {sizes}" + (f" in {segments} segments" if segments > 1 else ""))
+            parts.append(
+                f"dim {dim}: {sizes}" + (f" in {segments} segments" if segments > 1 else "")
+            )
         return " ".join([self[name].role, ", ".join(parts)]).strip()
 
     def to_json(self) -> str:
@@ -110,7 +128,12 @@ class Plan(Mapping[str, PlanEntry]):
             compute = entry.compute and entry.compute.to_dict()
             return json.dumps(vars(entry) | {"spec": entry.spec.to_dict(), "compute": compute})
 
-        head = {"format": FORMAT, "version": VERSION, "tp_degree": self.tp_degree, "depth": self.depth}
+        head = {
+            "format": FORMAT,
+            "version": VERSION,
+            "tp_degree": self.tp_degree,
+            "depth": self.depth,
+        }
         lines = (f"  {json.dumps(name)}: {entry_json(entry)}" for name, entry in self.items())
         return json.dumps(head)[:-1] + ', "parameters": {\n' + ",\n".join(lines) + "\n}}\n"
 
@@ -119,11 +142,19 @@ class Plan(Mapping[str, PlanEntry]):
         if len(text) > MAX_FILE_BYTES:
             raise ShardError(f"a plan may have at most {human_bytes(MAX_FILE_BYTES)}")
         try:
-            data = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
+            data = json.loads(
+                text.lstrip("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique
+            )
         except (ValueError, RecursionError) as error:
             raise ShardError(f"the plan is not valid JSON: {error}") from error
-        if not isinstance(data, dict) or data.get("format") != FORMAT or not isinstance(data.get("parameters"), dict):
-            raise ShardError(f'not a plan: it needs "format": "{FORMAT}" and "parameters", as Plan.save writes')
+        if (
+            not isinstance(data, dict)
+            or data.get("format") != FORMAT
+            or not isinstance(data.get("parameters"), dict)
+        ):
+            raise ShardError(
+                f'not a plan: it needs "format": "{FORMAT}" and "parameters", as Plan.save writes'
+            )
         if data.get("version") != VERSION:
             raise ShardError(
                 f"the plan has format version {data.get('version')!r:.20}, and this spectp reads "
@@ -132,7 +163,11 @@ class Plan(Mapping[str, PlanEntry]):
         mesh = Mesh(data.get("tp_degree"), 1, data.get("depth"))  # type: ignore[arg-type]
         if mesh.tp > MAX_RANKS:
             raise ShardError(f"a plan may have at most {MAX_RANKS} ranks")
-        plan = cls(mesh.tp, {name: _entry(name, one) for name, one in data["parameters"].items()}, mesh.depth)
+        plan = cls(
+            mesh.tp,
+            {name: _entry(name, one) for name, one in data["parameters"].items()},
+            mesh.depth,
+        )
         for name in plan:
             plan.layout(name)
         return plan
@@ -161,7 +196,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _entry(name: str, data: Any) -> PlanEntry:
     try:
         compute = data.get("compute") and ComputeSpec.from_dict(data["compute"])
-        parsed = {"shape": tuple(data["shape"]), "spec": ShardSpec.from_dict(data["spec"]), "compute": compute or None}
+        parsed = {
+            "shape": tuple(data["shape"]),
+            "spec": ShardSpec.from_dict(data["spec"]),
+            "compute": compute or None,
+        }
         entry = PlanEntry(**data | parsed)
     except KeyError as error:
         raise ShardError(f"plan entry {name!r} lacks {error}") from error

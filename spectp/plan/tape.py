@@ -42,7 +42,9 @@ class Slot:
     def within(self, memory: torch.Tensor) -> torch.Tensor:
         like = self.like
         tensor = memory.new_empty(0, dtype=like.dtype)
-        return tensor.set_(memory.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+        return tensor.set_(
+            memory.untyped_storage(), like.storage_offset(), like.shape, like.stride()
+        )
 
 
 @dataclass(eq=False)
@@ -152,7 +154,9 @@ def _replay(nodes: list[Node], keep: Cell | None) -> dict[Cell, torch.Tensor]:
 
     for node in nodes:
         args, kwargs = _torch.tree_map_only(Slot, tensor, node.arguments)
-        for slot, result in zip(node.results, _torch.tree_leaves(_run(node, args, kwargs)), strict=False):
+        for slot, result in zip(
+            node.results, _torch.tree_leaves(_run(node, args, kwargs)), strict=False
+        ):
             if slot is not None and slot.fills_cell and result.stride() == slot.like.stride():
                 memories[slot.cell] = result
             elif slot is not None:

@@ -17,7 +17,14 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.plan import tape
 from spectp.plan.lazy import LazyTensor
-from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, tensors_in, written_tensors
+from spectp.tensor.arguments import (
+    Args,
+    Kwargs,
+    map_tensors,
+    tensor_arguments,
+    tensors_in,
+    written_tensors,
+)
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.registry import FUNCTION_RULES, find_rule
 from spectp.tensor.rules import Rule
@@ -77,7 +84,9 @@ class _Recorder(_torch.TorchDispatchMode):
         if self.paused:
             return self.run(op, args, kwargs)
         with _torch.no_torch_functions():
-            return self.note(op, args, kwargs, find_rule(op, args, kwargs), lambda: self.run(op, args, kwargs))
+            return self.note(
+                op, args, kwargs, find_rule(op, args, kwargs), lambda: self.run(op, args, kwargs)
+            )
 
     def hollow_like(self, like: torch.Tensor) -> torch.Tensor:
         tensor = torch.ones((), dtype=like.dtype, device="cpu")
@@ -97,11 +106,17 @@ class _Recorder(_torch.TorchDispatchMode):
                 self.backups.append((owner, owner.detach().clone()))
         args, kwargs = map_tensors(_stand_in_if_lazy, args, kwargs)
         tensors = tensor_arguments(args, kwargs)
-        if not any(map(self.is_hollow, tensors)) or torch.Tag.data_dependent_output in getattr(op, "tags", ()):
+        if not any(map(self.is_hollow, tensors)) or torch.Tag.data_dependent_output in getattr(
+            op, "tags", ()
+        ):
             return op(*args, **kwargs)
         if written:
             return written[0]
-        args, kwargs = map_tensors(lambda t: torch.empty_like(t, device="meta", memory_format=torch.contiguous_format), args, kwargs)
+        args, kwargs = map_tensors(
+            lambda t: torch.empty_like(t, device="meta", memory_format=torch.contiguous_format),
+            args,
+            kwargs,
+        )
         shapes = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         weights_only = all(self.is_hollow(t) or not t.ndim for t in tensors)
 
@@ -119,7 +134,9 @@ class _Composites(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         if function is F.multi_head_attention_forward:
             with self:
@@ -160,7 +177,10 @@ def restoring(module: nn.Module) -> Iterator[None]:
     containers = []
     for sub in module.modules():
         inner = (value for value in vars(sub).values() if isinstance(value, dict | list | set))
-        containers += [(one, list(one.items() if isinstance(one, dict) else one)) for one in (vars(sub), *inner)]
+        containers += [
+            (one, list(one.items() if isinstance(one, dict) else one))
+            for one in (vars(sub), *inner)
+        ]
     numpy = sys.modules.get("numpy")
     devices = {t.device.index for t in module.parameters() if t.device.type == "cuda"}
     with ExitStack() as stack:
@@ -186,7 +206,9 @@ def call(module: nn.Module, inputs: Any) -> Any:
 def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
     """Runs `module`, which is `root` or part of it, in eval mode. Missing weights are not needed."""
     if not isinstance(inputs, torch.Tensor | tuple | list | Mapping):
-        raise ShardError(f"example_inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}")
+        raise ShardError(
+            f"example_inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}"
+        )
     recorder = _Recorder()
     weightless = any(map(_is_missing, root.parameters()))
 
@@ -196,7 +218,11 @@ def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
         if _is_missing(tensor):
             if not tensor.is_floating_point():
                 return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-            return recorder.noise_like(tensor) if tensor.numel() <= _SMALL else recorder.hollow_like(tensor)
+            return (
+                recorder.noise_like(tensor)
+                if tensor.numel() <= _SMALL
+                else recorder.hollow_like(tensor)
+            )
         return tensor.detach().cpu() if weightless else tensor.detach()
 
     with restoring(root), torch.inference_mode(False), torch.no_grad():
@@ -208,7 +234,9 @@ def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
             recorder.protected[_torch.storage_id(value)] = value
         for sub in root.modules():
             sub.training = False
-            _torch.drop_hooks(sub, lambda hook: getattr(hook, "__module__", "").startswith("spectp."))
+            _torch.drop_hooks(
+                sub, lambda hook: getattr(hook, "__module__", "").startswith("spectp.")
+            )
             for table in _torch.tensor_tables(sub):
                 for key, tensor in table.items():
                     if tensor is not None and id(tensor) not in substitutes:

@@ -23,7 +23,9 @@ class Units:
     def new_atoms(self, count: int) -> Tensor:
         start, self.count = self.count, self.count + count
         if self.count > len(self._parent):
-            self._parent = torch.cat([self._parent, torch.arange(len(self._parent), 2 * self.count)])
+            self._parent = torch.cat(
+                [self._parent, torch.arange(len(self._parent), 2 * self.count)]
+            )
         return torch.arange(start, self.count)
 
     def find(self, labels: Tensor) -> Tensor:

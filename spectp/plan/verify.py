@@ -36,19 +36,25 @@ def _run(model: nn.Module, inputs: Any) -> Outputs:
 
     def keep(name: str, output: Any) -> None:
         calls[name] += 1
-        outputs[name, calls[name]] = [full_tensor(t.detach()).clone() for t in _float_tensors(output)]
+        outputs[name, calls[name]] = [
+            full_tensor(t.detach()).clone() for t in _float_tensors(output)
+        ]
 
     devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
     with torch.random.fork_rng(devices), torch.enable_grad():
         with ExitStack() as hooks:
             for name, sub in model.named_modules():
-                hooks.enter_context(sub.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))  # type: ignore[misc]
+                hooks.enter_context(
+                    sub.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
+                )  # type: ignore[misc]
             results = _float_tensors(call(model, copy.deepcopy(inputs)))
         if not results:
             raise ShardError("the model returned no floating point tensor that could be compared")
         results = [result for result in results if result.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        directions = [torch.randn(r.shape, generator=generator).to(r.device, r.dtype) for r in results]
+        directions = [
+            torch.randn(r.shape, generator=generator).to(r.device, r.dtype) for r in results
+        ]
         if results:
             torch.autograd.backward(results, directions)
     return outputs
@@ -61,7 +67,10 @@ def _largest(tensor: torch.Tensor) -> float:
 def _distance(actual: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
     if actual is None or expected is None or actual.shape != expected.shape:
         return 0.0 if actual is expected else torch.inf
-    actual, expected = actual.double(), (expected.to_dense() if expected.is_sparse else expected).double()
+    actual, expected = (
+        actual.double(),
+        (expected.to_dense() if expected.is_sparse else expected).double(),
+    )
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).masked_fill(same, 0).abs().nan_to_num(torch.inf, torch.inf)
     return float(error.max()) / max(_largest(expected), floor, 1e-30) if error.numel() else 0.0
@@ -78,8 +87,12 @@ def _distances(sharded: nn.Module, plain: nn.Module, inputs: Any) -> Iterator[tu
         distance = max((_distance(*pair, 0) for pair in pairs), default=0.0)
         yield f"the output of {describe(key[0])}", distance if same_count else torch.inf
     # Some gradients are zero but for rounding, such as a key's bias's.
-    floor = 1e-2 * max((_largest(p.grad.to_dense()) for p in plain.parameters() if p.grad is not None), default=0)
-    for (name, theirs), ours in reversed(list(zip(plain.named_parameters(), sharded.parameters(), strict=True))):
+    floor = 1e-2 * max(
+        (_largest(p.grad.to_dense()) for p in plain.parameters() if p.grad is not None), default=0
+    )
+    for (name, theirs), ours in reversed(
+        list(zip(plain.named_parameters(), sharded.parameters(), strict=True))
+    ):
         grad = None if ours.grad is None else full_tensor(ours.grad).to_dense()
         owner, _, key = name.rpartition(".")
         yield f"the gradient of {key!r} in {describe(owner)}", _distance(grad, theirs.grad, floor)
@@ -97,7 +110,10 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
     if pg is None:
         raise ShardError("this model is not sharded: call spectp.init_module before spectp.verify")
     whole = {
-        id(p): nn.Parameter(full_tensor(p.detach()) if isinstance(p, ShardedTensor) else local_tensor(p).clone(), p.requires_grad)
+        id(p): nn.Parameter(
+            full_tensor(p.detach()) if isinstance(p, ShardedTensor) else local_tensor(p).clone(),
+            p.requires_grad,
+        )
         for p in model.parameters()
     }
     plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)  # type: ignore[arg-type]

@@ -135,7 +135,12 @@ class ShardSpec:
             None if one and one == (even_sizes(sum(one[0]), len(one[0])),) else one
             for one in self.sizes
         )
-        return self.num_partitions, sizes, self.segments, None if self.axes == ("tp",) else self.axes
+        return (
+            self.num_partitions,
+            sizes,
+            self.segments,
+            None if self.axes == ("tp",) else self.axes,
+        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ShardSpec) or self._identity() != other._identity():
@@ -197,7 +202,9 @@ def _segments(sizes: Any, parts: int) -> Segments | None:
         raise ShardError(f"a dim can have at most {MAX_SEGMENTS} segments")
     segments = tuple(_integers("sizes", segment, least=0) for segment in nested)
     if any(len(segment) != parts for segment in segments):
-        raise ShardError(f"ShardSpec's sizes need one size for each of {parts} ranks: {sizes!r:.200}")
+        raise ShardError(
+            f"ShardSpec's sizes need one size for each of {parts} ranks: {sizes!r:.200}"
+        )
     return segments
 
 

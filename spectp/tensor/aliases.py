@@ -32,6 +32,8 @@ def note_use_with_gradients(tensor: ShardedTensor) -> None:
 def note_write(tensor: ShardedTensor) -> None:
     with _torch.no_torch_function():
         own = _torch.view_base(tensor)
+        if torch.is_grad_enabled():  # the write may give them a history
+            vars(tensor)["_made_without_gradients"] = vars(own)["_made_without_gradients"] = False
         if isinstance(own, ShardedTensor) and (own._viewed is not None or own._watchers):
             root = _root(own)
             others = [t for t in (root, *(root._watchers or {}).values()) if t is not own]

@@ -184,7 +184,9 @@ def enter(tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
     if not needs_grad(tensor) or isinstance(tensor.grad_fn, _Enter._backward_cls):  # type: ignore[attr-defined]
         return tensor
     key = id(tensor)
-    memory = id(vars(tensor).get("_local")) if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
+    memory = (
+        id(vars(tensor).get("_local")) if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
+    )
     state = (_torch.version(tensor), tensor.grad_fn, memory)
     entry = _entered.get(key)
     if entry is not None and entry.tensor() is tensor and entry.state == state:

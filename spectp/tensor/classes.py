@@ -159,11 +159,12 @@ class ShardedTensor(SpecTensor):
     _local: torch.Tensor
     _viewed: ShardedTensor | None = None  # these two: see `aliases`
     _watchers: Any = None
+    _made_without_gradients = False  # spares the shortcuts a look at requires_grad
 
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return shortcuts.call(func, args, kwargs or {})
+        return shortcuts.call(func, args, kwargs)
 
     @classmethod
     @_torch.hidden_from_compiler

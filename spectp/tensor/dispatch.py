@@ -69,7 +69,7 @@ def watching() -> Iterator[list[Any]]:
 
 def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
     tensors: list[Any] = []
-    key = (op, signature(args, tensors), kwargs and signature(kwargs.items(), tensors) or None)
+    key = (op, signature(args, tensors), (kwargs and signature(kwargs.items(), tensors)) or None)
     step = _steps.get(key)
     if step is None:
         with _torch.no_torch_function():
@@ -93,7 +93,9 @@ def _is_inference(tensor: torch.Tensor) -> bool:
         return tensor.is_inference()
 
 
-def _noting_writes(step: Step, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+def _noting_writes(
+    step: Step, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]
+) -> Any:
     for tensor in written_tensors(op, args, kwargs):
         if isinstance(tensor, ShardedTensor):
             last_gather.note_write(tensor)
@@ -147,7 +149,9 @@ def _defer(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any
         with _torch.no_torch_function():
             base = _torch.view_base(args[0])
             if base.numel() != args[0].numel() or not _torch.is_dense(args[0]._meta.placeholder()):
-                raise ShardError("as_strided needs a sharded tensor's whole memory: clone() it first")
+                raise ShardError(
+                    "as_strided needs a sharded tensor's whole memory: clone() it first"
+                )
     return defer(_VIEW_ALIASES.get(op, op), args, kwargs)
 
 
@@ -162,7 +166,9 @@ def _change_view(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) 
     twin = getattr(aten, name, None)
     is_view = any(overload.is_view for overload in _torch.overloads(twin))
     if twin is None or not is_view or not isinstance(tensor, ShardedTensor):
-        raise ShardError(f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor")
+        raise ShardError(
+            f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor"
+        )
     with _torch.no_torch_function():
         view = twin(*args, **kwargs)
         _torch.restride_wrapper(tensor, view._meta.shape, view._meta.strides)

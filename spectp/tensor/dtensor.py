@@ -40,14 +40,18 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     own, layout, _ = placement(tensor)
     if not dist.is_initialized() and device_mesh is None:
         raise ShardError("a DTensor needs torch.distributed: start the script with torchrun")
-    pg = own or (ProcessGroup() if device_mesh is None else ProcessGroup.from_device_mesh(device_mesh))
+    pg = own or (
+        ProcessGroup() if device_mesh is None else ProcessGroup.from_device_mesh(device_mesh)
+    )
     if device_mesh is None:
         key = pg, tensor.device.type
         if key not in _meshes:
             _meshes[key] = init_device_mesh(key[1], (pg.mesh.dp, pg.mesh.tp)[pg.mesh.dp == 1 :])
         device_mesh = _meshes[key]
     if ProcessGroup.from_device_mesh(device_mesh).mesh.tp != pg.mesh.tp:
-        raise ShardError(f"the DeviceMesh has shape {tuple(device_mesh.shape)}, but the tensor is on {pg}")
+        raise ShardError(
+            f"the DeviceMesh has shape {tuple(device_mesh.shape)}, but the tensor is on {pg}"
+        )
     segmented = any(cut.repeat * len(cut.segments) > 1 for _, _, cut in layout.splits)
     if segmented or layout.axes - {DP, TP} or len(layout.dims) < len(layout.splits):
         raise ShardError(
@@ -55,9 +59,17 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
             "to one plain split a mesh axis first"
         )
     layout = Layout.of(s._replace(cut=_chunked(s.cut.size, s.cut.parts)) for s in layout.splits)
-    placements = [Shard(split.dim) if split else Replicate() for split in map(layout.on, _axes(device_mesh))]
+    placements = [
+        Shard(split.dim) if split else Replicate() for split in map(layout.on, _axes(device_mesh))
+    ]
     local = to_shard(tensor, layout.effective, pg)
-    return DTensor.from_local(local.contiguous(), device_mesh, placements, shape=tensor.shape, stride=dense_strides(tensor.shape))
+    return DTensor.from_local(
+        local.contiguous(),
+        device_mesh,
+        placements,
+        shape=tensor.shape,
+        stride=dense_strides(tensor.shape),
+    )
 
 
 def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
@@ -75,7 +87,13 @@ def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
         for axis, one in zip(_axes(dtensor.device_mesh), placements, strict=True)
         if type(one) is Shard
     )
-    if len(layout.dims) < len(layout.splits) or any(type(p) not in (Shard, Replicate) for p in placements):
-        raise ShardError(f"spectp cannot take {dtensor.placements}: redistribute it to Shards of distinct dims")
+    if len(layout.dims) < len(layout.splits) or any(
+        type(p) not in (Shard, Replicate) for p in placements
+    ):
+        raise ShardError(
+            f"spectp cannot take {dtensor.placements}: redistribute it to Shards of distinct dims"
+        )
     spec = TensorSpec(pg, spec_of(layout, dtensor.ndim, pg.mesh))
-    return SpecTensor.from_local(dtensor.redistribute(placements=placements).to_local(), spec, dtensor.shape)
+    return SpecTensor.from_local(
+        dtensor.redistribute(placements=placements).to_local(), spec, dtensor.shape
+    )

@@ -64,7 +64,9 @@ def run_gathered(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) 
         with gathering_for(op):
             roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}
         values = {key: follow(roots[key], chain) for key, (_, chain) in origins.items()}
-        whole_args, whole_kwargs = with_tensors(args, kwargs, (values.get(id(t), t) for t in tensors))
+        whole_args, whole_kwargs = with_tensors(
+            args, kwargs, (values.get(id(t), t) for t in tensors)
+        )
         result = op(*whole_args, **whole_kwargs)
         written = written_tensors(op, args, kwargs)
         if "batch_norm" in op.name() and "backward" not in op.name():

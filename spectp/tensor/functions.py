@@ -29,7 +29,8 @@ _PASSIVE = frozenset(
 )
 _CASTS = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.T.__get__, torch.Tensor.mT.__get__}
 _IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+    f"__i{name}__"
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 ) | {"__setitem__"}
 
 

@@ -54,7 +54,9 @@ def lazy(
     source: Source, chain: tuple[Link, ...], like: torch.Tensor, meta: Meta, layout: Layout = WHOLE
 ) -> LazyView:
     """A view with the shape, strides and dtype of `like`, and the group and device of `meta`."""
-    meta = describe(meta.pg, like.shape, like.stride(), like.dtype, meta.device, layout, meta.compute)
+    meta = describe(
+        meta.pg, like.shape, like.stride(), like.dtype, meta.device, layout, meta.compute
+    )
     view: LazyView = wrap(like, meta, LazyView)
     del view._local
     view._source, view._chain = source, chain

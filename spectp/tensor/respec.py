@@ -28,7 +28,7 @@ from spectp.tensor.redistribute import layout_of, meta_for, order_of, owning, sh
 
 # Attributes that belong to one tensor object and are not copied to another.
 STATE = frozenset({"_meta", "_local", "_declared", "_holders", "_gradient_hook", "_gatherer"})
-STATE |= {"_source", "_chain", "_viewed", "_watchers"}
+STATE |= {"_source", "_chain", "_viewed", "_watchers", "_made_without_gradients"}
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
@@ -60,7 +60,9 @@ def from_shard(local: torch.Tensor, spec: TensorSpec, shape: Sequence[int]) -> S
             f"under {spec.dist_spec}, rank {spec.pg.rank()}'s shard of a tensor of shape "
             f"{tuple(shape)} has shape {expected}, not {tuple(local.shape)}"
         )
-    return _declare(boundaries.from_shard(local, stored_layout(layout, spec.pg), spec.pg), spec, layout)
+    return _declare(
+        boundaries.from_shard(local, stored_layout(layout, spec.pg), spec.pg), spec, layout
+    )
 
 
 def _declare(tensor: torch.Tensor, spec: TensorSpec, layout: Layout) -> SpecTensor:
@@ -162,6 +164,7 @@ def set_requires_grad(tensor: ShardedTensor, requires_grad: bool) -> None:
     """A leaf's gradient is laid out like the leaf, whatever backward made of it."""
     with _torch.no_torch_function():
         torch.Tensor.requires_grad_(tensor, requires_grad)
+        tensor._made_without_gradients = False
         if requires_grad and tensor.is_leaf and "_gradient_hook" not in vars(tensor):
             hook = partial(_conform_gradient, boundaries.gradient_layout(tensor), tensor._meta.pg)
             vars(tensor)["_gradient_hook"] = tensor.register_hook(hook)

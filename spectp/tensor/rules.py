@@ -44,7 +44,9 @@ class Solution:
     adds: bool = True  # is this the rank that adds the addend?
 
 
-def solve(rule: Rule, tensors: Sequence[torch.Tensor], written: int | None, pg: ProcessGroup) -> Solution:
+def solve(
+    rule: Rule, tensors: Sequence[torch.Tensor], written: int | None, pg: ProcessGroup
+) -> Solution:
     """Picks, for each axis, the factor to split that moves the least data.
 
     An op that writes to `tensors[written]` has no choice: it follows that tensor.

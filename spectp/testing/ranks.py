@@ -63,7 +63,9 @@ def _outcome(job: Callable[[], Any]) -> bytes:
             return pickle.dumps((None, RuntimeError(repr(error)), text))
 
 
-def _serve(pipe: Connection, environment: dict[str, str], store: str, threads: int, job: Any) -> None:
+def _serve(
+    pipe: Connection, environment: dict[str, str], store: str, threads: int, job: Any
+) -> None:
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and ends us
     os.environ.update(environment)
@@ -98,7 +100,9 @@ class RankPool:
         self._pipes: list[Connection] = []
 
     def _start(self, job: Any = None) -> None:
-        can_fork = sys.platform == "linux" and not (torch.cuda.is_initialized() or dist.is_initialized())
+        can_fork = sys.platform == "linux" and not (
+            torch.cuda.is_initialized() or dist.is_initialized()
+        )
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         threads = self._threads if not can_fork or _release_threads() else 1
         self._folder = tempfile.TemporaryDirectory(prefix="spectp-")
@@ -112,7 +116,9 @@ class RankPool:
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
             environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-            process = context.Process(target=_serve, args=(theirs, environment, store, threads, job))
+            process = context.Process(
+                target=_serve, args=(theirs, environment, store, threads, job)
+            )
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -153,7 +159,9 @@ class RankPool:
                     errors.append(error)
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if errors:  # a RankError is most often the echo of another rank's failure
-            raise min(errors, key=lambda one: isinstance(one, RankError) and one.__cause__ is not None)
+            raise min(
+                errors, key=lambda one: isinstance(one, RankError) and one.__cause__ is not None
+            )
         if waiting:
             late = ", ".join(f"rank {rank}" for rank in waiting.values())
             raise TimeoutError(f"{late} did not finish within {timeout} s")

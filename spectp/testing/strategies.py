@@ -15,7 +15,9 @@ def shapes(
 ) -> "SearchStrategy[tuple[int, ...]]":
     with missing_extra("test"):
         from hypothesis import strategies as st
-    return st.lists(st.integers(min_size, max_size), min_size=min_dims, max_size=max_dims).map(tuple)
+    return st.lists(st.integers(min_size, max_size), min_size=min_dims, max_size=max_dims).map(
+        tuple
+    )
 
 
 def shard_specs(shape: Sequence[int], ranks: int) -> "SearchStrategy[ShardSpec]":
@@ -28,7 +30,9 @@ def shard_specs(shape: Sequence[int], ranks: int) -> "SearchStrategy[ShardSpec]"
         if draw(st.booleans()):
             return None, repeat
         count, length = parts * draw(st.integers(1, 2)), size // repeat
-        edges = sorted(draw(st.lists(st.integers(0, length), min_size=count - 1, max_size=count - 1)))
+        edges = sorted(
+            draw(st.lists(st.integers(0, length), min_size=count - 1, max_size=count - 1))
+        )
         sizes = [stop - start for start, stop in zip([0, *edges], [*edges, length], strict=True)]
         return [sizes[start : start + parts] for start in range(0, count, parts)], repeat
 

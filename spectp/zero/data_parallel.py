@@ -48,7 +48,9 @@ class ShardedDataParallel(Wrapper):
                 "optimizer use spectp.zero.data_parallel"
             )
         if type(reduce_buffer_size) is not int or reduce_buffer_size < 0:
-            raise ShardError(f"reduce_buffer_size must be 0 or more elements, not {reduce_buffer_size!r}")
+            raise ShardError(
+                f"reduce_buffer_size must be 0 or more elements, not {reduce_buffer_size!r}"
+            )
         pg = join_group(module, optimizers[0].pg, synchronize=sync_models_at_startup, split=False)  # type: ignore[union-attr]
         super().__init__(module, pg, Policy(scatters=True, bucket=reduce_buffer_size))
         self._broadcast_buffers, self._started = broadcast_buffers, False

@@ -24,12 +24,17 @@ _KEPT_BUCKETS = 2
 
 
 class Gatherer:
-    def __init__(self, parameters: Sequence[Any], pg: ProcessGroup, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, parameters: Sequence[Any], pg: ProcessGroup, dtype: torch.dtype | None
+    ) -> None:
         self._pg, self._axis, self._dtype = pg, pg.axis(DP), dtype
         self._buckets = list(buckets(parameters, lambda parameter: parameter, BUCKET_ELEMENTS))
         self._shares: list[Any] = [[share_of(p, pg) for p in bucket] for bucket in self._buckets]
         # Bundles of small parameters serve many layers, so single large ones must not push them out.
-        self._kept: list[OrderedDict[int, tuple[Any, list[Tensor]]]] = [OrderedDict(), OrderedDict()]
+        self._kept: list[OrderedDict[int, tuple[Any, list[Tensor]]]] = [
+            OrderedDict(),
+            OrderedDict(),
+        ]
         self._ahead: tuple[int, Any, Callable[[], list[Tensor]]] | None = None
         self._successors: dict[tuple[int, bool], int] = {}
         self._last, self._history, self._task = -1, 0, -1
@@ -56,7 +61,9 @@ class Gatherer:
             share = self._shares[index][position]
             local = self._axis.all_gather(parameter._local, share.dim, share.cut)
         meta = parameter._meta
-        return assemble(local.to(dtype), meta.layout.without(DP), self._pg, meta.order, meta.compute)
+        return assemble(
+            local.to(dtype), meta.layout.without(DP), self._pg, meta.order, meta.compute
+        )
 
     def _fetch(self, index: int) -> list[Tensor]:
         if _torch.in_backward() and self._task != _torch.graph_task():

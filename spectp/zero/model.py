@@ -25,7 +25,11 @@ class ShardedModel(Wrapper):
     """
 
     def __init__(
-        self, module: nn.Module, pg: ProcessGroup | None = None, *, compute_dtype: torch.dtype | None = None
+        self,
+        module: nn.Module,
+        pg: ProcessGroup | None = None,
+        *,
+        compute_dtype: torch.dtype | None = None,
     ) -> None:
         if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
             raise ShardError(f"compute_dtype must be a floating point dtype, not {compute_dtype!r}")
@@ -45,7 +49,11 @@ class ShardedModel(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedModel":
         twin = ShardedModel.__new__(ShardedModel)
-        hooks = [hook for hook in _torch.forward_hooks(self.module) if isinstance(getattr(hook, "__self__", None), _Passes)]
+        hooks = [
+            hook
+            for hook in _torch.forward_hooks(self.module)
+            if isinstance(getattr(hook, "__self__", None), _Passes)
+        ]
         memo.update({id(hook): hook for hook in hooks})
         module = copy.deepcopy(self.module, memo)
         _torch.drop_hooks(module, hooks.__contains__)
@@ -65,7 +73,9 @@ class _Passes:
         if self._dtype is None:
             return None
         return _torch.tree_map_only(
-            torch.Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, (args, kwargs)
+            torch.Tensor,
+            lambda t: t.to(self._dtype) if t.is_floating_point() else t,
+            (args, kwargs),
         )
 
     @_torch.hidden_from_compiler

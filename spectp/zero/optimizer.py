@@ -46,7 +46,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         **defaults: Any,
     ) -> None:
         if isinstance(optim, torch.optim.Optimizer) or not callable(optim):
-            raise ShardError("optim must be an optimizer class, such as torch.optim.AdamW, not an instance")
+            raise ShardError(
+                "optim must be an optimizer class, such as torch.optim.AdamW, not an instance"
+            )
         self._shadows: dict[Tensor, tuple[Tensor, Share | None]] = {}
         self._consolidated: dict[str, Any] | None = None
         super().__init__(params, defaults)
@@ -62,7 +64,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _shadow_group(self, group: dict[str, Any]) -> dict[str, Any]:
         for parameter in group["params"]:
             if isinstance(parameter, LazyTensor):
-                raise ShardError("the model is lazy: call init_module before making a ShardedOptimizer")
+                raise ShardError(
+                    "the model is lazy: call init_module before making a ShardedOptimizer"
+                )
             share = None if is_data_split(parameter) else share_of(parameter, self.pg)
             self._shadows[parameter] = (parameter if share is None else SpecParameter()), share
             self._point_shadow(parameter)
@@ -95,7 +99,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         split = (parameter for parameter in parameters if self._shadows[parameter][1] is not None)
         for bucket in buckets(split, lambda parameter: parameter, BUCKET_ELEMENTS // 8):
             shadows, shares = zip(*(self._shadows[parameter] for parameter in bucket), strict=True)
-            wholes = start_gather([*map(local_tensor, shadows)], shares, self.pg.axis(DP), "updates")()
+            wholes = start_gather(
+                [*map(local_tensor, shadows)], shares, self.pg.axis(DP), "updates"
+            )()
             for parameter, whole in zip(bucket, wholes, strict=True):
                 local_tensor(parameter).copy_(whole)
             torch.autograd.graph.increment_version(bucket)
@@ -186,10 +192,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if not isinstance(value, Tensor) or index not in owners:
                 return value
             layout = self.state_layout(owners[index]).lined_up(owners[index].shape, value.shape)
-            return conform(value, layout, self.pg) if layout or isinstance(value, ShardedTensor) else value.clone()
+            return (
+                conform(value, layout, self.pg)
+                if layout or isinstance(value, ShardedTensor)
+                else value.clone()
+            )
 
         with torch.no_grad():
-            state = {i: {k: shared_out(i, v) for k, v in one.items()} for i, one in state_dict["state"].items()}
+            state = {
+                i: {k: shared_out(i, v) for k, v in one.items()}
+                for i, one in state_dict["state"].items()
+            }
             for parameter in parameters:
                 self._point_shadow(parameter)
             self.optim.load_state_dict({"state": state, "param_groups": state_dict["param_groups"]})

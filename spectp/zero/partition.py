@@ -36,7 +36,11 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
     own = group_of_tensors(parameters)
     if own is not None and pg is not None and own.mesh.tp != pg.mesh.tp:
         raise ShardError(f"the model is on {own}, not on {pg}: use one group for both")
-    return own if own is not None and (pg is None or own.mesh != pg.mesh) else pg or ProcessGroup(tp_degree=1)
+    return (
+        own
+        if own is not None and (pg is None or own.mesh != pg.mesh)
+        else pg or ProcessGroup(tp_degree=1)
+    )
 
 
 def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
@@ -50,8 +54,13 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     outer = next((s.cut for s in layout.splits if s.dim == dim), Cut.even(shape[dim], 1))
     runs: list[Run] = []
     seen = [0] * outer.parts
-    for owner, length in outer.all_runs:  # each tensor rank's indices are dealt out in one piece each
-        runs += Cut.even(outer.sizes[owner], parts).window(seen[owner], seen[owner] + length).all_runs
+    for (
+        owner,
+        length,
+    ) in outer.all_runs:  # each tensor rank's indices are dealt out in one piece each
+        runs += (
+            Cut.even(outer.sizes[owner], parts).window(seen[owner], seen[owner] + length).all_runs
+        )
         seen[owner] += length
     split = Split(DP, dim, Cut.from_runs(parts, runs))
     return Share(layout.plus(split), dim, layout.local_cut(split, pg.mesh, pg.rank()))
@@ -91,7 +100,10 @@ def start_gather(
         finish_one = axis.start_all_gather(pieces[0], shares[0].dim, shares[0].cut, detail)
         return lambda: [finish_one()]
     shapes = [
-        [resized(piece.shape, dim, cut.sizes[rank]) for piece, (_, dim, cut) in zip(pieces, shares, strict=True)]
+        [
+            resized(piece.shape, dim, cut.sizes[rank])
+            for piece, (_, dim, cut) in zip(pieces, shares, strict=True)
+        ]
         for rank in range(axis.size)
     ]
     sizes = [sum(torch.Size(shape).numel() for shape in row) for row in shapes]

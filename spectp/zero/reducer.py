@@ -144,12 +144,18 @@ class Reducer:
     def _round(self, ended: bool) -> bool:
         """Returns whether some rank has not ended yet."""
         mine = [
-            entry.waiting and not entry.policy.paused and getattr(entry.parameter(), "grad", None) is not None
+            entry.waiting
+            and not entry.policy.paused
+            and getattr(entry.parameter(), "grad", None) is not None
             for entry in self._entries
         ]
         *waiting, going_on = self._axis.union("gradient averaging", [*mine, not ended])
         self._waiting_elements = 0
-        due = [(entry, entry.parameter()) for entry, flag in zip(self._entries, waiting, strict=True) if flag]
+        due = [
+            (entry, entry.parameter())
+            for entry, flag in zip(self._entries, waiting, strict=True)
+            if flag
+        ]
         with torch.no_grad():
             for scatters in (True, False):
                 alike: list[Any] = [pair for pair in due if pair[0].scatters == scatters]
@@ -183,7 +189,9 @@ class Reducer:
         average_in_place(wholes, self._axis)
         for (entry, parameter), mean in zip(bucket, wholes, strict=True):
             if parameter.grad is None or local_tensor(parameter.grad) is not mean:
-                parameter.grad = assemble(mean, gradient_layout(parameter), self._pg, order_of(parameter))
+                parameter.grad = assemble(
+                    mean, gradient_layout(parameter), self._pg, order_of(parameter)
+                )
             entry.averaged = weakref.ref(parameter.grad)
 
 

@@ -22,12 +22,16 @@ from spectp.zero.partition import data_group, share_of
 from spectp.zero.reducer import Policy, reducer_for
 
 
-def join_group(module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool) -> ProcessGroup:
+def join_group(
+    module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool
+) -> ProcessGroup:
     """Puts `module` on the data axis: checked, materialised, and with the first data rank's values."""
     if not isinstance(module, nn.Module):
         raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
     if any(map(is_data_split, module.parameters())):
-        raise ShardError("this model is in a ShardedModel already, which averages its gradients too")
+        raise ShardError(
+            "this model is in a ShardedModel already, which averages its gradients too"
+        )
     pg = data_group(module.parameters(), pg)
     check_same_everywhere(module, pg, {})
     for sub in module.modules():

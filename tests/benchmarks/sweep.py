@@ -1,6 +1,6 @@
 """Splits every causal and masked language model family of transformers, and compares it with itself.
 
-    python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY ...]
+python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY ...]
 """
 
 import argparse
@@ -51,7 +51,10 @@ def examine(class_name, options):
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
         logits = step(model)
     wrong = [differs(logits, expected, 0)]
-    wrong += [differs(p.grad, g, largest / 100) for p, g in zip(model.parameters(), gradients, strict=True)]
+    wrong += [
+        differs(p.grad, g, largest / 100)
+        for p, g in zip(model.parameters(), gradients, strict=True)
+    ]
     if options.verbose and torch.distributed.get_rank() == 0:
         print(plan, *fallbacks, sep="\n")
     return any(wrong), stored_share(model), len(collectives), len(fallbacks)
@@ -93,7 +96,9 @@ def main():
             bad += wrong
             shares.append(share)
             result = "WRONG" if wrong else "same"
-            rows.append(f"| {family} | {kind} | {result} | {share:.0%} | {collectives} | {fallbacks} |")
+            rows.append(
+                f"| {family} | {kind} | {result} | {share:.0%} | {collectives} | {fallbacks} |"
+            )
         print(rows[-1], flush=True)
     good = sum(share <= GOOD_SHARE for share in shares)
     summary = (

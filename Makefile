@@ -1,0 +1,44 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet "$(TORCH)" --editable
+
+.PHONY: demo test lint bench sweep soak
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) ".[test,lint]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.ready
+	$(INSTALL) ".[bench]"
+	touch $@
+
+# make demo TEXT=book.txt. The name travels in the environment, so the shell never parses it.
+override TEXT := $(value TEXT)
+export TEXT
+demo: $(VENV)/.ready
+	$(BIN)/python docs/examples/finetune_bert.py $${TEXT:+"--text=$$TEXT"}
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check spectp tests docs/examples
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/benchmarks/races.py
+	$(BIN)/python tests/benchmarks/overheads.py
+	$(BIN)/python tests/benchmarks/memory.py
+	$(BIN)/python tests/benchmarks/count_modes.py
+
+sweep: $(VENV)/.ready
+	$(BIN)/python tests/benchmarks/pretrained.py
+	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md
+
+soak: $(VENV)/.ready
+	$(BIN)/python tests/benchmarks/soak.py

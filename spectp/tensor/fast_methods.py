@@ -1,0 +1,110 @@
+"""The commonest shortcuts once more, as methods of the class that run in a single Python frame.
+
+Between two products a model's code runs on cold caches, where every frame and every tuple costs
+microseconds. These methods decide nothing: they replay what `shortcuts` has learned, and hand any
+call that they have not seen to it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, strided
+
+from spectp import _torch
+from spectp._torch import any_autocast, in_forward_ad, make_wrapper, under_functorch
+from spectp.tensor import shortcuts
+from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.registry import new_memo, remember
+
+
+def _slowly(function: Any, args: Any, kwargs: Any) -> Any:
+    if is_grad_enabled() or not _torch.torch_function_enabled():
+        return function(*args, **kwargs)
+    return shortcuts.call(function, args, kwargs)
+
+
+def _learned(function: Any, args: Any, kwargs: Any, kind: type) -> Any:
+    shortcut = None if is_grad_enabled() else shortcuts.find(function, args, kwargs)
+    return shortcut if type(shortcut) is kind else None
+
+
+def _view_method(function: Any) -> Callable[..., Any]:
+    known = new_memo()  # by Meta: the arguments seen, each with its view
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (kwargs or is_grad_enabled() or in_forward_ad()) and type(self) is ShardedTensor:
+            for seen, view, meta in known.get(self._meta, ()):
+                if _same(seen, args) and (self._made_without_gradients or not self.requires_grad):
+                    if view is None:
+                        return self
+                    out = make_wrapper(
+                        ShardedTensor,
+                        meta.shape,
+                        meta.strides,
+                        None,
+                        None,
+                        meta.dtype,
+                        strided,
+                        meta.device,
+                    )
+                    out._meta, out._local, out._viewed = meta, view(self._local), self
+                    out._made_without_gradients = True
+                    return out
+            shortcut = _learned(function, (self, *args), kwargs, shortcuts.View)
+            if shortcut is not None and shortcut.lone and len(known.get(self._meta, ())) < 8:
+                remember(known, self._meta, (*known.get(self._meta, ()), (args, *shortcut.lone)))
+        return _slowly(function, (self, *args), kwargs)
+
+    return method
+
+
+def _same(seen: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
+    try:
+        return seen == args
+    except (RuntimeError, ValueError):  # an array among the arguments
+        return False
+
+
+def _arithmetic_method(function: Any) -> Callable[..., Any]:
+    known = new_memo()
+
+    def method(self: Any, *others: Any) -> Any:
+        if (
+            is_grad_enabled()
+            or any_autocast()
+            or in_forward_ad()
+            or type(self) is not ShardedTensor
+        ):
+            return _slowly(function, (self, *others), {})
+        other = others[0] if others else None
+        kind = type(other)
+        if kind is ShardedTensor:
+            key, other = (self._meta, other._meta), other._local
+        elif kind is Tensor and other.layout is strided and not under_functorch():
+            key = (self._meta, other.shape, other.stride(), other.dtype)
+        else:
+            key = (self._meta, kind) if other is None or kind is float or kind is int else None
+        shortcut = known.get(key)
+        if shortcut is None:
+            shortcut = key and _learned(function, (self, *others), {}, shortcuts.SameCall)
+            if shortcut:
+                remember(known, key, shortcut)
+            return _slowly(function, (self, *others), {})
+        return shortcut.finish(function(self._local, other) if others else function(self._local))
+
+    return method
+
+
+def _general_method(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _slowly(function, args, kwargs)
+
+
+for _names, _make in (
+    (shortcuts.VIEWS, _view_method),
+    (shortcuts.OPERATORS, _arithmetic_method),
+    (shortcuts.POINTWISE, _general_method),
+):
+    for _name in _names:
+        _method = _torch.hidden_from_compiler(_make(getattr(Tensor, _name)))
+        _method.__name__, _method.__doc__ = _name, getattr(Tensor, _name).__doc__
+        setattr(ShardedTensor, _name, _method)

@@ -1,0 +1,99 @@
+"""Peak resident memory a rank, over what the process held before. Linux only."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import common
+import torch
+import transformers
+from common import TrainingStep, bert, llama, sharded, token_batch
+
+import spectp
+
+BILLION = {"layers": 20, "width": 2048, "intermediate_size": 5632, "num_attention_heads": 32}
+SEVENTY = {
+    "layers": 80,
+    "width": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+def status(key):
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def peak(work, ranks, prepare=lambda: None):
+    """Only `work` counts towards the peak, but what `prepare` leaves behind is included."""
+
+    def measure():
+        with spectp.ShardInitContext(lazy=True):
+            small = llama(1, 96, vocab_size=64)
+        spectp.init_module(small)  # so that imports and connections are in the baseline
+        baseline, prepared = status("VmRSS"), prepare()
+        Path("/proc/self/clear_refs").write_text("5")
+        work(prepared)
+        return status("VmHWM") - baseline
+
+    return max(common.on_ranks(measure, ranks=ranks))
+
+
+def gigabytes(count):
+    return f"{count / 1e9:.2f} GB"
+
+
+def lazy(**sizes):
+    with spectp.ShardInitContext(lazy=True):
+        return llama(**sizes)
+
+
+def training():
+    ids = token_batch(4)
+    pairs = {
+        "BERT-base training": (
+            lambda: TrainingStep(sharded(bert()), ids),
+            "DTensor",
+            lambda: common.dtensor_step(ids)[1],
+        ),
+        "the same with ZeRO-3": (
+            lambda: TrainingStep(spectp.zero.ShardedModel(bert()), ids[:2]),
+            "FSDP2",
+            lambda: TrainingStep(common.bert_on_fsdp(), ids[:2]),
+        ),
+    }
+    for title, (ours, peer, theirs) in pairs.items():
+        found = [peak(lambda step: [step() for _ in range(3)], 2, make) for make in (ours, theirs)]
+        yield f"{title}, 2 ranks", gigabytes(found[0]), f"{peer}'s {gigabytes(found[1])}"
+
+
+def large_models(folder):
+    sizes = common.on_ranks(lambda: [p.nbytes for p in lazy(**BILLION).parameters()], ranks=1)[0]
+    limit = gigabytes(1.1 * (sum(sizes) / 4 + max(sizes)))
+    built = peak(lambda _: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), 4)
+    yield (
+        f"lazy build and export of a {gigabytes(sum(sizes))} Llama, 4 ranks",
+        gigabytes(built),
+        limit,
+    )
+    yield (
+        "`from_pretrained` of it, 4 ranks",
+        gigabytes(peak(lambda _: spectp.hf.from_pretrained(folder), 4)),
+        limit,
+    )
+    yield (
+        "`make_plan` of a 70B Llama for 8 ranks",
+        gigabytes(peak(lambda _: spectp.make_plan(lazy(**SEVENTY), 8), 1)),
+        "2 GB",
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    assert (
+        transformers.LlamaForCausalLM and transformers.BertForMaskedLM
+    )  # imported before the forks
+    with tempfile.TemporaryDirectory() as path:
+        rows = [*training(), *large_models(path)]
+    common.publish("benchmarks.md", "memory", common.table(("work", "peak a rank", "limit"), rows))
