@@ -75,7 +75,9 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_sole_owner(tensor: torch.Tensor) -> bool:
     """No view, graph or other tensor refers to `tensor`'s memory."""
     storage = tensor.untyped_storage()
-    return bool(tensor._use_count() == 1 and _C._storage_Use_Count(storage._cdata) == 2)
+    return bool(
+        _C.TensorBase._use_count(tensor) == 1 and _C._storage_Use_Count(storage._cdata) == 2
+    )
 
 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -201,7 +203,9 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
 
 
 def in_function_forward() -> bool:
-    """In an autograd Function's forward, such as reentrant checkpointing's, gradients only look off."""
+    """In an autograd Function's forward, such as reentrant checkpointing's, gradients only look
+    off.
+    """
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -236,4 +240,4 @@ def requires_grad(tensor: torch.Tensor) -> bool:
 def onednn_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    return _onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return _onednn_linear(x, weight, bias, "none", [], "")

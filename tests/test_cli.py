@@ -73,6 +73,7 @@ def test_errors_are_one_line(capfd, tmp_path):
 
 
 def test_transformers_is_optional():
-    code = "import sys; sys.modules['transformers'] = None; from spectp.cli import main; sys.exit(main(['plan', 'x']))"
+    code = "import sys; sys.modules['transformers'] = None; "
+    code += "from spectp.cli import main; sys.exit(main(['plan', 'x']))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, "'transformers' extra" in done.stderr) == (1, True)

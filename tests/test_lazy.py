@@ -41,7 +41,7 @@ def test_own_initialisers_ties_and_buffers():
         model = Quirky()
     ids = torch.tensor([[1, 2, 10]])
     for use in (lambda: model(ids), model.head.bias.tolist, lambda: model.head.bias.sum().item()):
-        with pytest.raises(spectp.ShardError, match="lazy.*init_module"):
+        with pytest.raises(spectp.ShardError, match=r"lazy.*init_module"):
             use()
     spectp.init_module(model, example_inputs=ids)
     assert torch.equal(torch.rand(3), following)

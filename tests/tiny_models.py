@@ -13,7 +13,8 @@ _SIZES = {
     "input_embedding_size output_embedding_size d_latents entity_emb_size max_position_embeddings "
     "n_positions max_seq_len max_target_positions",
     112: "intermediate_size ffn_dim d_ff n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim dff "
-    "ffn_hidden_size d_inner dim_ff feed_forward_size intermediate_size_mlp dense_intermediate_size",
+    "ffn_hidden_size d_inner dim_ff feed_forward_size intermediate_size_mlp "
+    "dense_intermediate_size",
     48: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size",
     16: "head_dim d_kv d_head dim_head kv_channels v_head_dim q_lora_rank kv_lora_rank "
@@ -22,7 +23,8 @@ _SIZES = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
     "decoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts "
-    "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads "
+    "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
+    "linear_num_value_heads "
     "index_n_heads num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group n_groups first_k_dense_replace",

@@ -59,7 +59,7 @@ def _write_weights(shards: list[list[Item]], folder: Path) -> None:
     if len(shards) == 1:
         write_file(folder / _SINGLE, shards[0])
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_file(folder / name, shard)

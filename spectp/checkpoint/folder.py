@@ -72,7 +72,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise CheckpointError(
             f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}"
         ) from error
-    return manifest["contents"]  # type: ignore[no-any-return]
+    return manifest["contents"]
 
 
 def _tokens_in_use(folder: Path) -> set[str]:

@@ -135,7 +135,8 @@ class Reader:
             raise CheckpointError(f"{str(path)!r} is missing")
         if path.stat().st_size != size:
             raise CheckpointError(
-                f"{str(path)!r} is truncated or corrupt: it has {path.stat().st_size} bytes, not {size}"
+                f"{str(path)!r} is truncated or corrupt: it has "
+                f"{path.stat().st_size} bytes, not {size}"
             )
 
     def _matches(self, file: BinaryIO, start: int, length: int, expected: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
 from spectp.plan.lazy import LazyTensor, make_real
-from spectp.plan.materialize import lazy_attributes
+from spectp.plan.materialize import materialize_attributes
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.redistribute import assemble, layout_of, order_of
@@ -69,7 +70,8 @@ class _Load:
                 shape = self._reader.records[key].shape
                 if shape != target.shape:
                     raise CheckpointError(
-                        f"{name!r} has shape {shape} in the checkpoint and {tuple(target.shape)} in the model"
+                        f"{name!r} has shape {shape} in the checkpoint and "
+                        f"{tuple(target.shape)} in the model"
                     )
                 if target.is_meta:
                     raise CheckpointError(
@@ -78,9 +80,7 @@ class _Load:
                 self._into(key, target)
         if others:
             self._afterwards.append(lambda: model.load_state_dict(others, strict=False))
-        self._afterwards.append(
-            lambda: [make_real(t) for t in lazy_attributes(model) if isinstance(t, LazyTensor)]
-        )
+        self._afterwards.append(lambda: materialize_attributes(model))
 
     def optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved, kind = self._reader.contents["optimizer"], blocks.optimizer_kind(optimizer)
@@ -100,7 +100,8 @@ class _Load:
         for group, named in zip(groups, names, strict=True):
             if differing := set(group["params"]) ^ set(named):
                 raise CheckpointError(
-                    f"the optimizer's param groups differ from the checkpoint's in {_listing(differing)}"
+                    f"the optimizer's param groups differ from the checkpoint's in "
+                    f"{_listing(differing)}"
                 )
         parameters = dict(model.named_parameters())
         index = {
@@ -108,9 +109,7 @@ class _Load:
             for position, name in enumerate(name for named in names for name in named)
         }
         state = {
-            index[name]: decode(
-                entry, lambda key, p=parameters[name]: self._state(key, p, optimizer)
-            )  # type: ignore[misc]
+            index[name]: decode(entry, partial(self._state, parameters[name], optimizer))
             for name, entry in saved["state"].items()
         }
         groups = [
@@ -121,7 +120,7 @@ class _Load:
             lambda: optimizer.load_state_dict({"state": state, "param_groups": groups})
         )
 
-    def _state(self, key: str, parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+    def _state(self, parameter: Tensor, optimizer: torch.optim.Optimizer, key: str) -> Tensor:
         """The tensor that will hold one piece of optimizer state: the present one, if it fits."""
         record = self._reader.records[key]
         if not record.shape and parameter.ndim:
@@ -147,7 +146,9 @@ class _Load:
         )
 
     def random(self) -> None:
-        """A rank gets its own state back; in another layout, that of its data rank, if there was one."""
+        """A rank gets its own state back; in another layout, that of its data rank, if there was
+        one.
+        """
         old, new = self._reader.mesh, self._pg
         rank = new.rank() if old.tp == new.mesh.tp else new.dp_local_rank() * old.tp
         if rank < old.size:

@@ -60,7 +60,8 @@ def plan(options: Namespace) -> Result:
     lines = [
         str(made),
         f"inference: {human_bytes(weights)} a rank, for weights",
-        f"training:  {human_bytes(_ADAM_COPIES * weights)} a rank, for weights, gradients and Adam's state",
+        f"training:  {human_bytes(_ADAM_COPIES * weights)} a rank, for weights, "
+        "gradients and Adam's state",
     ]
     try:
         tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
@@ -73,11 +74,14 @@ def plan(options: Namespace) -> Result:
         return Result(
             data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"])
         )
-    sample = f"one sample{f' of {options.tokens} tokens' * any(value is tokens for value in inputs.values())}"
+    has_text = any(value is tokens for value in inputs.values())
+    sample = f"one sample of {options.tokens} tokens" if has_text else "one sample"
     lines += [
         f"traffic a rank, counted for {sample}:",
-        f"  forward:       {human_bytes(cost.forward_bytes)} in {cost.forward_collectives} collectives",
-        f"  with backward: {human_bytes(cost.step_bytes)} in {cost.step_collectives} collectives, and "
+        f"  forward:       {human_bytes(cost.forward_bytes)} in "
+        f"{cost.forward_collectives} collectives",
+        f"  with backward: {human_bytes(cost.step_bytes)} in "
+        f"{cost.step_collectives} collectives, and "
         f"{human_bytes(cost.saved_bytes)} of activations kept",
     ]
     return Result(data | {"traffic": cost._asdict()}, "\n".join(lines))
@@ -113,7 +117,7 @@ def _verify_on_rank(options: Namespace) -> float:
 
 def verify(options: Namespace) -> Result:
     difference = _on_ranks(_verify_on_rank, options)
-    text = f"ok: outputs and gradients on {options.tp} ranks are within {difference:.1e} of one process's"
+    text = f"ok: on {options.tp} ranks, outputs and gradients differ by at most {difference:.1e}"
     return Result({"ok": True, "difference": difference}, text)
 
 

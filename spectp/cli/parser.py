@@ -61,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="spectp",
         description="Tensor parallelism for unmodified PyTorch models.",
-        epilog="Exit codes: 0 done, 1 failed, 2 bad usage, 130 interrupted. SPECTP_DEBUG=1 shows tracebacks.",
+        epilog="Exit codes: 0 done, 1 failed, 2 bad usage, 130 interrupted. "
+        "SPECTP_DEBUG=1 shows tracebacks.",
     )
     parser.add_argument("--version", action="version", version=f"spectp {version('spectp')}")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

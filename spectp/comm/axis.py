@@ -65,6 +65,8 @@ class Axis:
         if self.size == 1 or like.is_meta or like.is_complex():
             return self.all_reduce_
         quickly = self.transport(like).summer(Call("all_reduce", like.shape, like.dtype, "sum"))
+        if quickly is None:
+            return self.all_reduce_
 
         def total(tensor: torch.Tensor) -> torch.Tensor:
             return (
@@ -73,7 +75,7 @@ class Axis:
                 else quickly(tensor)
             )
 
-        return self.all_reduce_ if quickly is None else total
+        return total
 
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""

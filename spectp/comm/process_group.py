@@ -154,7 +154,8 @@ def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
         divisors = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
         raise ShardError(
             f"{asked} does not divide the world of {size} rank(s) exactly. Choose degrees from "
-            f"{divisors} whose product is {size}, or start more ranks with torchrun --nproc-per-node"
+            f"{divisors} whose product is {size}, or start more ranks with "
+            "torchrun --nproc-per-node"
         )
     tp = tp or size // given.dp
     return Mesh(tp, size // tp, depth)

@@ -1,7 +1,8 @@
 """Collectives over torch.distributed: gloo for CPU tensors, NCCL for CUDA ones.
 
 Data that is only moved travels as bytes through `all_to_all_single`, the one collective that takes
-unequal sizes on both backends. Every buffer is contiguous and on the payload's device, as NCCL asks.
+unequal sizes on both backends. Every buffer is contiguous and on the payload's device, as NCCL
+asks.
 """
 
 import os
@@ -42,7 +43,7 @@ class TorchTransport:
         self._watch.entered[self._channel] += 1
         work = collective(tensor, *args, group=self.group, async_op=True, **kw)
         if tensor.is_cuda:  # this orders the streams and returns; NCCL keeps its own timeout
-            return work.wait  # type: ignore[no-any-return]
+            return work.wait
         return lambda: self._wait(work, call)
 
     def _wait(self, work: dist.Work, call: Call) -> None:

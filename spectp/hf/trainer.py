@@ -41,6 +41,11 @@ class Trainer(transformers.Trainer):
     A step's global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
     """
 
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    _random_state: dict[str, Any] | None
+
     def __init__(
         self,
         model: nn.Module,

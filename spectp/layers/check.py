@@ -101,7 +101,8 @@ def _check_replicas(parameters: dict[str, nn.Parameter], pg: ProcessGroup) -> No
             shard = tuple((group or pg).mesh.coordinate(axis, rank) for axis in axes)
             if sums[first.setdefault(shard, rank)][index] != row[index]:
                 raise RankError(
-                    f"replicas of {name!r} differ between rank {first[shard]} and rank {rank}. Give "
+                    f"replicas of {name!r} differ between rank {first[shard]} "
+                    f"and rank {rank}. Give "
                     "the ranks of a tensor group the same inputs, and average gradients over data "
                     "ranks (spectp.zero.data_parallel)"
                 )

@@ -187,7 +187,8 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
         for own, given in ((layer.cls_token, cls_token), (layer.pos_embed, pos_embed)):
             if given is not None and given.shape != own.shape:
                 raise ShardError(
-                    f"expected a token or positions of shape {tuple(own.shape)}, not {tuple(given.shape)}"
+                    f"expected a token or positions of shape {tuple(own.shape)}, "
+                    f"not {tuple(given.shape)}"
                 )
         layer._take_from({"cls_token": cls_token, "pos_embed": pos_embed})
         return layer
@@ -218,7 +219,8 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
     ) -> None:
         if weight is not None and weight.shape != (num_classes, in_features):
             raise ShardError(
-                f"the weight must have shape {(num_classes, in_features)}, not {tuple(weight.shape)}"
+                f"the weight must have shape {(num_classes, in_features)}, not "
+                f"{tuple(weight.shape)}"
             )
         if weight is not None:
             factory = {"dtype": weight.dtype, "device": weight.device} | factory

@@ -10,7 +10,7 @@ from spectp.tensor.boundaries import enter
 from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import Dims, Rule
 
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -34,6 +34,7 @@ def _rule(*args: Any, **kwargs: Any) -> Rule | None:
     if [name for name in given if name in _ARGUMENTS[:2]] != [*_ARGUMENTS[:2]]:
         return None
     space = [None] * (x.ndim - 2)
+    inputs: list[Dims]
     if groups == 1:
         inputs = [["b", "in", *space], ["out", "in", *space], *([] if bias is None else [["out"]])]
         return Rule(

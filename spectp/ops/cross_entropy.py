@@ -28,7 +28,8 @@ class _ShardStatistics(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits, positions)
         picked = logits.gather(1, positions.clamp(min=0)).masked_fill_(positions < 0, 0)
-        # log_softmax is one fused pass, and at the largest logit it is that logit minus the log-sum.
+        # log_softmax is one fused pass, and at the largest logit it is that logit minus the log-
+        # sum.
         top = logits.amax(1, keepdim=True)
         log_sum = top - logits.log_softmax(1).amax(1, keepdim=True)
         log_sum = log_sum.masked_fill_(top == -torch.inf, -torch.inf)

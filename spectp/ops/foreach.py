@@ -74,7 +74,8 @@ def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Step | None:
         changed: list[Any] = []
         results = op(*[shards(value, changed) for value in args], **kwargs)
         if results is not None:
-            return [assemble(*row, pg, order) for *row, order in zip(results, layouts, orders)]  # type: ignore[call-arg]  # noqa: B905
+            rows = zip(results, layouts, orders, strict=True)
+            return [assemble(local, layout, pg, order) for local, layout, order in rows]
         written = {id(tensor) for tensor in written_tensors(op, args, kwargs)} if changed else ()
         with _torch.no_torch_function():
             for tensor, local, layout, order in changed:

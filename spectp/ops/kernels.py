@@ -18,7 +18,7 @@ _LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, oneDNN's set-up costs more tha
 
 @cache
 def _onednn_is_faster() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return available and "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -29,7 +29,7 @@ def _suits_onednn(weight: Tensor) -> bool:
         and weight.dtype == torch.float32
         and weight.is_cpu
         and _onednn_is_faster()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -45,7 +45,7 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b) if result is None else result
 
 
-def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     is_bias = not scales and bias.shape == b.shape[1:] and bias.dtype == b.dtype
     result = _multiply(a, b, bias.contiguous()) if is_bias else None
     return torch.addmm(bias, a, b, **scales) if result is None else result
@@ -54,5 +54,5 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
 def for_weight(function: Any, weight: Tensor) -> Callable[..., Tensor]:
     """`F.linear` or `torch.addmm`, with the kernel that `mm` picks for this weight's shard."""
     if not _suits_onednn(weight) or not weight.is_contiguous():
-        return function  # type: ignore[no-any-return]
+        return function
     return addmm if function is torch.addmm else _torch.onednn_linear

@@ -19,7 +19,7 @@ from spectp.tensor.boundaries import conform, enter
 from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule, rule_for
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import Dims, Rule
 from spectp.tensor.shortcuts import LEARNERS, SameCall, Shortcut
 
 aten = torch.ops.aten
@@ -83,16 +83,11 @@ def _learn_product(
     function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any
 ) -> Shortcut | None:
     """The two products of 1D decoding: columns of a plain input, and rows of one split to match."""
-    roles = (0, 1, 2) if function is F.linear else (1, 2, 0)
-    x, weight, bias = (
-        ((*args, None)[position] for position in roles) if len(args) > 1 else [None] * 3
-    )
-    if (
-        kwargs
-        or find_weight(weight) is None
-        or weight.ndim != 2
-        or len(layout_of(weight).splits) != 1
-    ):
+    if kwargs:
+        return None
+    operands: Any = (*args, None)[:3] if function is F.linear else (*args[1:], args[0])
+    x, weight, bias = operands
+    if find_weight(weight) is None or weight.ndim != 2 or len(layout_of(weight).splits) != 1:
         return None
     split, kernel = layout_of(weight).splits[0], kernels.for_weight(function, weight._local)
     if (
@@ -172,5 +167,5 @@ def _grouped(
 ) -> Rule | None:
     if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None or kw.get("out_dtype"):
         return None
-    inputs = [[None, "k"], [None, "k", "n"], [None]]
+    inputs: list[Dims] = [[None, "k"], [None, "k", "n"], [None]]
     return Rule(inputs, [[None, "n"]], product=True, local=_grouped_on_shards)

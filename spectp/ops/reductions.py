@@ -102,7 +102,7 @@ def local_norm(local: torch.Tensor, ord: float, dims: list[int], keepdim: bool, 
 
 def norm_of_norms(norms: torch.Tensor, ord: float) -> torch.Tensor:
     """Combines the ranks' norms, which lie along dim 0."""
-    return norms.sum(0) if ord == 0 else torch.linalg.vector_norm(norms, ord, 0)  # type: ignore[no-any-return]
+    return norms.sum(0) if ord == 0 else torch.linalg.vector_norm(norms, ord, 0)
 
 
 @handler_for(aten.linalg_vector_norm.default)

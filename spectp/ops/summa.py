@@ -77,7 +77,7 @@ class _Product(torch.autograd.Function):
         ctx.product, ctx.grid = product, grid
         wants_left, wants_right = ctx.needs_input_grad[1:3]
         ctx.save_for_backward(left if wants_right else None, right if wants_left else None)
-        return product(left, right, grid)  # type: ignore[no-any-return]
+        return product(left, right, grid)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -48,7 +48,8 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     traced = _traced(draft.module, example_inputs) if sizes else Trace()
     if isinstance(traced, str) and not quiet:
         warnings.warn(
-            f"spectp splits this model layer by layer, which is right but slower, because {traced}. "
+            f"spectp splits this model layer by layer, which is right but "
+            f"slower, because {traced}. "
             "Pass example_inputs= to init_module",
             stacklevel=4,
         )

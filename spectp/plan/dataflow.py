@@ -9,7 +9,7 @@ A source *fails* if an op needs its output whole. What was decided downstream of
 so the trace is read again without it, until no more fail.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp.plan import movement
+from spectp.plan.factors import FactorSpace
 from spectp.plan.trace import Event, Trace, Value
-from spectp.plan.units import WHOLE_UNIT, Units, compact, first_along, varying
-from spectp.tensor.rules import Dims, Rule
+from spectp.plan.units import WHOLE_UNIT, Units, first_along, varying
+from spectp.tensor.rules import Rule
 
 _MAX_READINGS = 8
 _NEEDS_ONLY_SHAPE = ("new_empty", "new_zeros", "new_ones", "new_full", "sym_size", "_assert")
@@ -158,7 +159,7 @@ class Reading:
 
     def _by_rule(self, event: Event, rule: Rule, flows: list[Flow], plain: Flow) -> list[Flow]:
         name = movement.name_of(event) or getattr(event.op, "__name__", "an op")
-        space = _FactorSpace(rule, event)
+        space = FactorSpace(rule, event)
         sources = {flow.source.name for flow in flows if flow.source and flow.labels is not None}
         flows = [self._enter(space, index, flow, name) for index, flow in enumerate(flows)]
         operands = [flow for index, flow in enumerate(flows) if index != rule.addend]
@@ -171,11 +172,11 @@ class Reading:
             if result.labels is not None:
                 self.feeds_heads |= sources
         return [
-            space.leave(result, index)
+            _leaving(space, result, index)
             for index in range(min(len(rule.outputs), len(event.outputs)))
         ]
 
-    def _enter(self, space: "_FactorSpace", index: int, flow: Flow, name: str) -> Flow:
+    def _enter(self, space: FactorSpace, index: int, flow: Flow, name: str) -> Flow:
         """The flow over the op's factors, after joining what the op needs on one rank."""
         whole = [dim for dim, factor in enumerate(space.rule.inputs[index]) if factor is None]
         flow = self._join_along(flow, whole, f"{name} needs its output whole")
@@ -199,9 +200,7 @@ class Reading:
                 if set(varying(indices)) & set(varying(flow.labels)):
                     self.followings.append(Following(key, indices, flow.labels, flow.source))
 
-    def _weighted(
-        self, space: "_FactorSpace", flows: list[Flow], weight: Flow, plain: Flow
-    ) -> Flow:
+    def _weighted(self, space: FactorSpace, flows: list[Flow], weight: Flow, plain: Flow) -> Flow:
         """A product of activations and one weight: it closes a region, passes one on, or opens one."""
         position = next(index for index, flow in enumerate(flows) if flow is weight)
         own = space.only_in(position)
@@ -209,15 +208,15 @@ class Reading:
         outputs = [key for key, v in weight.indices.items() if set(varying(v)) <= own]
         if summed and outputs and summed[0].name == outputs[0].name:
             self.matrices.setdefault(outputs[0].name, (summed[0].dim, outputs[0].dim))
-        flow = next((flow for flow in flows if flow.labels is not None), None)
-        if flow is not None and flow.labels is not None and flow.source is not None:
+        flow = next((flow for flow in flows if flow.labels is not None), Flow())
+        if flow.labels is not None and (opener := flow.source) is not None:
             if not set(varying(flow.labels)) <= set(space.summed):
                 flow = self._join_along(flow, space.summed, "a product needs its output whole")
                 self._follow(flow, flows)
                 return replace(flow, indices={})
             if not flow.normalized:
                 self._follow(flow, [weight])
-                self.closed.add(flow.source)
+                self.closed.add(opener)
                 return replace(plain, source=flow.source, closings=plain.closings + 1)
             self._need_whole(flow, "its output is normalised as a whole")
         batched = [k for k in weight.indices if k not in summed and not space.rule.groups]
@@ -230,11 +229,9 @@ class Reading:
         self._follow(result, [flow for flow in flows if flow is not weight])
         return result
 
-    def _combined(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
+    def _combined(self, space: FactorSpace, flows: list[Flow], plain: Flow, name: str) -> Flow:
         """Any other op: labels that meet are joined."""
-        attends = space.rule.product or not isinstance(
-            space.event.op, type(torch.ops.aten.mm.default)
-        )
+        attends = space.rule.product or space.event.op is F.scaled_dot_product_attention
         if space.rule.product:
             flows = [self._batch_only(space, flow, name) for flow in flows]
         if name in ("add", "add_"):
@@ -258,7 +255,7 @@ class Reading:
         self._follow(result, flows)
         return replace(result, normalized=not attends and any(flow.normalized for flow in flows))
 
-    def _unlabelled(self, space: "_FactorSpace", flows: list[Flow], plain: Flow, name: str) -> Flow:
+    def _unlabelled(self, space: FactorSpace, flows: list[Flow], plain: Flow, name: str) -> Flow:
         picks = name in ("index", "index_select") and len(space.event.outputs[0].shape) > 2
         learned = [flow for flow in flows if flow.learned]
         indices = {key: value for flow in learned for key, value in flow.indices.items()}
@@ -275,7 +272,7 @@ class Reading:
             normalized=not space.summed and all(flow.normalized for flow in learned),
         )
 
-    def _batch_only(self, space: "_FactorSpace", flow: Flow, name: str) -> Flow:
+    def _batch_only(self, space: FactorSpace, flow: Flow, name: str) -> Flow:
         """In a product of activations, labels on a batch dim are heads, and heads stay whole."""
         dims = [] if flow.labels is None else varying(flow.labels)
         others = [dim for dim in dims if dim not in space.shared or dim in space.summed]
@@ -307,26 +304,18 @@ class Reading:
         """A stream that blocks add their results to stays whole: regions end where they meet it."""
         if len(flows) != 2 or event.inputs[0].shape != event.inputs[1].shape:
             return flows
-        for index, (flow, other) in enumerate((flows, flows[::-1])):
-            if flow.labels is None or (
-                flow.labels.shape[-1] == 1 and not other.closings > flow.closings
-            ):
+        flows = [*flows]
+        for index in (0, 1):
+            flow, other = flows[index], flows[1 - index]
+            if flow.labels is None:
                 continue
-            if (
-                other.labels is None
-                and other.source is not None
-                and self._is_bottleneck(other.source)
-            ):
+            by_feature = varying(flow.labels) == [flow.labels.ndim - 1]
+            is_whole = other.labels is None and other.learned and not other.is_weight
+            comes_back = flow.source in self.closed and other.closings > flow.closings
+            if is_whole and other.source is not None and self._is_bottleneck(other.source):
                 self.feeds_heads.add(other.source.name)
                 self.failed[other.source] = "it is the narrow side of a low-rank adapter"
-            elif (
-                other.labels is None
-                and other.learned
-                and not other.is_weight
-                and len(varying(flow.labels)) == 1
-                and flow.labels.shape[-1] > 1
-            ) or (flow.source in self.closed and other.closings > flow.closings):
-                flows = [*flows]
+            elif (is_whole and by_feature) or comes_back:
                 flows[index] = self._need_whole(flow, "its output joins a residual stream")
         return flows
 
@@ -335,54 +324,10 @@ class Reading:
         return dims is not None and 2 * shape[source.dim] < shape[dims[0]]
 
 
-class _FactorSpace:
-    """Lines the operands of one op up, with one dim for each factor of its rule."""
-
-    def __init__(self, rule: Rule, event: Event) -> None:
-        self.rule, self.event = rule, event
-        named = (factor for dims in (*rule.outputs, *rule.inputs) for factor in dims)
-        self.factors: list[Hashable] = [f for f in dict.fromkeys(named) if f is not None]
-        self._sizes = dict.fromkeys(self.factors, 1)
-        for dims, value in zip(
-            (*rule.inputs, *rule.outputs), event.inputs + event.outputs, strict=False
-        ):
-            for factor, size in zip(dims, value.shape, strict=False):
-                self._sizes[factor] = max(self._sizes.get(factor, 1), size)
-        self._operands = [dims for index, dims in enumerate(rule.inputs) if index != rule.addend]
-        self.summed = [
-            i for i, f in enumerate(self.factors) if all(f not in d for d in rule.outputs)
-        ]
-        self.shared = [i for i, f in enumerate(self.factors) if all(f in d for d in self._operands)]
-
-    def only_in(self, position: int) -> set[int]:
-        """The factors that one operand alone brings to the result."""
-        own = (f for f in self.rule.inputs[position] if sum(f in d for d in self._operands) == 1)
-        return {self.factors.index(factor) for factor in own if factor is not None} - set(
-            self.summed
-        )
-
-    def enter(self, labels: Tensor, index: int) -> Tensor:
-        dims = self.rule.inputs[index]
-        for dim in varying(labels):
-            if (
-                dims[dim] is not None and labels.shape[dim] < self._sizes[dims[dim]]
-            ):  # a group of heads
-                labels = labels.repeat_interleave(self._sizes[dims[dim]] // labels.shape[dim], dim)
-        return _rearranged(labels, dims, self.factors)
-
-    def leave(self, flow: Flow, index: int) -> Flow:
-        def result(labels: Tensor) -> Tensor:
-            return compact(_rearranged(labels, self.factors, self.rule.outputs[index]))
-
-        labels = None if flow.labels is None else result(flow.labels)
-        return replace(flow, labels=labels, indices={k: result(v) for k, v in flow.indices.items()})
-
-
-def _rearranged(labels: Tensor, old: Dims, new: Dims) -> Tensor:
-    kept = [old.index(factor) for factor in new if factor is not None and factor in old]
-    dropped = [dim for dim in range(len(old)) if dim not in kept]
-    shape = [labels.shape[old.index(f)] if f is not None and f in old else 1 for f in new]
-    return first_along(labels, dropped).permute(kept + dropped).reshape(shape)
+def _leaving(space: FactorSpace, flow: Flow, index: int) -> Flow:
+    labels = None if flow.labels is None else space.leave(flow.labels, index)
+    indices = {key: space.leave(value, index) for key, value in flow.indices.items()}
+    return replace(flow, labels=labels, indices=indices)
 
 
 def _varies(labels: Tensor | None) -> bool:

@@ -129,7 +129,8 @@ class Draft:
                 close = get_close_matches(glob, [*self.modules, *parameters], n=3)
                 hint = f"; close names: {', '.join(close)}" if close else ""
                 raise ShardError(
-                    f"plan entry {glob!r} matches nothing: no module or parameter has such a name{hint}"
+                    f"plan entry {glob!r} matches nothing: no module or parameter "
+                    f"has such a name{hint}"
                 )
             if is_spec or wish == "replicate":
                 for module, key in matched:
@@ -141,7 +142,8 @@ class Draft:
             ]:
                 raise ShardError(
                     f"plan entry {glob!r} matches only modules that have no {wish!r} mode, such as "
-                    f"{type(matched[0][0]).__name__}. Give a ShardSpec, or use spectp.register_module"
+                    f"{type(matched[0][0]).__name__}. Give a ShardSpec, or use "
+                    "spectp.register_module"
                 )
 
     def _give(self, glob: str, name: str, spec: ShardSpec | ReplicaSpec) -> None:

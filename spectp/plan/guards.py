@@ -80,7 +80,8 @@ class _CheckInputs:
             return
         if others := dissenters(axis, [message[:4] for message in found]):
             raise RankError(
-                f"{others} and rank {axis.ranks[0]} got different inputs, but the ranks of a tensor "
+                f"{others} and rank {axis.ranks[0]} got different inputs, but "
+                "the ranks of a tensor "
                 "group compute one batch together. Use spectp.DataSampler, or a DistributedSampler "
                 "with num_replicas=pg.dp_world_size() and rank=pg.dp_local_rank(), and seed any "
                 "augmentation by the data rank"

@@ -33,7 +33,8 @@ def init_module(
     sequence_parallel: bool = False,
     guards: bool | None = None,
 ) -> Plan:
-    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan it followed.
+    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan it
+    followed.
 
         model = BertForMaskedLM(config)
         init_module(model)
@@ -112,5 +113,6 @@ def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, 
         first, other = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankError(
             f"the model or its plan differs between rank 0 and {others}.\n  rank 0: {first}\n"
-            f"  rank {rank}: {other}\nBuild the same model and pass the same arguments on every rank"
+            f"  rank {rank}: {other}\nBuild the same model and pass the same "
+            "arguments on every rank"
         )

@@ -66,7 +66,7 @@ class LazyTensor(torch.Tensor):
         )
         return twin
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
@@ -119,7 +119,9 @@ def _new_slot(like: torch.Tensor, device: torch.device, is_weight: bool = False)
 def deferred(
     load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
 ) -> LazyTensor:
-    """A lazy tensor shaped like `like`, whose value is a copy of `load()`, or `load()` if it is new."""
+    """A lazy tensor shaped like `like`, whose value is a copy of `load()`, or `load()` if it is
+    new.
+    """
     with _torch.no_dispatch_modes():
         slot = _new_slot(torch.empty(like.shape, dtype=like.dtype, device="meta"), device)
     op = load if like.is_meta else lambda: load().clone()

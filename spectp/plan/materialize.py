@@ -49,6 +49,11 @@ def lazy_attributes(module: nn.Module) -> Iterator[Any]:
                 yield leaf
 
 
+def materialize_attributes(module: nn.Module) -> None:
+    for tensor in lazy_attributes(module):
+        make_real(tensor)
+
+
 def _read_directly(tensor: LazyTensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor | None:
     nodes = tape.needed([tensor.slot.cell])
     copies = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
@@ -97,9 +102,7 @@ def place_parameters(
         if equal_over is not None:
             make_equal(tensor, equal_over)
         set_layout(tensor, pg, layout, compute)
-    for tensor in lazy_attributes(module):
-        if isinstance(tensor, LazyTensor):
-            make_real(tensor)
+    materialize_attributes(module)
     for device in devices:
         tape.catch_up(tape.default_generator(device))
     if equal_over is not None:

@@ -107,7 +107,8 @@ class Plan(Mapping[str, PlanEntry]):
         return "\n".join(
             [
                 *lines,
-                f"{self.tp_degree} ranks; the fullest stores {human_bytes(fullest)} of {human_bytes(whole)}{share}",
+                f"{self.tp_degree} ranks; the fullest stores {human_bytes(fullest)} of "
+                f"{human_bytes(whole)}{share}",
             ]
         )
 

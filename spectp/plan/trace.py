@@ -226,7 +226,7 @@ def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
         return tensor.detach().cpu() if weightless else tensor.detach()
 
     with restoring(root), torch.inference_mode(False), torch.no_grad():
-        substitutes = {}
+        substitutes: dict[int, torch.Tensor] = {}
         for name, parameter in root.named_parameters():
             value = stand_in(parameter)
             substitutes[id(parameter)] = nn.Parameter(value, parameter.requires_grad)

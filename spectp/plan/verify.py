@@ -46,7 +46,7 @@ def _run(model: nn.Module, inputs: Any) -> Outputs:
             for name, sub in model.named_modules():
                 hooks.enter_context(
                     sub.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
-                )  # type: ignore[misc]
+                )
             results = _float_tensors(call(model, copy.deepcopy(inputs)))
         if not results:
             raise ShardError("the model returned no floating point tensor that could be compared")
@@ -94,8 +94,11 @@ def _distances(sharded: nn.Module, plain: nn.Module, inputs: Any) -> Iterator[tu
         list(zip(plain.named_parameters(), sharded.parameters(), strict=True))
     ):
         grad = None if ours.grad is None else full_tensor(ours.grad).to_dense()
-        owner, _, key = name.rpartition(".")
-        yield f"the gradient of {key!r} in {describe(owner)}", _distance(grad, theirs.grad, floor)
+        owner, _, own_name = name.rpartition(".")
+        yield (
+            f"the gradient of {own_name!r} in {describe(owner)}",
+            _distance(grad, theirs.grad, floor),
+        )
 
 
 def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> float:
@@ -116,7 +119,7 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
         )
         for p in model.parameters()
     }
-    plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)  # type: ignore[arg-type]
+    plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)
     for sub in plain.modules():
         remove_hooks(sub)
     if tolerance is None:

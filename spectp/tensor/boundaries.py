@@ -66,7 +66,7 @@ def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Ten
         return tensor
     with _torch.no_torch_function():
         if needs_grad(tensor):
-            return _Conform.apply(tensor, layout, pg)  # type: ignore[no-any-return]
+            return _Conform.apply(tensor, layout, pg)
         with torch.no_grad():
             return _moved(tensor, layout, pg)
 
@@ -137,7 +137,7 @@ def to_shard(
             if not layout and not shared:
                 return tensor
             tensor = enter(tensor, pg)
-        return _ToShard.apply(tensor, layout, pg, shared)  # type: ignore[no-any-return]
+        return _ToShard.apply(tensor, layout, pg, shared)
 
 
 def from_shard(
@@ -148,7 +148,7 @@ def from_shard(
         return local
     with _torch.no_torch_function():
         if needs_grad(local):
-            return _FromShard.apply(local, layout, pg, order)  # type: ignore[no-any-return]
+            return _FromShard.apply(local, layout, pg, order)
         return assemble(local, layout, pg, order)
 
 
@@ -181,7 +181,7 @@ def enter(tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
 
     Every use of one tensor gets the same node, so q, k and v share one all-reduce in backward.
     """
-    if not needs_grad(tensor) or isinstance(tensor.grad_fn, _Enter._backward_cls):  # type: ignore[attr-defined]
+    if not needs_grad(tensor) or isinstance(tensor.grad_fn, _Enter._backward_cls):
         return tensor
     key = id(tensor)
     memory = (

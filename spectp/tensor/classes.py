@@ -111,7 +111,7 @@ class SpecTensor(torch.Tensor):
             return nn.Parameter(plain, self.requires_grad).__reduce_ex__(protocol)
         return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{_public_name(self)}({self.detach()!r}, {self.dist_spec})"
 
 
@@ -172,10 +172,10 @@ class ShardedTensor(SpecTensor):
         return dispatch.run(func, args, kwargs or {})
 
     # Answered here because each would otherwise be a trip through __torch_function__.
-    shape = property(lambda self: self._meta.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self._meta.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self._meta.device)  # type: ignore[assignment]
-    ndim = property(lambda self: len(self._meta.shape))  # type: ignore[assignment]
+    shape = property(lambda self: self._meta.shape)
+    dtype = property(lambda self: self._meta.dtype)
+    device = property(lambda self: self._meta.device)
+    ndim = property(lambda self: len(self._meta.shape))
 
     def dim(self) -> int:
         return len(self._meta.shape)
@@ -187,7 +187,7 @@ class ShardedTensor(SpecTensor):
         respec.set_requires_grad(self, requires_grad)
         return self
 
-    requires_grad = property(_torch.requires_grad, requires_grad_)  # type: ignore[assignment, arg-type]
+    requires_grad = property(_torch.requires_grad, requires_grad_)
 
     def tolist(self) -> Any:
         return boundaries.full_tensor(self.detach()).tolist()
@@ -205,7 +205,7 @@ class ShardedTensor(SpecTensor):
     __dlpack__ = _refuse("DLPack")
     __reduce_ex__ = _refuse("Pickling (torch.save)")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         shard = "" if isinstance(self, LazyView) else f", local={self._local!r}"
         return f"{_public_name(self)}(shape={list(self.shape)}, {self.dist_spec}{shard})"
 
@@ -217,7 +217,7 @@ class ShardedParameter(ShardedTensor, SpecParameter):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         """While a ZeRO-3 model runs, the dtype that it computes in."""
         if self._gatherer is not None and data_axis.in_model():
-            return self._gatherer.compute_dtype(self)  # type: ignore[no-any-return]
+            return self._gatherer.compute_dtype(self)
         return self._meta.dtype
 
 

@@ -57,7 +57,7 @@ class Borrowed(Source):
         if self._own_copy is not None:
             return self._own_copy
         if self._gatherer is not None:
-            return self._gatherer(self._dtype)  # type: ignore[no-any-return]
+            return self._gatherer(self._dtype)
         meta = self.tensor._meta
         return relaid(self.tensor, meta.layout.without(DP), meta.pg).to(self._dtype)
 

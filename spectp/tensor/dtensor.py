@@ -55,7 +55,8 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     segmented = any(cut.repeat * len(cut.segments) > 1 for _, _, cut in layout.splits)
     if segmented or layout.axes - {DP, TP} or len(layout.dims) < len(layout.splits):
         raise ShardError(
-            f"DTensor cannot express {spec_of(layout, tensor.ndim, pg.mesh)}: redistribute the tensor "
+            f"DTensor cannot express {spec_of(layout, tensor.ndim, pg.mesh)}: "
+            "redistribute the tensor "
             "to one plain split a mesh axis first"
         )
     layout = Layout.of(s._replace(cut=_chunked(s.cut.size, s.cut.parts)) for s in layout.splits)

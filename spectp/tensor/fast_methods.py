@@ -76,7 +76,8 @@ def _arithmetic_method(function: Any) -> Callable[..., Any]:
             or type(self) is not ShardedTensor
         ):
             return _slowly(function, (self, *others), {})
-        other = others[0] if others else None
+        key: Any
+        other: Any = others[0] if others else None
         kind = type(other)
         if kind is ShardedTensor:
             key, other = (self._meta, other._meta), other._local

@@ -27,7 +27,11 @@ _PASSIVE = frozenset(
     "requires_grad_ retain_grad is_floating_point is_complex numel stride is_contiguous "
     "element_size _has_compatible_shallow_copy_type".split()
 )
-_CASTS = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.T.__get__, torch.Tensor.mT.__get__}
+_CASTS = {
+    torch.Tensor.to,
+    torch.Tensor.type_as,
+    *(getattr(torch.Tensor, n).__get__ for n in ("T", "mT")),
+}
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
@@ -67,7 +71,7 @@ def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _in_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
     lowered = isinstance(tensor, ShardedParameter) and tensor.dtype != tensor._meta.dtype
-    return data_axis.Cast.apply(tensor) if lowered else tensor  # type: ignore[no-any-return]
+    return data_axis.Cast.apply(tensor) if lowered else tensor
 
 
 def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:

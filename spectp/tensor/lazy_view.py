@@ -20,7 +20,7 @@ class Link(NamedTuple):
     op: _torch.Op
     args: Args
     kwargs: Kwargs
-    index: int | None  # which output, if there are several
+    output: int | None  # which one, if there are several
 
 
 def follow(tensor: torch.Tensor, chain: tuple[Link, ...]) -> torch.Tensor:

@@ -78,9 +78,9 @@ def _find(op: _torch.Op, table: dict[Any, Any], families: list[Any]) -> Any:
 
 def find_rule(op: _torch.Op, args: Args, kwargs: Kwargs) -> Rule | None:
     make = _find(op, RULES, RULE_FAMILIES)
-    return make and make(*args, **kwargs)  # type: ignore[no-any-return]
+    return make and make(*args, **kwargs)
 
 
 def find_step(op: _torch.Op, args: Args, kwargs: Kwargs) -> Step | None:
     handler = _find(op, HANDLERS, HANDLER_FAMILIES)
-    return handler and handler(op, *args, **kwargs)  # type: ignore[no-any-return]
+    return handler and handler(op, *args, **kwargs)

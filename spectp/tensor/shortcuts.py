@@ -1,10 +1,10 @@
 """Without gradients, a call that was seen before goes straight to the shards.
 
 The first call of each signature takes the ordinary path, and is watched. If that path only applied
-views, or ran the op on the shards as they were, later calls do just that and skip both trips through
-the dispatcher. Only the functions listed here qualify: for others, the same call on the shards could
-mean something else. Nothing qualifies under autocast, torch.func or forward-mode AD, and no op that
-writes in place does.
+views, or ran the op on the shards as they were, later calls do just that and skip both trips
+through the dispatcher. Only the functions listed here qualify: for others, the same call on the
+shards could mean something else. Nothing qualifies under autocast, torch.func or forward-mode AD,
+and no op that writes in place does.
 """
 
 from collections.abc import Callable, Sequence
@@ -127,7 +127,9 @@ def _is_simple(tensor: Any) -> bool:
 
 
 class View:
-    """Applies `path` to the shard, then each of `last` to that. With none, the call changes nothing."""
+    """Applies `path` to the shard, then each of `last` to that. With none, the call changes
+    nothing.
+    """
 
     def __init__(
         self, function: Any, path: Sequence[Any], last: Sequence[tuple[Any, Meta]], single: bool

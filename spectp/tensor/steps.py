@@ -63,7 +63,7 @@ class _LastGather:
             memory = _torch.storage_id(tensor._local)
             entry = weakref.ref(base, self.forget), key, shard_of(tensor, layout, pg), memory
             self._entry = entry
-        return entry[2]  # type: ignore[no-any-return]
+        return entry[2]
 
 
 last_gather = _LastGather()
@@ -143,7 +143,7 @@ class RuleStep:
             if ordered is local and len(self._metas) < 8:
                 self._metas[key] = meta
             local = ordered
-        return wrap(local, meta)  # type: ignore[no-any-return]
+        return wrap(local, meta)
 
 
 class ViewStep:

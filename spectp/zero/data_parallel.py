@@ -29,8 +29,8 @@ def data_parallel(module: M, pg: ProcessGroup | None = None) -> M:
 class ShardedDataParallel(Wrapper):
     """During backward, each rank is left with only its share of every averaged gradient.
 
-    `.grad` is then a SpecTensor split on the data axis, like the optimizer's state. Gradients travel
-    in buckets of `reduce_buffer_size` elements, or one by one if that is 0.
+    `.grad` is then a SpecTensor split on the data axis, like the optimizer's state. Gradients
+    travel in buckets of `reduce_buffer_size` elements, or one by one if that is 0.
     """
 
     def __init__(

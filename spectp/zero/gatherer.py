@@ -30,7 +30,8 @@ class Gatherer:
         self._pg, self._axis, self._dtype = pg, pg.axis(DP), dtype
         self._buckets = list(buckets(parameters, lambda parameter: parameter, BUCKET_ELEMENTS))
         self._shares: list[Any] = [[share_of(p, pg) for p in bucket] for bucket in self._buckets]
-        # Bundles of small parameters serve many layers, so single large ones must not push them out.
+        # Bundles of small parameters serve many layers, so single large ones must not push them
+        # out.
         self._kept: list[OrderedDict[int, tuple[Any, list[Tensor]]]] = [
             OrderedDict(),
             OrderedDict(),

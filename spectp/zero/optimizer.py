@@ -112,7 +112,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._point_shadow(parameter)
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         def evaluate() -> Any:
             with torch.enable_grad():
                 loss = closure() if closure else None

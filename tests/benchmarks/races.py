@@ -1,4 +1,6 @@
-"""spectp beside its peers: `python tests/benchmarks/races.py [RACE ...]`; with no names, all, published."""
+"""spectp beside its peers: `python tests/benchmarks/races.py [RACE ...]`; with no names, all,
+published.
+"""
 
 import glob
 import importlib.util

@@ -1,4 +1,5 @@
-"""Splits every causal and masked language model family of transformers, and compares it with itself.
+"""Splits every causal and masked language model family of transformers, and compares it with
+itself.
 
 python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY ...]
 """
@@ -102,8 +103,10 @@ def main():
         print(rows[-1], flush=True)
     good = sum(share <= GOOD_SHARE for share in shares)
     summary = (
-        f"{len(rows)} models ran on {options.ranks} ranks with transformers {transformers.__version__}: "
-        f"{bad} wrong or crashing, {good} with at most {GOOD_SHARE:.0%} of the parameters on a rank. "
+        f"{len(rows)} models ran on {options.ranks} ranks with transformers "
+        f"{transformers.__version__}: "
+        f"{bad} wrong or crashing, {good} with at most {GOOD_SHARE:.0%} of the "
+        "parameters on a rank. "
         f"{skipped} more do not build or run at this size even unsharded."
     )
     print(summary)
