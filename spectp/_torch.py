@@ -3,7 +3,7 @@
 import types
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ no_torch_functions: Callable[[], AbstractContextManager[None]] = (
 )  # modes too
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+raw_requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.__get__
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -41,7 +42,8 @@ foreach_norm: Any = torch._foreach_norm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op
 )
-_AD_INPLACE_OR_VIEW = _C.DispatchKey.ADInplaceOrView
+# Lets views share, and writes bump, version counters again: dispatch runs with that off.
+tracking_versions = partial(_C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInplaceOrView, False)
 
 
 def in_backward() -> bool:
@@ -51,11 +53,6 @@ def in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the current backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def tracking_versions() -> Any:
-    """Lets views share, and writes bump, version counters again: dispatch runs with that off."""
-    return _C._SetExcludeDispatchKeyGuard(_AD_INPLACE_OR_VIEW, False)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -234,7 +231,7 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def requires_grad(tensor: torch.Tensor) -> bool:
     with no_torch_function():
-        return bool(_C.TensorBase.requires_grad.__get__(tensor))
+        return raw_requires_grad(tensor)
 
 
 def onednn_linear(

@@ -1,4 +1,6 @@
-"""A training job for tests that start ranks as real commands: rank_script.py TP TRANSPORT [FOLDER]."""
+"""A training job for tests that start ranks as real commands: rank_script.py TP
+TRANSPORT [FOLDER].
+"""
 
 import json
 import signal

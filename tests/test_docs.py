@@ -13,10 +13,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
 def test_the_code_on_a_page_runs(page, tmp_path):
     text = page.read_text()
-    code = compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), str(page), "exec")
+    code = compile(
+        "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), str(page), "exec"
+    )
     assert spectp.hf.Trainer and transformers.GPT2LMHeadModel  # imported once, before the forks
 
     def run():
@@ -31,7 +35,14 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 def test_every_export_is_in_the_reference():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    for package in (spectp, spectp.zero, spectp.checkpoint, spectp.hf, spectp.layers, spectp.testing):
+    for package in (
+        spectp,
+        spectp.zero,
+        spectp.checkpoint,
+        spectp.hf,
+        spectp.layers,
+        spectp.testing,
+    ):
         assert set(package.__all__) <= words
 
 

@@ -62,6 +62,19 @@ def test_transformers_models(name):
     assert_close(*(net(**tiny_models.text_batch()).logits for net in (model, plain)))
 
 
+def test_an_earlier_lazy_build_does_not_leak_into_a_later_one():
+    with torch.random.fork_rng():
+        found = []
+        for first_lazy, second_lazy in ((False, False), (True, None), (False, True)):
+            torch.manual_seed(0)
+            with spectp.ShardInitContext(lazy=first_lazy):
+                nn.Linear(2, 2, bias=False), nn.Linear(1 + 8 * first_lazy, 4, bias=False)
+            with spectp.ShardInitContext(lazy=bool(second_lazy)):
+                found.append(nn.Linear(3, 3))
+        spectp.init_module(found[2])
+    assert_same_weights(found[2], found[0], tolerance=0, floor=0)
+
+
 def test_planning_needs_no_weights():
     config = transformers.LlamaConfig(
         hidden_size=65536,

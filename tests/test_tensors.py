@@ -172,6 +172,15 @@ def test_torch_func_and_scripted_functions():
 
 
 @on_ranks(2)
+def test_equal_indices_of_other_types_are_other_calls():
+    values = torch.randn(3, 4)
+    tensor = shard(values, 1)
+    with torch.no_grad():
+        for index in (1, 1, 1, True, torch.tensor([1]), (slice(None), None), (slice(None), None)):
+            assert_shard_equal(tensor[index], values[index])
+
+
+@on_ranks(2)
 def test_shortcuts_stand_aside_for_autocast_and_size_arguments():
     model, plain = mlp_pair()
     x, values = torch.randn(3, 6), torch.randn(8, 2)

@@ -275,6 +275,8 @@ def test_lora(when):
                 net(**tiny_models.text_batch()).loss.backward()
             assert not fallbacks
             optimizer.step()
+    with pytest.raises(spectp.RankError, match="different inputs"):
+        model(**tiny_models.text_batch(seed=rank()))
     model, plain = model.merge_and_unload(), plain.merge_and_unload()
     assert_same_weights(model, plain)
     assert_sharded(model, 0.05)

@@ -130,7 +130,7 @@ def test_stage_3_frees_weights_and_bundles_small_ones():
     assert kinds(records).count("all_gather") == 3  # again, since nothing was kept
 
 
-@on_ranks(2)
+@on_ranks(1, 2)
 def test_stage_3_lazily_and_in_a_lower_dtype():
     plain = tiny_models.build("LlamaForCausalLM", num_hidden_layers=1, most=0)
     with spectp.ShardInitContext(lazy=True):
@@ -142,7 +142,9 @@ def test_stage_3_lazily_and_in_a_lower_dtype():
     output = model(**tiny_models.text_batch(seed=rank()))
     assert output.logits.dtype == torch.bfloat16
     output.loss.backward()
-    sum(plain(**tiny_models.text_batch(seed=part)).loss / 2 for part in range(2)).backward()
+    sum(
+        plain(**tiny_models.text_batch(seed=part)).loss / world() for part in range(world())
+    ).backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad.float(), 3e-2)
     prompt = tiny_models.text_batch(seed=rank())["input_ids"]

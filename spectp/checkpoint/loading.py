@@ -1,4 +1,6 @@
-"""Loads a checkpoint into any layout. Nothing changes until every rank has verified what it needs."""
+"""Loads a checkpoint into any layout. Nothing changes until every rank has verified
+what it needs.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack

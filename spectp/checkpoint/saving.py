@@ -1,9 +1,10 @@
 """Saves a checkpoint: each rank writes its own files, then the first rank commits the manifest."""
 
+import mmap
 import os
 import warnings
 from concurrent import futures
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,19 @@ class _Snapshot:
     own_keys: list[str]  # and their tensors
 
     def detach(self) -> None:
-        for shard in (shard for shards in self.shards.values() for shard in shards):
-            shard.update({key: tensor.to("cpu", copy=True) for key, tensor in shard.items()})
+        """Copies the state into one block of huge pages: faulting small ones in takes
+        far longer.
+        """
+        shards = [shard for kind in self.shards.values() for shard in kind]
+        sizes = [-(-tensor.nbytes // 64) * 64 for shard in shards for tensor in shard.values()]
+        memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        places = iter(torch.frombuffer(memory, dtype=torch.uint8).split(sizes))
+        for shard in shards:
+            for key, tensor in shard.items():
+                place = next(places)[: tensor.nbytes].view(tensor.dtype)
+                shard[key] = place.view(tensor.shape).copy_(tensor)
 
 
 def _record(key: str, tensor: Tensor) -> Record:

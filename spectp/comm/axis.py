@@ -61,7 +61,9 @@ class Axis:
         return self.all_reduce_(tensor.clone(memory_format=torch.contiguous_format), op)
 
     def summer(self, like: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        """`all_reduce_` for fresh tensors of `like`'s shape and dtype, with its set-up done once."""
+        """`all_reduce_` for fresh tensors of `like`'s shape and dtype, with its set-up
+        done once.
+        """
         if self.size == 1 or like.is_meta or like.is_complex():
             return self.all_reduce_
         quickly = self.transport(like).summer(Call("all_reduce", like.shape, like.dtype, "sum"))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from spectp import _torch
 from spectp.comm.axis import Axis
 from spectp.comm.world import World
 from spectp.errors import ShardError
@@ -35,13 +36,14 @@ class ProcessGroup:
         if transport not in ("auto", "torch"):
             raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
         self._transport, self._timeout = transport, _seconds(timeout)
-        world = World.current()
-        self._world: World | None = world
-        self._rank = world.rank
-        self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
         self._axes: dict[str, Axis] = {}
-        for name in (_WORLD, TP, DP, *(GRID if depth else ())):
-            self.axis(name)
+        with _torch.no_dispatch_modes():  # connecting needs real tensors, even in a lazy context
+            world = World.current()
+            self._world: World | None = world
+            self._rank = world.rank
+            self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
+            for name in (_WORLD, TP, DP, *(GRID if depth else ())):
+                self.axis(name)
 
     @classmethod
     def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":

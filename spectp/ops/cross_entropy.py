@@ -51,7 +51,9 @@ class _ShardStatistics(torch.autograd.Function):
 def _log_likelihoods(
     logits: ShardedTensor, target: Tensor, weight: Tensor | None, smoothed: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each sample's log-probability of its target, and the weighted sum of them over all classes."""
+    """Each sample's log-probability of its target, and the weighted sum of them over
+    all classes.
+    """
     meta = logits._meta
     pg, layout, classes = meta.pg, meta.layout.summed, meta.shape[1]
     by_class = Layout.of(split for split in layout.splits if split.dim == 1)

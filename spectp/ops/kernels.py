@@ -34,8 +34,10 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not _suits_onednn(b):
+        return None
     fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype and a.is_cpu
-    if not (fits and (b.is_contiguous() or b.t().is_contiguous()) and len(a) and _suits_onednn(b)):
+    if not (fits and (b.is_contiguous() or b.t().is_contiguous()) and len(a)):
         return None
     return _torch.onednn_linear(a, b.t(), bias)
 

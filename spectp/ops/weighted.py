@@ -22,8 +22,11 @@ _batch_sizes = new_memo()
 
 def find_weight(*operands: Any) -> Any:
     """The operand that is a split weight, or a view of one."""
-    sharded = (operand for operand in operands if isinstance(operand, ShardedTensor))
-    return next((t for t in sharded if t._meta.compute and t._meta.layout.axes - {DP}), None)
+    for operand in operands:
+        meta = operand._meta if isinstance(operand, ShardedTensor) else None
+        if meta is not None and meta.compute is not None and meta.layout.on_tensor_axes:
+            return operand
+    return None
 
 
 def on_grid(meta: Meta) -> bool:

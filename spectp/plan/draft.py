@@ -56,7 +56,9 @@ class Draft:
     def block(
         self, name: str, dims: tuple[int, int], cuts: Mapping[int, Cut], note: str = ""
     ) -> None:
-        """Cuts a weight q x q: its input dim over the grid's rows, its output dim over the columns."""
+        """Cuts a weight q x q: its input dim over the grid's rows, its output dim over
+        the columns.
+        """
         shape, q = self.parameters[name].shape, self.mesh.side
         splits = (
             Split(a, d, cuts.get(d) or Cut.even(shape[d], q))

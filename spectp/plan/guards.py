@@ -109,9 +109,13 @@ def remove_hooks(module: nn.Module) -> None:
 
 
 def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
-    remove_hooks(module)
-    if pg.tp_world_size() > 1:
-        module.register_forward_hook(_plain_outputs)
-        if guards:
-            module.register_forward_pre_hook(_CheckInputs(pg), with_kwargs=True, prepend=True)
-            module.register_forward_hook(_leave, always_call=True)
+    for sub in module.modules():
+        remove_hooks(sub)
+    if pg.tp_world_size() == 1:
+        return
+    module.register_forward_hook(_plain_outputs)
+    # Wrappers such as peft's call the root's forward() directly, so its main part is guarded too.
+    parts = sorted(module.children(), key=lambda sub: sum(p.numel() for p in sub.parameters()))
+    for guarded in [module, *parts[-1:]] if guards else ():
+        guarded.register_forward_pre_hook(_CheckInputs(pg), with_kwargs=True, prepend=True)
+        guarded.register_forward_hook(_leave, always_call=True)

@@ -11,7 +11,7 @@ from spectp.errors import RankError, ShardError
 from spectp.layers.check import group_of_tensors
 from spectp.plan.context import adopt
 from spectp.plan.guards import guards_enabled, install_hooks, share_random_state
-from spectp.plan.lazy import LazyTensor
+from spectp.plan.lazy import LazyTensor, refuse_inside_lazy_context
 from spectp.plan.make import Wishes, make_plan
 from spectp.plan.materialize import place_parameters
 from spectp.plan.plan import Plan
@@ -44,6 +44,7 @@ def init_module(
     Plan or its file, or overrides such as `{"*.fc1": "col", "head": "replicate"}`. `guards=False`
     (or SPECTP_GUARDS=0) drops the checks that ranks have the same weights, inputs and random state.
     """
+    refuse_inside_lazy_context()
     if not isinstance(pg, ProcessGroup | None):
         raise ShardError(f"pg must be a spectp.ProcessGroup, not {type(pg).__name__}")
     pg = (

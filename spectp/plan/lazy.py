@@ -93,6 +93,11 @@ class LazyMode(_torch.TorchDispatchMode):
         return _record(func, args, kwargs or {}, building=True)
 
 
+def refuse_inside_lazy_context() -> None:
+    if LazyMode.depth:
+        raise ShardError("plan and split the model after the lazy ShardInitContext, not inside it")
+
+
 def _is_weight(tensor: torch.Tensor) -> bool:
     is_parameter = isinstance(tensor, nn.Parameter)
     return isinstance(tensor, LazyTensor) and (is_parameter or tensor.slot.cell.is_weight)
@@ -130,7 +135,9 @@ def deferred(
 
 
 def make_real(tensor: Any, value: torch.Tensor | None = None) -> None:
-    """Turns a lazy tensor into an ordinary one, in place: `value`, or else what it was to become."""
+    """Turns a lazy tensor into an ordinary one, in place: `value`, or else what it was
+    to become.
+    """
     slot = vars(tensor).pop("slot")
     if value is None:
         slot.cell.real = value = tape.evaluate(slot)  # so that views of one cell stay views

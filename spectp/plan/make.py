@@ -10,6 +10,7 @@ from torch import nn
 from spectp.errors import ShardError
 from spectp.plan.auto import plan_by_dataflow
 from spectp.plan.draft import Draft
+from spectp.plan.lazy import refuse_inside_lazy_context
 from spectp.plan.plan import Plan
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
@@ -21,6 +22,7 @@ Wishes = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
 def check_arguments(module: nn.Module, mode: str, compute_spec: ComputeSpec | None) -> None:
     if not isinstance(module, nn.Module):
         raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
+    refuse_inside_lazy_context()
     if mode not in MODES:
         raise ShardError(f"unknown mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
     if not isinstance(compute_spec, ComputeSpec | None):

@@ -105,6 +105,8 @@ def place_parameters(
     materialize_attributes(module)
     for device in devices:
         tape.catch_up(tape.default_generator(device))
+    if lazy:
+        tape.forget_pending()
     if equal_over is not None:
         for buffer in module.buffers():
             make_equal(buffer, equal_over)

@@ -16,6 +16,7 @@ import torch
 from spectp import _torch
 from spectp.comm.agreement import memory_of
 
+_UNLIKELY_SEED = 0x5EC7 << 40
 _clock = itertools.count()
 
 
@@ -67,6 +68,7 @@ class Node:
 
 class _Token(NamedTuple):
     device: torch.device
+    seed: int
     checksum: int
 
 
@@ -83,13 +85,15 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def _token(generator: torch.Generator) -> _Token:
-    return _Token(generator.device, zlib.crc32(memory_of(generator.get_state())))
+    return _Token(
+        generator.device, generator.initial_seed(), zlib.crc32(memory_of(generator.get_state()))
+    )
 
 
 def chain(node: Node, generator: torch.Generator) -> None:
     node.generator = generator
     node.before = _pending.get(_token(generator)) or generator.get_state()
-    torch.rand(4, generator=generator, device=generator.device)
+    generator.manual_seed(_UNLIKELY_SEED + _token(generator).checksum)
     _pending[_token(generator)] = node
 
 

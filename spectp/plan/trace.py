@@ -204,7 +204,9 @@ def call(module: nn.Module, inputs: Any) -> Any:
 
 
 def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
-    """Runs `module`, which is `root` or part of it, in eval mode. Missing weights are not needed."""
+    """Runs `module`, which is `root` or part of it, in eval mode. Missing weights are
+    not needed.
+    """
     if not isinstance(inputs, torch.Tensor | tuple | list | Mapping):
         raise ShardError(
             f"example_inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}"

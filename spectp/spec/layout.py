@@ -6,10 +6,11 @@ therefore cut the same dim, and the order of the splits does not matter.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from spectp.spec.cut import Cut
-from spectp.spec.mesh import Mesh
+from spectp.spec.mesh import DP, Mesh
 
 
 class Split(NamedTuple):
@@ -32,7 +33,11 @@ class Layout:
     def __bool__(self) -> bool:
         return bool(self.splits or self.partial)
 
-    @property
+    @cached_property
+    def on_tensor_axes(self) -> bool:
+        return bool(self.axes - {DP})
+
+    @cached_property
     def axes(self) -> frozenset[str]:
         return self.partial.union(split.axis for split in self.splits)
 

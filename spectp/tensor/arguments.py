@@ -36,7 +36,12 @@ def _replaced(value: Any, replacements: Iterator[Any]) -> Any:
 def with_tensors(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
     """The arguments with `tensors` in the places of `tensor_arguments`."""
     replacements = iter(tensors)
-    args = tuple([_replaced(value, replacements) for value in args])
+    args = tuple(
+        [
+            next(replacements) if isinstance(value, Tensor) else _replaced(value, replacements)
+            for value in args
+        ]
+    )
     return args, kwargs and {key: _replaced(value, replacements) for key, value in kwargs.items()}
 
 

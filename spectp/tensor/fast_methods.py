@@ -11,7 +11,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, strided
 
 from spectp import _torch
-from spectp._torch import any_autocast, in_forward_ad, make_wrapper, under_functorch
+from spectp._torch import (
+    any_autocast,
+    in_forward_ad,
+    make_wrapper,
+    no_torch_function,
+    under_functorch,
+)
+from spectp._torch import raw_requires_grad as requires_grad
 from spectp.tensor import shortcuts
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.registry import new_memo, remember
@@ -32,7 +39,12 @@ def _view_method(function: Any) -> Callable[..., Any]:
     known = new_memo()  # by Meta: the arguments seen, each with its view
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (kwargs or is_grad_enabled() or in_forward_ad()) and type(self) is ShardedTensor:
+        if is_grad_enabled():
+            if type(self) is ShardedTensor and function is not Tensor.__getitem__:
+                with no_torch_function():  # which has nothing to add to a view
+                    if requires_grad(self):
+                        return function(self, *args, **kwargs)
+        elif not (kwargs or in_forward_ad()) and type(self) is ShardedTensor:
             for seen, view, meta in known.get(self._meta, ()):
                 if _same(seen, args) and (self._made_without_gradients or not self.requires_grad):
                     if view is None:
@@ -51,11 +63,20 @@ def _view_method(function: Any) -> Callable[..., Any]:
                     out._made_without_gradients = True
                     return out
             shortcut = _learned(function, (self, *args), kwargs, shortcuts.View)
-            if shortcut is not None and shortcut.lone and len(known.get(self._meta, ())) < 8:
-                remember(known, self._meta, (*known.get(self._meta, ()), (args, *shortcut.lone)))
+            earlier = known.get(self._meta, ())
+            if shortcut and shortcut.lone and len(earlier) < 8 and _is_unmistakable(function, args):
+                remember(known, self._meta, (*earlier, (args, *shortcut.lone)))
         return _slowly(function, (self, *args), kwargs)
 
     return method
+
+
+def _is_unmistakable(function: Any, args: tuple[Any, ...]) -> bool:
+    """`x[1]`, `x[True]` and `x[tensor([1])]` have equal arguments, and different results."""
+    if function is not Tensor.__getitem__:
+        return True
+    index = args[0] if type(args[0]) is tuple else args
+    return all(one is None or one is ... or type(one) is slice for one in index)
 
 
 def _same(seen: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
@@ -69,16 +90,17 @@ def _arithmetic_method(function: Any) -> Callable[..., Any]:
     known = new_memo()
 
     def method(self: Any, *others: Any) -> Any:
-        if (
-            is_grad_enabled()
-            or any_autocast()
-            or in_forward_ad()
-            or type(self) is not ShardedTensor
-        ):
-            return _slowly(function, (self, *others), {})
         key: Any
         other: Any = others[0] if others else None
         kind = type(other)
+        if is_grad_enabled():
+            if type(self) is kind is ShardedTensor:
+                with no_torch_function():  # which is there for plain operands
+                    if requires_grad(self) and requires_grad(other):
+                        return function(self, other)
+            return function(self, *others)
+        if any_autocast() or in_forward_ad() or type(self) is not ShardedTensor:
+            return _slowly(function, (self, *others), {})
         if kind is ShardedTensor:
             key, other = (self._meta, other._meta), other._local
         elif kind is Tensor and other.layout is strided and not under_functorch():

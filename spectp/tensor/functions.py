@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from spectp import _torch
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.tensor.aliases import note_use_with_gradients
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
@@ -59,7 +58,7 @@ def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
             return function(*args, **kwargs)
         if torch.is_grad_enabled():
             for tensor in tensor_arguments(args, kwargs):
-                if type(tensor) is ShardedTensor:
+                if type(tensor) is ShardedTensor and not _torch.raw_requires_grad(tensor):
                     note_use_with_gradients(tensor)
         result = NotImplemented
         if function in FUNCTIONS:
@@ -84,7 +83,7 @@ def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if torch.is_grad_enabled() and len(tensors) > 1 and "out" not in kwargs:
         skipped = len(tensor_arguments(args[: _first_operand(function)], {}))
         plain = [not isinstance(t, ShardedTensor) and t.requires_grad for t in tensors[skipped:]]
-        if any(plain) and any(layout_of(tensor).axes - {DP} for tensor in tensors):
+        if any(plain) and any(layout_of(tensor).on_tensor_axes for tensor in tensors):
             pg = group_of(*tensors)
             pairs = zip(tensors[skipped:], plain, strict=True)
             tensors[skipped:] = [enter(t, pg) if is_plain else t for t, is_plain in pairs]
@@ -95,7 +94,7 @@ def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:
 def on_tensor_axes(tensors: list[Any]) -> bool:
     """Are some of `tensors` split along the tensor axes of one mesh, and of no other mesh?"""
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, ShardedTensor)}
-    return len(meshes) == 1 and any(layout_of(tensor).axes - {DP} for tensor in tensors)
+    return len(meshes) == 1 and any(layout_of(tensor).on_tensor_axes for tensor in tensors)
 
 
 def run_on_shards(function: Any, rule: Rule, args: Args, kwargs: Kwargs) -> Any:

@@ -12,7 +12,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import ROW
+from spectp.spec.mesh import DP, ROW
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor import boundaries
 from spectp.tensor.classes import (
@@ -32,9 +32,11 @@ STATE |= {"_source", "_chain", "_viewed", "_watchers", "_made_without_gradients"
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
-    """On a grid with q = 1 a weight is whole, yet its ops must still split the batch over depth."""
+    """Splits over one rank are dropped, unless ops must still be seen: on a grid with q = 1 they
+    split the batch over depth, and ZeRO-3 may have to cast the weight.
+    """
     lone_block = pg.mesh.tp > 1 and ROW in layout.axes and pg.mesh.side == 1
-    return layout if lone_block else layout.effective
+    return layout if lone_block or DP in layout.axes else layout.effective
 
 
 def placement(tensor: torch.Tensor) -> tuple[ProcessGroup | None, Layout, ComputeSpec | None]:

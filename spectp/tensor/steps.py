@@ -90,6 +90,8 @@ class RuleStep:
         has_weight = any(isinstance(t, ShardedTensor) and t._meta.compute for t in tensors)
         is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         self.widens = bool(solution.summed) and solution.rule.product and is_half and not has_weight
+        is_direct = not any(move is not None for move in self.moves) and not self.widens
+        self._is_direct = is_direct and solution.adds
         self._metas: dict[tuple[Any, ...], Meta] = {}
 
     def shards(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
@@ -106,7 +108,9 @@ class RuleStep:
         return shards
 
     def __call__(self, op: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        if open_logs and self.communicates and not self.solution.rule.product:
+        if self._is_direct:
+            shards = [t._local if isinstance(t, ShardedTensor) else t for t in tensors]
+        elif open_logs and self.communicates and not self.solution.rule.product:
             with gathering_for(op):
                 shards = self.shards(tensors)
         else:
@@ -153,7 +157,8 @@ class ViewStep:
         self.views, self.single = views, single
 
     def __call__(self, op: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        local = tensors[0]._local
         with _torch.tracking_versions():
-            results = [wrap(view(local), meta) for view, meta in self.views]
-        return results[0] if self.single else results
+            if self.single:
+                view, meta = self.views[0]
+                return wrap(view(args[0]._local), meta)
+            return [wrap(view(args[0]._local), meta) for view, meta in self.views]

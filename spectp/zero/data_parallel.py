@@ -58,7 +58,7 @@ class ShardedDataParallel(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._started = True
-        if self._broadcast_buffers and self.training and torch.is_grad_enabled():
+        if self._broadcast_buffers and torch.is_grad_enabled():
             self.sync_buffers()
         return self.module(*args, **kwargs)
 

@@ -67,7 +67,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ShardError(
                     "the model is lazy: call init_module before making a ShardedOptimizer"
                 )
-            share = None if is_data_split(parameter) else share_of(parameter, self.pg)
+            is_whole = self.pg.mesh.dp > 1 and not is_data_split(parameter)
+            share = share_of(parameter, self.pg) if is_whole else None
             self._shadows[parameter] = (parameter if share is None else SpecParameter()), share
             self._point_shadow(parameter)
         return _settings(group) | {"params": [self._shadows[p][0] for p in group["params"]]}
@@ -162,7 +163,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return layout_of(self._shadows[parameter][0])
 
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
-        """A collective. Until the next step, `state_dict` is whole on `recipient_rank` (-1: all)."""
+        """A collective. Until the next step, `state_dict` is whole on `recipient_rank`
+        (-1: all).
+        """
         if not -1 <= recipient_rank < self.pg.world_size():
             raise ShardError(f"recipient_rank must be -1 or below {self.pg.world_size()}")
         receives = recipient_rank in (-1, self.pg.rank())
@@ -178,7 +181,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """Never communicates: its tensors are sharded unless `consolidate_state_dict` was called."""
+        """Never communicates: its tensors are sharded unless `consolidate_state_dict`
+        was called.
+        """
         present = self.sharded_state_dict()
         return present | {"state": self._consolidated["state"]} if self._consolidated else present
 

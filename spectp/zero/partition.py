@@ -22,7 +22,9 @@ _ROWS_A_RANK = 16  # with fewer, the remainder would unbalance the ranks
 
 
 class Share(NamedTuple):
-    """`layout` is the parameter's with the data axis added; `cut` divides this rank's tensor shard."""
+    """`layout` is the parameter's with the data axis added; `cut` divides this rank's
+    tensor shard.
+    """
 
     layout: Layout
     dim: int
@@ -44,9 +46,9 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
 
 
 def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
-    """None for a parameter that cannot be split: a scalar, or one on a single data rank."""
+    """None for a parameter that cannot be split, such as a scalar."""
     parts, shape = pg.mesh.dp, parameter.shape
-    if parts == 1 or not shape or not shape.numel():
+    if not shape or not shape.numel():
         return None
     layout = stored_layout(placement(parameter)[1], pg).without(DP)
     fair = (d for d, size in enumerate(shape) if size % parts == 0 or size >= _ROWS_A_RANK * parts)
@@ -118,7 +120,9 @@ def start_gather(
 
 
 def scatter_means(wholes: Sequence[Tensor], shares: Sequence[Share], axis: Axis) -> list[Tensor]:
-    """One reduce-scatter for all of `wholes`: this rank's piece of each one's mean over the ranks."""
+    """One reduce-scatter for all of `wholes`: this rank's piece of each one's mean over
+    the ranks.
+    """
     pieces = [
         [take(whole, dim, cut, rank) for whole, (_, dim, cut) in zip(wholes, shares, strict=True)]
         for rank in range(axis.size)

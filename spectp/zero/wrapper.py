@@ -25,7 +25,9 @@ from spectp.zero.reducer import Policy, reducer_for
 def join_group(
     module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool
 ) -> ProcessGroup:
-    """Puts `module` on the data axis: checked, materialised, and with the first data rank's values."""
+    """Puts `module` on the data axis: checked, materialised, and with the first data
+    rank's values.
+    """
     if not isinstance(module, nn.Module):
         raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
     if any(map(is_data_split, module.parameters())):
