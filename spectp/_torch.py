@@ -38,7 +38,6 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 grouped_mm: Any = torch._grouped_mm
-foreach_norm: Any = torch._foreach_norm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op
 )

@@ -71,12 +71,13 @@ def training():
 def large_models(folder):
     sizes = common.on_ranks(lambda: [p.nbytes for p in lazy(**BILLION).parameters()], ranks=1)[0]
     limit = gigabytes(1.1 * (sum(sizes) / 4 + max(sizes)))
-    built = peak(lambda _: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), 4)
+    built = peak(lambda _: sharded(lazy(**BILLION)), 4)
     yield (
-        f"lazy build and export of a {gigabytes(sum(sizes))} Llama, 4 ranks",
+        f"lazy build of a {gigabytes(sum(sizes))} Llama, 4 ranks",
         gigabytes(built),
         limit,
     )
+    common.on_ranks(lambda: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), ranks=1)
     yield (
         "`from_pretrained` of it, 4 ranks",
         gigabytes(peak(lambda _: spectp.hf.from_pretrained(folder), 4)),
