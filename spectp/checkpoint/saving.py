@@ -1,10 +1,9 @@
 """Saves a checkpoint: each rank writes its own files, then the first rank commits the manifest."""
 
-import mmap
 import os
 import warnings
 from concurrent import futures
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spectp.checkpoint import blocks, folder, random_state
+from spectp.checkpoint import blocks, folder, random_state, staging
 from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
 from spectp.checkpoint.index import ALONE, Record, add_pieces
 from spectp.checkpoint.values import encode
@@ -50,21 +49,6 @@ class _Snapshot:
     shards: dict[str, list[dict[str, Tensor]]]  # this rank's, by kind of file
     random: dict[str, Any]  # this rank's generators, encoded
     own_keys: list[str]  # and their tensors
-
-    def detach(self) -> None:
-        """Copies the state into one block of huge pages: faulting small ones in takes
-        far longer.
-        """
-        shards = [shard for kind in self.shards.values() for shard in kind]
-        sizes = [-(-tensor.nbytes // 64) * 64 for shard in shards for tensor in shard.values()]
-        memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(OSError, AttributeError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        places = iter(torch.frombuffer(memory, dtype=torch.uint8).split(sizes))
-        for shard in shards:
-            for key, tensor in shard.items():
-                place = next(places)[: tensor.nbytes].view(tensor.dtype)
-                shard[key] = place.view(tensor.shape).copy_(tensor)
 
 
 def _record(key: str, tensor: Tensor) -> Record:
@@ -214,6 +198,13 @@ def save(
     _write(Path(path), snapshot, pg.everyone)
 
 
+def _write_staged(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
+    try:
+        _write(path, snapshot, everyone)
+    finally:
+        staging.release()
+
+
 class PendingSave:
     """A save that is still being written."""
 
@@ -248,10 +239,12 @@ def async_save(
 ) -> PendingSave:
     """`save`, but it returns as soon as the state is copied. Call `wait()` on the result."""
     snapshot, pg = _prepare(model, optimizer, extra, max_shard_size)
-    snapshot.detach()
+    staging.copy_in([shard for kind in snapshot.shards.values() for shard in kind])
     everyone = pg.background() if pg.world_size() > 1 else pg.everyone
     writer = futures.ThreadPoolExecutor(1, "spectp-save")  # Python waits for it before exiting
-    _running.append(PendingSave(writer.submit(_write, Path(path).absolute(), snapshot, everyone)))
+    _running.append(
+        PendingSave(writer.submit(_write_staged, Path(path).absolute(), snapshot, everyone))
+    )
     writer.shutdown(wait=False)
     return _running[-1]
 

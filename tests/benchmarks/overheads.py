@@ -129,7 +129,7 @@ def growth():
             "spectp": TrainingStep(sharded(copy.deepcopy(plain)), ids),
             "one": common.one_process(TrainingStep(plain, ids)),
         }
-        ratio = common.speed_up(common.take_turns(systems, 3, warm_up=1)[1], "spectp", "one")[0]
+        ratio = common.speed_up(common.take_turns(systems, 7)[1], "spectp", "one")[0]
         rows.append(
             (
                 f"training a Llama of {layers} layers on {length} tokens",
