@@ -20,7 +20,7 @@ from common import TrainingStep, bert, decoding, one_process, sharded, token_bat
 
 import spectp
 
-ROUNDS = 7
+ROUNDS = int(os.environ.get("ROUNDS", "7"))  # twice as many for decoding
 ONE, THREADS, SAME_KERNELS = (
     "one process",
     "one process, two threads",
@@ -184,9 +184,13 @@ def main(names):
         ]
         machine = f"{torch.cpu.get_capabilities()['cpu_name']}, {os.cpu_count()} cores"
         setting = f"{machine}; {', '.join(f'{p} {version(p)}' for p in packages)}; {date.today()}."
+        setting += f" `ROUNDS={ROUNDS} make bench`."
+        chart = "![The same times as bars](benchmarks.png)"
         head = ("race", "system", "ms", "x one process", "against the peer (range)", "target")
         rows = [row for name, seconds in timings.items() for row in rows_of(name, seconds)]
-        common.publish("benchmarks.md", "races", f"{setting}\n\n{common.table(head, rows)}")
+        common.publish(
+            "benchmarks.md", "races", f"{setting}\n\n{common.table(head, rows)}\n\n{chart}"
+        )
         draw(timings)
 
 
