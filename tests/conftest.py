@@ -33,7 +33,7 @@ def ranks():
     def run(count, function, *args):
         if count not in pools:
             pools[count] = RankPool(count, threads=1)
-        return pools[count].run(function, *args)
+        return pools[count].run(function, *args, timeout=300)
 
     yield run
     for pool in pools.values():

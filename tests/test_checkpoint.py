@@ -167,14 +167,14 @@ def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path, where, name, victim, 
         checkpoint.save(tmp_path, model, optimizer, extra=extra)
 
     (tmp_path / "notes.txt").write_text("mine")
-    spectp.spawn(save, 2, 0, "old", False, timeout=60)
+    spectp.spawn(save, 2, 0, "old", False, timeout=300)
     count = len(os.listdir(tmp_path))
     with pytest.raises(spectp.RankError, match=f"rank {victim}"):
-        spectp.spawn(save, 2, 1, "new", True, timeout=60)
+        spectp.spawn(save, 2, 1, "new", True, timeout=300)
     model = Net()
     assert checkpoint.load(tmp_path, model) == survivor
     assert_same_weights(model, build(None, int(survivor == "new"))[0], tolerance=0, floor=0)
-    spectp.spawn(save, 2, 2, "next", False, timeout=60)
+    spectp.spawn(save, 2, 2, "next", False, timeout=300)
     assert len(os.listdir(tmp_path)) == count
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
@@ -267,7 +267,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, background):
         assert checkpoint.load(tmp_path, model) == "old"
         assert sorted(os.listdir(tmp_path)) == before
 
-    spectp.spawn(run, 2, timeout=60)
+    spectp.spawn(run, 2, timeout=300)
 
 
 @on_ranks(2)

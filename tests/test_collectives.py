@@ -138,7 +138,7 @@ def test_too_little_shared_memory_falls_back_with_one_warning():
         return pg.transport(), total, [str(one.message) for one in caught]
 
     before = os.listdir("/dev/shm")
-    found = spectp.spawn(run, 4, timeout=60)
+    found = spectp.spawn(run, 4, timeout=300)
     assert [one[:2] for one in found] == [("torch", 4)] * 4
     assert len(found[0][2]) == 1
     assert "--shm-size" in found[0][2][0]

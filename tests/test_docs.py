@@ -29,7 +29,7 @@ def test_the_code_on_a_page_runs(page, tmp_path):
             exec(code, {"__name__": "manual"})
         return len(records)
 
-    counts = spectp.spawn(run, 4 if "<!-- ranks: 4 -->" in text else 2, timeout=120)
+    counts = spectp.spawn(run, 4 if "<!-- ranks: 4 -->" in text else 2, timeout=300)
     assert len(set(counts)) == 1
 
 

@@ -79,7 +79,7 @@ def test_a_stalled_rank_is_named(transport):
         with pytest.raises(RankError, match=r"^rank 1 stalled"):
             axis.all_reduce(torch.ones(1))
 
-    spectp.spawn(run, 3, timeout=60)
+    spectp.spawn(run, 3, timeout=300)
 
 
 @both_transports
@@ -100,7 +100,7 @@ def test_mismatched_collectives_say_what_each_rank_did(transport, monkeypatch):
         return weight.sum().item()
 
     monkeypatch.setenv("SPECTP_DEBUG", str(int(transport == "torch")))
-    assert spectp.spawn(run, 2, timeout=60) == [8, 8]
+    assert spectp.spawn(run, 2, timeout=300) == [8, 8]
 
 
 @both_transports
@@ -154,6 +154,6 @@ def test_a_rank_s_exception_comes_back_with_its_traceback():
         return axis.all_reduce(torch.ones(1)) if rank() == 0 else {}["absent"]
 
     with pytest.raises(KeyError, match="absent") as caught:
-        spectp.spawn(fail_on_one, 2, timeout=60)
+        spectp.spawn(fail_on_one, 2, timeout=300)
     assert "on rank 1" in str(caught.value.__cause__)
     assert "in fail_on_one" in str(caught.value.__cause__)

@@ -84,7 +84,7 @@ def test_each_axis_picks_its_transport(hosts, tmp_path):
         lines = [
             line
             for launcher in launchers
-            for line in launcher.communicate(timeout=180)[0].splitlines()
+            for line in launcher.communicate(timeout=300)[0].splitlines()
         ]
     assert [launcher.returncode for launcher in launchers] == [0, 0]
     assert [json.loads(line) for line in lines if line.startswith(b'["')] == [

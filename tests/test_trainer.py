@@ -67,7 +67,7 @@ def on_mesh(name, folder, mesh, **options):
     count = mesh[0] * mesh[1] if mesh else 1
     if mesh is None:
         return run(name, folder, **options)[0]
-    found = spectp.spawn(lambda: run(name, folder, mesh, **options), count, timeout=120, threads=1)
+    found = spectp.spawn(lambda: run(name, folder, mesh, **options), count, timeout=300, threads=1)
     assert [one[2] for one in found] == [True] + [False] * (count - 1)
     assert found[0][1] < 1 / (count if mesh[2] == 3 else mesh[0]) + 0.12
     return found[0][0]

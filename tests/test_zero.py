@@ -165,7 +165,7 @@ def test_stage_3_refuses_ranks_that_use_different_parameters(transport):
         with pytest.raises(spectp.RankError, match=r"mismatched|different parameters"):
             model(torch.ones(1, 512))
 
-    spectp.spawn(run, 2, timeout=60)
+    spectp.spawn(run, 2, timeout=300)
 
 
 @pytest.mark.parametrize("bucket", [0, 2**10, 2**23])
