@@ -1,6 +1,7 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from spectp import _torch
 from spectp.comm.agreement import checksum
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.segment import libc
 from spectp.plan import tape
 from spectp.plan.lazy import LazyTensor, make_real
 from spectp.plan.optimizer_state import watch_optimizers
@@ -70,6 +72,12 @@ def _read_directly(tensor: LazyTensor, layout: Layout, pg: ProcessGroup) -> torc
     return shard
 
 
+def _return_freed_memory() -> None:
+    """glibc would keep the holes that whole tensors leave between the shards."""
+    with suppress(AttributeError):
+        libc().malloc_trim(0)
+
+
 def place_parameters(
     module: nn.Module,
     placements: Mapping[torch.Tensor, Placement],
@@ -102,6 +110,8 @@ def place_parameters(
         if equal_over is not None:
             make_equal(tensor, equal_over)
         set_layout(tensor, pg, layout, compute)
+        if lazy:
+            _return_freed_memory()
     materialize_attributes(module)
     for device in devices:
         tape.catch_up(tape.default_generator(device))
