@@ -162,6 +162,7 @@ def hidden_from_compiler(function: F) -> F:
     frames: Any = eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # nor may it be inlined
     return function
 
 
