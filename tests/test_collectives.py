@@ -143,3 +143,11 @@ def test_too_little_shared_memory_falls_back_with_one_warning():
     assert len(found[0][2]) == 1
     assert "--shm-size" in found[0][2][0]
     assert os.listdir("/dev/shm") == before
+
+
+@on_ranks(2)
+def test_a_piece_that_does_not_fit_its_cut_is_refused():
+    axis, x, cut = spectp.ProcessGroup().everyone, torch.ones(3, 2), Cut.even(2, 2)
+    for run in (axis.all_gather, axis.reduce_scatter, lambda *at: axis.all_to_all(*at, 1, cut)):
+        with pytest.raises(spectp.ShardError, match="cut gives dim 0"):
+            run(x, 0, cut)

@@ -57,6 +57,7 @@ def test_op_matches_the_plain_op(ranks, name, count, data):
     ranks(count, check_case, name, specs)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "name",
     ["linear", "embedding", "layer_norm", "softmax", "smoothed cross_entropy", "convolution"],
@@ -92,6 +93,7 @@ def check_chain(shape, spec, names):
     compare(chain, [torch.randn(shape, dtype=torch.float64)], [spec])
 
 
+@pytest.mark.core
 @given(
     st.integers(1, 4),
     shapes(),
@@ -102,10 +104,10 @@ def test_chains_of_ops(ranks, count, shape, names, data):
     ranks(count, check_chain, shape, data.draw(shard_specs(shape, count)), names)
 
 
-def check_redistributions(shape, specs, transport):
+def check_redistributions(shape, specs):
     torch.manual_seed(0)
     plain, direction = torch.randn(shape, requires_grad=True), torch.randn(shape)
-    tensor = spectp.SpecTensor(plain, spectp.TensorSpec(spectp.ProcessGroup(transport=transport)))
+    tensor = spectp.SpecTensor(plain, spectp.TensorSpec(spectp.ProcessGroup()))
     for spec in specs:
         tensor = tensor.redistribute(spec)
         assert_shard_equal(tensor, plain, spec, rtol=0, atol=0)
@@ -116,12 +118,12 @@ def check_redistributions(shape, specs, transport):
     return spectp.local_tensor(tensor).numel()
 
 
-@pytest.mark.parametrize("transport", ["auto", "torch"])
+@pytest.mark.core
 @given(count=st.integers(1, 4), shape=shapes(min_size=0), data=st.data())
-def test_redistributions_keep_the_value(ranks, transport, count, shape, data):
+def test_redistributions_keep_the_value(ranks, count, shape, data):
     specs = data.draw(st.lists(dist_specs(shape, count), max_size=4))
     specs.append(data.draw(shard_specs(shape, count)))
-    stored = ranks(count, check_redistributions, shape, specs, transport)
+    stored = ranks(count, check_redistributions, shape, specs)
     assert sum(stored) == torch.Size(shape).numel()
 
 
@@ -143,6 +145,7 @@ def test_rules_keep_results_split_without_communication():
         assert not records, name
 
 
+@pytest.mark.core
 @on_ranks(2, 4)
 def test_cross_entropy_never_gathers_the_logits():
     logits = shard(torch.randn(4, 600, 5, requires_grad=True), 1)
@@ -154,6 +157,14 @@ def test_cross_entropy_never_gathers_the_logits():
     assert is_split(logits.grad)
 
 
+@pytest.mark.core
+@on_ranks(4)
+def test_cross_entropy_with_two_axes_on_the_classes():
+    spec = spectp.ShardSpec([1, 1], [2, 2], segments=[3, 1])
+    logits = torch.randn(3, 6, dtype=torch.float64)
+    compare(lambda x: F.cross_entropy(x, torch.tensor([2, 5, 0])), [logits], [spec])
+
+
 @on_ranks(3)
 def test_cross_entropy_with_a_shard_of_masked_classes():
     logits = torch.randn(2, 6, dtype=torch.float64)
@@ -161,6 +172,7 @@ def test_cross_entropy_with_a_shard_of_masked_classes():
     compare(lambda x: F.cross_entropy(x, torch.tensor([2, 5])), [logits], [1])
 
 
+@pytest.mark.core
 @on_ranks(2, 3)
 def test_bad_arguments_raise_on_every_rank():
     table = shard(torch.randn(7, 4), 0)

@@ -15,6 +15,15 @@ from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 
 
+def _check_length(tensor: torch.Tensor, dim: int, length: int) -> None:
+    """Transports move bytes, and would drop those that a wrong cut leaves over."""
+    if tensor.shape[dim] != length:
+        raise ShardError(
+            f"a collective's cut gives dim {dim} a length of {length} on this rank, but the "
+            f"tensor's shape is {tuple(tensor.shape)}"
+        )
+
+
 class Axis:
     """The ranks that differ from this one along one axis. All results are equal on all of them."""
 
@@ -89,6 +98,7 @@ class Axis:
         self, piece: torch.Tensor, dim: int, cut: Cut, detail: str = ""
     ) -> Callable[[], torch.Tensor]:
         """`all_gather` in two steps: call the result to get the tensor."""
+        _check_length(piece, dim, cut.sizes[self.rank])
         if self.size == 1:
             return piece.clone
         shape = resized(piece.shape, dim, cut.size)
@@ -117,6 +127,7 @@ class Axis:
         return out
 
     def reduce_scatter(self, tensor: torch.Tensor, dim: int, cut: Cut) -> torch.Tensor:
+        _check_length(tensor, dim, cut.size)
         if self.size == 1:
             return tensor.clone()
         pieces = [take(tensor, dim, cut, rank) for rank in range(self.size)]
@@ -127,6 +138,7 @@ class Axis:
         self, piece: torch.Tensor, old_dim: int, old: Cut, new_dim: int, new: Cut
     ) -> torch.Tensor:
         """Turns this rank's piece under the `old` cut into its piece under the `new` one."""
+        _check_length(piece, old_dim, old.sizes[self.rank])
         if self.size == 1:
             return piece.clone()
         whole = resized(piece.shape, old_dim, old.size)

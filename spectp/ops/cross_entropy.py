@@ -76,9 +76,8 @@ def _log_likelihoods(
     statistics = torch.stack([log_sum, picked, total])
     for split in by_class.splits:
         axis = pg.axis(split.axis)
-        statistics = collective(
-            "all_gather", statistics, Along(axis, 2, Cut.even(axis.size, axis.size))
-        )
+        by_rank = Cut.even(statistics.shape[2] * axis.size, axis.size)
+        statistics = collective("all_gather", statistics, Along(axis, 2, by_rank))
     log_sum = statistics[0].logsumexp(1, keepdim=True)
     picked, total = statistics[1:].sum(2, keepdim=True)
     both = torch.cat([picked - log_sum, total - mass * log_sum if smoothed else total], 1)
