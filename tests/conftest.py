@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+import spectp
 from spectp.testing import RankPool
 
 # Seeded and quick; SPECTP_FUZZ=N runs N fresh random examples of each property instead.
@@ -16,25 +17,45 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
     report_multiple_bugs=False,
-    phases=[
-        Phase.explicit,
-        Phase.generate,
-    ],  # each failure restarts the ranks, so shrinking is slow
+    phases=[Phase.explicit, Phase.generate],  # no shrinking: each failure restarts the ranks
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("core"):
+        metafunc.parametrize("ranks", ["auto", "torch"], indirect=True)
+
+
+def make_default(transport):
+    spectp.ProcessGroup.__init__.__defaults__ = (None, None, None, transport)
+    return spectp.ProcessGroup().transport()
+
+
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(n, function, *args)` runs a module-level function on a pool of n ranks."""
-    pools = {}
+def pools():
+    started = {}
+    yield started
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture
+def ranks(pools, request):
+    """`ranks(n, function, *args)` runs a module-level function on a pool of n ranks.
+
+    A test marked `core` runs twice: the second time, every new group has `transport="torch"`.
+    """
+    transport = getattr(request, "param", "auto")
 
     def run(count, function, *args):
-        if count not in pools:
-            pools[count] = RankPool(count, threads=1)
-        return pools[count].run(function, *args, timeout=300)
+        pool = pools.setdefault(count, RankPool(count, threads=1))
+        if transport == "auto":
+            return pool.run(function, *args, timeout=300)
+        assert set(pool.run(make_default, transport)) <= {"torch", "none"}
+        results = pool.run(function, *args, timeout=300)  # a failure ends the ranks
+        pool.run(make_default, "auto")
+        return results
 
-    yield run
-    for pool in pools.values():
-        pool.close()
+    return run

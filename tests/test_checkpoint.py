@@ -270,6 +270,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, background):
     spectp.spawn(run, 2, timeout=300)
 
 
+@pytest.mark.core
 @on_ranks(2)
 def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
     model, optimizer = build((2, "auto", 0), 0)
@@ -284,6 +285,7 @@ def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
     ("name", "size"),
     [("BertForMaskedLM", "5GB"), ("MixtralForCausalLM", "200KB"), ("GPT2LMHeadModel", "5GB")],
 )
+@pytest.mark.core
 @on_ranks(2)
 def test_export_opens_in_plain_transformers(name, size, tmp_path):
     model, plain = with_twin(tiny_models.build(name).eval())

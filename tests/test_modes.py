@@ -23,6 +23,7 @@ import spectp
 from spectp import ComputePattern, ComputeSpec, ReplicaSpec, ShardError
 from spectp.testing import assert_shard_equal
 
+pytestmark = pytest.mark.core
 TP1D = ComputeSpec(ComputePattern.TP1D)
 
 

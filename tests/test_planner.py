@@ -129,6 +129,7 @@ def collectives_of_a_step(model, loss_of):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.core
 @on_ranks(2, 3)
 def test_a_block_costs_two_collectives(name):
     counts, x = [], torch.randn(3, 7, 5)
@@ -305,6 +306,7 @@ GENERATION = {
 
 
 @pytest.mark.parametrize("kind", GENERATION)
+@pytest.mark.core
 @on_ranks(2, 3)
 def test_generate_gives_the_same_tokens_and_keeps_the_cache_split(kind):
     sizes = {

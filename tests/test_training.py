@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 import spectp
 from spectp.testing import assert_shard_equal
 
+pytestmark = pytest.mark.core
 OPTIMIZERS = [
     (name, form)
     for name, kind in vars(torch.optim).items()

@@ -15,11 +15,10 @@ from spectp.checkpoint.files import CHUNK_BYTES, DTYPES, Overlap, Ranges, dtype_
 from spectp.checkpoint.folder import DATA_FILE, read_manifest
 from spectp.errors import CheckpointError, ShardError
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import Mesh
+from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ShardSpec, spec_of
 
 ALONE = Mesh(1)
-MAX_RANKS = 1 << 16
 
 
 def ranges_of(shape: Iterable[int], layout: Layout, mesh: Mesh, rank: int) -> Ranges:

@@ -13,10 +13,10 @@ from spectp.checkpoint.files import Item, write_file
 from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
-from spectp.plan.plan import MAX_RANKS, Plan
+from spectp.plan.plan import Plan
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
-from spectp.spec.mesh import COL, DP, TP, Mesh
+from spectp.spec.mesh import COL, DP, MAX_RANKS, TP, Mesh
 
 Progress = Callable[[int, int], object]  # called with (steps done, steps in all)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -13,7 +12,8 @@ import torch
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
 from spectp.cli import checkpoints, models
 from spectp.plan.make import MODES
-from spectp.plan.plan import MAX_RANKS
+from spectp.settings import debugging
+from spectp.spec.mesh import MAX_RANKS
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -108,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        if os.environ.get("SPECTP_DEBUG", "0") not in ("", "0"):
+        if debugging():
             raise
         message = " ".join(str(error).split()) or repr(error)
         print(f"spectp: error: {message}", file=sys.stderr)

@@ -1,18 +1,15 @@
 """The mesh of ranks, with its tensor and data axes."""
 
-import math
-import os
 from typing import Any
 
 import torch.distributed as dist
 
-from spectp import _torch
+from spectp import _torch, settings
 from spectp.comm.axis import Axis
 from spectp.comm.world import World
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP, GRID, TP, Mesh
 
-DEFAULT_TIMEOUT_SECONDS = 600.0
 _WORLD = "world"
 
 
@@ -35,7 +32,7 @@ class ProcessGroup:
     ) -> None:
         if transport not in ("auto", "torch"):
             raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
-        self._transport, self._timeout = transport, _seconds(timeout)
+        self._transport, self._timeout = transport, settings.timeout_seconds(timeout)
         self._axes: dict[str, Axis] = {}
         with _torch.no_dispatch_modes():  # connecting needs real tensors, even in a lazy context
             world = World.current()
@@ -161,16 +158,3 @@ def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
         )
     tp = tp or size // given.dp
     return Mesh(tp, size // tp, depth)
-
-
-def _seconds(timeout: float | None) -> float:
-    given = (
-        os.environ.get("SPECTP_TIMEOUT", DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
-    )
-    try:
-        seconds = float(given)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not 0 < seconds < 1e9:
-        raise ShardError(f"the timeout must be a positive number of seconds, not {given!r}")
-    return seconds

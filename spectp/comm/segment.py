@@ -18,12 +18,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from spectp.settings import shm_directory
+
 SEMAPHORE_BYTES = 64
 TOKEN_BYTES = 64
-
-
-def shm_directory() -> str:
-    return os.environ.get("SPECTP_SHM_DIR", "/dev/shm")
 
 
 class _Timespec(ctypes.Structure):

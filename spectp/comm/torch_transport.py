@@ -1,11 +1,11 @@
 """Collectives over torch.distributed: gloo for CPU tensors, NCCL for CUDA ones.
 
-Data that is only moved travels as bytes through `all_to_all_single`, the one collective that takes
-unequal sizes on both backends. Every buffer is contiguous and on the payload's device, as NCCL
-asks.
+Data that is only moved travels as bytes, so every dtype works; pieces of unequal size go through
+`all_to_all_single`, the one collective that takes them on both backends. As NCCL asks, every buffer
+is contiguous and on the payload's device, and every work is waited for, which orders the streams
+and lets torch release the buffers.
 """
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from spectp.comm.transport import Call, Wait, as_bytes, fold, mismatch
 from spectp.comm.watch import POLL_SECONDS, Watch
+from spectp.settings import debugging
 
 _NATIVE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _NATIVE_DTYPES = {torch.float32, torch.float64, torch.int32, torch.int64}
@@ -33,6 +34,7 @@ class TorchTransport:
         self.group, self._watch, self._timeout = group, watch, timeout
         self._ranks = dist.get_process_group_ranks(group)
         self._channel = f"{self.name} {group.group_name}"
+        self._has_nccl = "nccl" in dist.get_backend_config(group)
         watch.entered[self._channel] = 0
 
     def _start(
@@ -42,8 +44,8 @@ class TorchTransport:
             self._watch.raise_news(str(call))
         self._watch.entered[self._channel] += 1
         work = collective(tensor, *args, group=self.group, async_op=True, **kw)
-        if tensor.is_cuda:  # this orders the streams and returns; NCCL keeps its own timeout
-            return work.wait
+        if tensor.is_cuda and self._has_nccl:
+            return work.wait  # it orders the streams and returns; NCCL keeps its own timeout
         return lambda: self._wait(work, call)
 
     def _wait(self, work: dist.Work, call: Call) -> None:
@@ -69,7 +71,7 @@ class TorchTransport:
             raise
 
     def _compare(self, call: Call) -> None:
-        if os.environ.get("SPECTP_DEBUG", "0") not in ("", "0"):
+        if debugging():
             calls = self._gather_message(call, call.encode())
             if len(set(calls)) > 1:
                 raise mismatch(self._ranks, calls)
@@ -131,7 +133,7 @@ class TorchTransport:
         self._compare(call)
         sending, receiving = [p.nbytes for p in pieces], [out.nbytes for out in outs]
         packed = torch.cat([as_bytes(piece) for piece in pieces])
-        if "nccl" not in dist.get_backend_config(self.group):
+        if not self._has_nccl:
             packed = packed.cpu()  # gloo's all-to-all is only sure to take CPU tensors
         arrived = packed.new_empty(sum(receiving))
         wait = self._start(call, dist.all_to_all_single, arrived, packed, receiving, sending)

@@ -19,11 +19,13 @@ Ranks = tuple[int, ...]
 _BACKEND_MARGIN_SECONDS = 10  # our timeout, which names the rank, must fire first
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
-def _backend() -> str:
+def _own_backend() -> str:
     """NCCL refuses two ranks on one device; gloo takes them, staging through the host."""
     enough = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     chosen = dist.is_initialized() and "nccl" in dist.get_backend_config()
@@ -42,7 +44,7 @@ def start_distributed(store: str | None = None) -> None:
     if torch.cuda.is_available():  # NCCL wants one device a rank
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(_backend(), store, rank=rank, world_size=size)
+    dist.init_process_group(_own_backend(), store, rank=rank, world_size=size)
 
 
 class World:
@@ -65,8 +67,11 @@ class World:
             control = dist.new_group(backend="gloo")
             self._watch = Watch(control)
             hosts: list[Any] = [None] * self.size
-            dist.all_gather_object(hosts, (socket.gethostname(), _cores()), group=control)
-            neighbours = [cores for host, cores in hosts if host == socket.gethostname()]
+            own = socket.gethostname(), usable_cores(), _own_backend()
+            dist.all_gather_object(hosts, own, group=control)
+            backends = {backend for _, _, backend in hosts}  # one host may be short of GPUs
+            self.backend = backends.pop() if len(backends) == 1 else "gloo"
+            neighbours = [cores for host, cores, _ in hosts if host == own[0]]
             cores_each = len(set().union(*neighbours)) // len(neighbours)
             self._spin = cores_each >= 1
             _share_cores(cores_each)
@@ -85,7 +90,7 @@ class World:
         if key not in self._links:
             limit = timedelta(seconds=timeout + _BACKEND_MARGIN_SECONDS)
             group, _ = dist.new_subgroups_by_enumeration(
-                [list(line) for line in lines], timeout=limit, backend=_backend()
+                [list(line) for line in lines], timeout=limit, backend=self.backend
             )
             self._links[key] = TorchTransport(group, self._watch, timeout)
         link = self._links[key]
@@ -93,7 +98,7 @@ class World:
         if transport == "auto":
             if key not in self._memories:
                 control = link.group
-                if _backend() != "gloo":  # agree on the memory without waking NCCL
+                if self.backend != "gloo":  # agree on the memory without waking NCCL
                     control, _ = dist.new_subgroups_by_enumeration(
                         [list(line) for line in lines], backend="gloo"
                     )
@@ -104,13 +109,10 @@ class World:
         return Axis(name, mine, self.rank, cpu, link, link.group)
 
 
-def _cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {*range(usable_cores())}
-
-
 def _share_cores(cores_each: int) -> None:
     """Ranks that each start a thread on every core only get in each other's way."""
     chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
-    untouched = torch.get_num_threads() in (usable_cores(), usable_cores() // 2)
+    cores = len(usable_cores())
+    untouched = torch.get_num_threads() in (cores, cores // 2)
     if not chosen and untouched and torch.get_num_threads() > max(1, cores_each):
         torch.set_num_threads(max(1, cores_each))

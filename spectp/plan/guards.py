@@ -1,6 +1,5 @@
 """The hooks on a sharded model's root: they check that ranks agree, and hand back plain results."""
 
-import os
 import threading
 import zlib
 from collections.abc import Mapping
@@ -17,10 +16,6 @@ from spectp.errors import RankError
 from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
-
-
-def guards_enabled(given: bool | None) -> bool:
-    return os.environ.get("SPECTP_GUARDS", "1") != "0" if given is None else given
 
 
 def _generators() -> list[torch.Generator]:

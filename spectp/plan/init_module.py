@@ -10,11 +10,12 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import RankError, ShardError
 from spectp.layers.check import group_of_tensors
 from spectp.plan.context import adopt
-from spectp.plan.guards import guards_enabled, install_hooks, share_random_state
+from spectp.plan.guards import install_hooks, share_random_state
 from spectp.plan.lazy import LazyTensor, refuse_inside_lazy_context
 from spectp.plan.make import Wishes, make_plan
 from spectp.plan.materialize import place_parameters
 from spectp.plan.plan import Plan
+from spectp.settings import guards_enabled
 from spectp.spec.mesh import DP, TP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter

@@ -11,12 +11,11 @@ from typing import Any
 
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import Mesh
+from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
 
 FORMAT, VERSION = "spectp-plan", 1
 MAX_FILE_BYTES = 64 << 20
-MAX_RANKS = 1 << 16
 UNREACHED = "not reached by the example"
 # What one use of a weight in each role costs, forward and backward.
 _COLLECTIVES = {

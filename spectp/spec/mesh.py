@@ -13,6 +13,7 @@ from spectp.errors import ShardError
 
 DP, TP, DEPTH, ROW, COL = "dp", "tp", "depth", "row", "col"
 GRID = (DEPTH, ROW, COL)
+MAX_RANKS = 1 << 16  # in a file or on the command line
 
 
 @dataclass(frozen=True)

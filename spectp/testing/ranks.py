@@ -95,7 +95,7 @@ class RankPool:
     def __init__(self, ranks: int, *, threads: int | None = None) -> None:
         if type(ranks) is not int or not 1 <= ranks <= 1024:
             raise ShardError(f"the number of ranks must be from 1 to 1024, not {ranks!r}")
-        self.ranks, self._threads = ranks, threads or max(1, usable_cores() // ranks)
+        self.ranks, self._threads = ranks, threads or max(1, len(usable_cores()) // ranks)
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
 

@@ -87,7 +87,9 @@ class Gatherer:
         backward = _torch.in_backward()
         self._successors[self._last, backward], self._last = index, index
         following = self._successors.get((index, backward))
-        if following is not None and self._axis.transport(wholes[0]).asynchronous:
+        # NCCL may deadlock if the tensor axis communicates while this gather is under way.
+        may_overlap = wholes[0].is_cpu or self._pg.mesh.tp == 1
+        if following is not None and may_overlap and self._axis.transport(wholes[0]).asynchronous:
             self._ahead = following, self._state(following), self._start(following)
         return wholes
 

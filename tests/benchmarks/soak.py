@@ -1,7 +1,14 @@
-"""A long run: random collectives with random delays must be exact, and memory must stay flat."""
+"""A long run: random collectives with random delays must be exact, and memory must stay flat.
 
+It also times how soon the survivors name a rank that was killed.
+"""
+
+import multiprocessing
+import os
 import random
+import signal
 import time
+from contextlib import suppress
 
 import common
 import torch
@@ -17,17 +24,12 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int16
 
 
 def collectives():
-    axis, shared, own = (
-        spectp.ProcessGroup().everyone,
-        random.Random(0),
-        random.Random(dist.get_rank()),
-    )
+    axis = spectp.ProcessGroup().everyone
+    shared, own = random.Random(0), random.Random(1 + axis.rank)
     count, rank, pattern = axis.size, axis.rank, torch.arange(800_000) % 11
     for step in range(COLLECTIVES):
-        size, dtype = (
-            shared.randrange(300_000 if shared.random() < 0.002 else 100),
-            shared.choice(DTYPES),
-        )
+        size = shared.randrange(300_000 if shared.random() < 0.002 else 100)
+        dtype = shared.choice(DTYPES)
         base = pattern[step % 97 :][: 2 * size].view(size, 2)
         whole, mine, total = (
             t.to(dtype) for t in (base, base + rank, base * count + sum(range(count)))
@@ -64,7 +66,31 @@ def resident_over_time():
             print(f"{index} x {TOKENS} tokens: {status('VmRSS') >> 20} MiB", flush=True)
 
 
+def seconds_to_name_a_death(transport, ranks=4):
+    times = multiprocessing.Array("d", ranks)  # when the last rank died, and the others knew
+
+    def work():
+        axis = spectp.ProcessGroup(transport=transport).everyone
+        axis.all_reduce(torch.ones(1))
+        if axis.rank == ranks - 1:
+            time.sleep(0.5)
+            times[-1] = time.monotonic()
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            axis.all_reduce(torch.ones(1))
+        except spectp.RankError as error:
+            assert f"rank {ranks - 1} died" in str(error)
+            times[axis.rank] = time.monotonic()
+
+    with suppress(spectp.RankError):
+        common.on_ranks(work, ranks=ranks)
+    assert all(times), "a survivor did not name the dead rank"
+    return max(times) - times[-1]
+
+
 if __name__ == "__main__":
+    for name in ("auto", "torch"):
+        print(f"transport={name}: a death is named in {seconds_to_name_a_death(name):.2f} s")
     for ranks in (2, 3, 8):
         start = time.monotonic()
         common.on_ranks(collectives, ranks=ranks)
