@@ -37,6 +37,8 @@ any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
+# (x, table, indices, offsets, bags, 0): the dot product of each indexed row with its bag's row of x
+dot_with_rows: Any = torch.ops.aten._embedding_bag_per_sample_weights_backward.default._op
 grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op

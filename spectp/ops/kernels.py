@@ -1,60 +1,88 @@
-"""Picks the kernel for a product of shards.
+"""Picks the kernel for a product of shards, among those that torch ships.
 
-On AMD processors, torch's default for float32 (MKL) takes a slow path, and its other built-in
-library (oneDNN) is about twice as fast. `torch.backends.mkldnn.enabled = False` turns this off.
+On AMD processors, torch's default for float32 (MKL) takes a slow path. There, oneDNN multiplies
+matrices about twice as fast, and the kernels behind `embedding_bag` multiply a single row, as in
+decoding, at the speed of memory. `torch.backends.mkldnn.enabled = False` turns all this off.
 """
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from spectp import _torch
 
-_LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, oneDNN's set-up costs more than it saves
+Linear = Callable[..., Tensor]  # takes what F.linear takes
+
+_LEAST_ELEMENTS = 1 << 15  # in a smaller matrix, the set-up costs more than the kernel saves
 
 
 @cache
-def _onednn_is_faster() -> bool:
-    name = torch.cpu.get_capabilities().get("cpu_name", "")
-    available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return available and "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def _suits_onednn(weight: Tensor) -> bool:
+def _default_is_slow() -> bool:
+    description = Path("/proc/cpuinfo")
     return (
-        weight.numel() >= _LEAST_ELEMENTS
-        and weight.dtype == torch.float32
-        and weight.is_cpu
-        and _onednn_is_faster()
-        and bool(torch.backends.mkldnn.enabled)
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and description.exists()
+        and "AuthenticAMD" in description.read_text()
     )
 
 
-def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not _suits_onednn(b):
+@lru_cache(maxsize=64)
+def _one_bag(rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A bag that holds every row of a table: its indices, its offset, and each row's bag."""
+    with torch.inference_mode(False):
+        zeros = torch.zeros(rows, dtype=torch.int64, device="cpu")
+        return torch.arange(rows, device="cpu"), zeros[:1], zeros
+
+
+def _dot_with_rows(shape: tuple[int, ...]) -> Linear:
+    indices, offset, bags = _one_bag(shape[-1])
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = _torch.dot_with_rows(x.view(1, -1), weight, indices, offset, bags, 0)
+        return (result if bias is None else result.add_(bias)).resize_(shape)
+
+    return linear
+
+
+def _sum_of_rows(shape: tuple[int, ...], rows: int) -> Linear:
+    indices, offset, _ = _one_bag(rows)
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = torch.embedding_bag(weight.t(), indices, offset, False, 0, False, x.view(-1))[0]
+        return (result if bias is None else result.add_(bias)).resize_(shape)
+
+    return linear
+
+
+def faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
+    """A kernel that beats `F.linear` on operands with these shapes and strides, if there is one."""
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if not (
+        weight.numel() >= _LEAST_ELEMENTS
+        and _default_is_slow()
+        and torch.backends.mkldnn.enabled
+        and all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in operands)
+        and x.shape[-1:] == weight.shape[1:]
+        and (weight.is_contiguous() or weight.t().is_contiguous())
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+    ):
         return None
-    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype and a.is_cpu
-    if not (fits and (b.is_contiguous() or b.t().is_contiguous()) and len(a)):
-        return None
-    return _torch.onednn_linear(a, b.t(), bias)
+    if x.numel() != x.shape[-1] or not x.is_contiguous():
+        return _torch.onednn_linear
+    shape = (*x.shape[:-1], len(weight))
+    return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    result = _multiply(a, b)
-    return torch.mm(a, b) if result is None else result
+    linear = faster_linear(a, b.t()) if a.ndim == b.ndim == 2 else None
+    return torch.mm(a, b) if linear is None else linear(a, b.t())
 
 
-def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
-    is_bias = not scales and bias.shape == b.shape[1:] and bias.dtype == b.dtype
-    result = _multiply(a, b, bias.contiguous()) if is_bias else None
-    return torch.addmm(bias, a, b, **scales) if result is None else result
-
-
-def for_weight(function: Any, weight: Tensor) -> Callable[..., Tensor]:
-    """`F.linear` or `torch.addmm`, with the kernel that `mm` picks for this weight's shard."""
-    if not _suits_onednn(weight) or not weight.is_contiguous():
-        return function
-    return addmm if function is torch.addmm else _torch.onednn_linear
+def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    linear = faster_linear(a, b.t(), bias) if a.ndim == b.ndim == 2 and not scales else None
+    return torch.addmm(bias, a, b, **scales) if linear is None else linear(a, b.t(), bias)

@@ -1,5 +1,6 @@
 """Matrix products: linear, addmm, matmul, einsum and the grouped product of expert layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from spectp.ops.weighted import find_weight, finish, on_grid
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
-from spectp.tensor.boundaries import conform, enter
+from spectp.tensor.boundaries import conform, enter, local_tensor
 from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule, rule_for
@@ -85,43 +86,44 @@ def _learn_product(
     """The two products of 1D decoding: columns of a plain input, and rows of one split to match."""
     if kwargs:
         return None
-    operands: Any = (*args, None)[:3] if function is F.linear else (*args[1:], args[0])
+    is_linear = function is F.linear
+    operands: Any = (*args, None)[:3] if is_linear else (*args[1:], args[0])
     x, weight, bias = operands
     if find_weight(weight) is None or weight.ndim != 2 or len(layout_of(weight).splits) != 1:
         return None
-    split, kernel = layout_of(weight).splits[0], kernels.for_weight(function, weight._local)
-    if (
-        0 in split.cut.sizes
-        or x.ndim < 2
-        or not x.numel()
-        or (bias is not None and not bias.is_contiguous())
-    ):
+    (split,) = layout_of(weight).splits
+    if 0 in split.cut.sizes or x.ndim < 2 or not x.numel() or (bias is not None and bias.ndim != 1):
         return None
-    if split.dim != int(function is F.linear):
-        wanted = [
-            WHOLE,
-            Layout.of([split._replace(dim=0)]),
-            Layout.of([split._replace(dim=x.ndim - 1)]),
-        ]
-        fits = [
-            layout_of(x),
-            wanted[1] if bias is None else layout_of(bias),
-            layout_of(result),
-        ] == wanted
-        return SameCall(kernel, result) if fits and (bias is None or bias.ndim == 1) else None
-    if (
-        layout_of(x) != Layout.of([split._replace(dim=x.ndim - 1)])
-        or layout_of(bias)
-        or layout_of(result)
+
+    def split_along(dim: int) -> Layout:
+        return Layout.of([split._replace(dim=dim)])
+
+    is_summed, by_feature = split.dim == int(is_linear), split_along(x.ndim - 1)
+    wanted = (by_feature, WHOLE, WHOLE) if is_summed else (WHOLE, by_feature, split_along(0))
+    if any(
+        t is not None and layout_of(t) != layout
+        for t, layout in zip((x, result, bias), wanted, strict=True)
     ):
         return None
     axis = weight._meta.pg.axis(split.axis)
-    reduce = axis.summer(result)
-    if axis.rank == split.cut.sizes.index(max(split.cut.sizes)):  # one rank adds the bias
-        return lambda shards, *_: reduce(kernel(*shards))
-    if function is F.linear:
-        return lambda shards, *_: reduce(kernel(shards[0], shards[1]))
-    return lambda shards, *_: reduce(kernels.mm(shards[1], shards[2]))
+    adds_bias = not is_summed or axis.rank == split.cut.sizes.index(max(split.cut.sizes))
+    kernel = _kernel_on_shards(is_linear, x, weight, bias, adds_bias)
+    if not is_summed:
+        return SameCall(kernel, result)
+    total = axis.summer(result)
+    return lambda shards, *_: total(kernel(*shards))
+
+
+def _kernel_on_shards(
+    is_linear: bool, x: Tensor, weight: Any, bias: Tensor | None, adds_bias: bool
+) -> Callable[..., Tensor]:
+    """What to call in place of `F.linear`, or else of `torch.addmm`."""
+    added = local_tensor(bias) if bias is not None and adds_bias else None
+    matrix = weight._local if is_linear else weight._local.t()
+    linear = kernels.faster_linear(local_tensor(x), matrix, added) or F.linear
+    if not is_linear:
+        return lambda bias, x, weight: linear(x, weight.t(), bias if adds_bias else None)
+    return linear if adds_bias or bias is None else lambda x, weight, bias: linear(x, weight)
 
 
 LEARNERS.update(dict.fromkeys((F.linear, torch.addmm), _learn_product))
