@@ -20,6 +20,7 @@ from helpers import (
     with_twin,
 )
 from torch import nn
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import spectp
@@ -214,7 +215,18 @@ def penalised(net, x):
     return slope
 
 
+def offloaded(net, x):
+    def pack(tensor):
+        return torch.empty(tensor.shape).copy_(tensor)  # as save_on_cpu does to pin memory
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        return net(x)
+
+
 HABITS = {
+    "offloading": offloaded,
+    "in place": lambda net, x: net[2](net[0](x.expand(2, 3, 6)).relu_()).add_(x),
+    "jacobian": lambda net, x: net(x) * jacobian(net, x, vectorize=True).sum((0, 1)),
     "checkpoint": lambda net, x: checkpoint(
         lambda x: net[2](torch.dropout(net[0](x), 0.3, True)), x, use_reentrant=False
     ),

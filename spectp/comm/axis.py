@@ -69,22 +69,19 @@ class Axis:
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         return self.all_reduce_(tensor.clone(memory_format=torch.contiguous_format), op)
 
-    def summer(self, like: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        """`all_reduce_` for fresh tensors of `like`'s shape and dtype, with its set-up
-        done once.
-        """
-        if self.size == 1 or like.is_meta or like.is_complex():
+    def summer(
+        self, shape: tuple[int, ...], like: torch.Tensor
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        """`all_reduce_` for fresh tensors of `shape` and of `like`'s kind, set up only once."""
+        if self.size == 1 or like.is_meta:
             return self.all_reduce_
-        quickly = self.transport(like).summer(Call("all_reduce", like.shape, like.dtype, "sum"))
+        quickly = self.transport(like).summer(Call("all_reduce", shape, like.dtype, "sum"))
         if quickly is None:
             return self.all_reduce_
 
         def total(tensor: torch.Tensor) -> torch.Tensor:
-            return (
-                self.all_reduce_(tensor)
-                if open_logs or _torch.profiler_enabled()
-                else quickly(tensor)
-            )
+            is_observed = open_logs or _torch.profiler_enabled()
+            return self.all_reduce_(tensor) if is_observed else quickly(tensor)
 
         return total
 

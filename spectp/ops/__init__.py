@@ -8,6 +8,7 @@ from spectp.ops import (  # noqa: F401
     foreach,
     indexing,
     joining,
+    linear,
     normalization,
     pointwise,
     products,

@@ -1,6 +1,5 @@
 """Matrix products: linear, addmm, matmul, einsum and the grouped product of expert layers."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +12,14 @@ from spectp.ops import kernels
 from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.ops.summa import summa_ab, summa_abt
 from spectp.ops.weighted import find_weight, finish, on_grid
-from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.layout import Layout
 from spectp.spec.mesh import ROW, TP
-from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
-from spectp.tensor.boundaries import conform, enter, local_tensor
+from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.boundaries import conform, enter
 from spectp.tensor.functions import run_whole
 from spectp.tensor.redistribute import layout_of
 from spectp.tensor.registry import function_handler, function_rule, rule_for
 from spectp.tensor.rules import Dims, Rule
-from spectp.tensor.shortcuts import LEARNERS, SameCall, Shortcut
 
 aten = torch.ops.aten
 
@@ -78,55 +76,6 @@ def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = 
     if find_weight(weight) is None:
         return NotImplemented
     return _times_matrix(input, weight, bias, transposed=True)
-
-
-def _learn_product(
-    function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any
-) -> Shortcut | None:
-    """The two products of 1D decoding: columns of a plain input, and rows of one split to match."""
-    if kwargs:
-        return None
-    is_linear = function is F.linear
-    operands: Any = (*args, None)[:3] if is_linear else (*args[1:], args[0])
-    x, weight, bias = operands
-    if find_weight(weight) is None or weight.ndim != 2 or len(layout_of(weight).splits) != 1:
-        return None
-    (split,) = layout_of(weight).splits
-    if 0 in split.cut.sizes or x.ndim < 2 or not x.numel() or (bias is not None and bias.ndim != 1):
-        return None
-
-    def split_along(dim: int) -> Layout:
-        return Layout.of([split._replace(dim=dim)])
-
-    is_summed, by_feature = split.dim == int(is_linear), split_along(x.ndim - 1)
-    wanted = (by_feature, WHOLE, WHOLE) if is_summed else (WHOLE, by_feature, split_along(0))
-    if any(
-        t is not None and layout_of(t) != layout
-        for t, layout in zip((x, result, bias), wanted, strict=True)
-    ):
-        return None
-    axis = weight._meta.pg.axis(split.axis)
-    adds_bias = not is_summed or axis.rank == split.cut.sizes.index(max(split.cut.sizes))
-    kernel = _kernel_on_shards(is_linear, x, weight, bias, adds_bias)
-    if not is_summed:
-        return SameCall(kernel, result)
-    total = axis.summer(result)
-    return lambda shards, *_: total(kernel(*shards))
-
-
-def _kernel_on_shards(
-    is_linear: bool, x: Tensor, weight: Any, bias: Tensor | None, adds_bias: bool
-) -> Callable[..., Tensor]:
-    """What to call in place of `F.linear`, or else of `torch.addmm`."""
-    added = local_tensor(bias) if bias is not None and adds_bias else None
-    matrix = weight._local if is_linear else weight._local.t()
-    linear = kernels.faster_linear(local_tensor(x), matrix, added) or F.linear
-    if not is_linear:
-        return lambda bias, x, weight: linear(x, weight.t(), bias if adds_bias else None)
-    return linear if adds_bias or bias is None else lambda x, weight, bias: linear(x, weight)
-
-
-LEARNERS.update(dict.fromkeys((F.linear, torch.addmm), _learn_product))
 
 
 @function_handler(torch.addmm)

@@ -118,15 +118,7 @@ def _arithmetic_method(function: Any) -> Callable[..., Any]:
     return method
 
 
-def _general_method(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: _slowly(function, args, kwargs)
-
-
-for _names, _make in (
-    (shortcuts.VIEWS, _view_method),
-    (shortcuts.OPERATORS, _arithmetic_method),
-    (shortcuts.POINTWISE, _general_method),
-):
+for _names, _make in ((shortcuts.VIEWS, _view_method), (shortcuts.OPERATORS, _arithmetic_method)):
     for _name in _names:
         _method = _torch.hidden_from_compiler(_make(getattr(Tensor, _name)))
         _method.__name__, _method.__doc__ = _name, getattr(Tensor, _name).__doc__

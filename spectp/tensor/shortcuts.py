@@ -3,8 +3,8 @@
 The first call of each signature takes the ordinary path, and is watched. If that path only applied
 views, or ran the op on the shards as they were, later calls do just that and skip both trips
 through the dispatcher. Only the functions listed here qualify: for others, the same call on the
-shards could mean something else. Nothing qualifies under autocast, torch.func or forward-mode AD,
-and no op that writes in place does.
+shards could mean something else. Nothing qualifies under autocast, torch.func, forward-mode AD or
+a dispatch mode, and no op that writes in place does.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, strided
 
 from spectp import _torch
-from spectp._torch import any_autocast, in_forward_ad, make_wrapper, under_functorch
+from spectp._torch import (
+    any_autocast,
+    dispatch_mode_count,
+    in_forward_ad,
+    make_wrapper,
+    under_functorch,
+)
 from spectp.spec.mesh import DP
 from spectp.tensor import dispatch, functions
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
@@ -34,9 +40,12 @@ VIEWS = (
     "unbind narrow contiguous to float __getitem__"
 ).split()
 OPERATORS = "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __neg__".split()
-POINTWISE = "add sub mul div neg pow tanh sigmoid relu rsqrt exp".split()
+_POINTWISE = "add sub mul div neg pow tanh sigmoid relu rsqrt exp".split()
 
 LEARNERS: dict[Any, Learner] = {}
+# These tell from the arguments alone, and so serve with gradients too: activation checkpointing
+# needs a call to build the same graph the first time as the second.
+PLANNERS: dict[Any, Callable[..., Shortcut | None]] = {}
 _known: dict[Any, Shortcut | None] = new_memo()
 _UNSEEN: Any = object()
 
@@ -80,11 +89,11 @@ def find(function: Any, args: Args, kwargs: Kwargs) -> Shortcut | None:
 def call(function: Any, args: Args, kwargs: Kwargs | None) -> Any:
     kwargs = kwargs or {}
     if (
-        is_grad_enabled()
-        or function not in LEARNERS
+        (function not in PLANNERS and (is_grad_enabled() or function not in LEARNERS))
         or any_autocast()
         or under_functorch()
         or in_forward_ad()
+        or dispatch_mode_count()
     ):
         return functions.call(function, args, kwargs)
     key = [function]
@@ -96,23 +105,26 @@ def call(function: Any, args: Args, kwargs: Kwargs | None) -> Any:
         shortcut = _known.get(tuple(key), _UNSEEN)
     except TypeError:  # an argument that cannot be hashed
         shortcut = None
+    if shortcut is _UNSEEN:
+        if function in LEARNERS:
+            return _learn(tuple(key), function, args, kwargs)
+        with _torch.no_torch_function():
+            qualifies = not kwargs and all(_is_simple(one) for one in args if one is not None)
+            shortcut = PLANNERS[function](*args) if qualifies else None
+        remember(_known, tuple(key), shortcut)
     if shortcut is None:
         return functions.call(function, args, kwargs)
-    if shortcut is not _UNSEEN:
-        return shortcut(shards, named, args)
+    return shortcut(shards, named, args)
+
+
+def _learn(key: tuple[Any, ...], function: Any, args: Args, kwargs: Kwargs) -> Any:
     with dispatch.watching() as seen:
         result = functions.call(function, args, kwargs)
-    tensors = (
-        *tensor_arguments(args, kwargs),
-        *(result if isinstance(result, tuple) else (result,)),
-    )
+    results = result if isinstance(result, tuple) else (result,)
     with _torch.no_torch_function():
-        qualifies = all(map(_is_simple, tensors)) and not _torch.dispatch_mode_count()
-        remember(
-            _known,
-            tuple(key),
-            LEARNERS[function](function, args, kwargs, result, seen) if qualifies else None,
-        )
+        qualifies = all(map(_is_simple, (*tensor_arguments(args, kwargs), *results)))
+        learned = LEARNERS[function](function, args, kwargs, result, seen) if qualifies else None
+    remember(_known, key, learned)
     return result
 
 
@@ -207,6 +219,6 @@ def _learn_pointwise(
 
 
 LEARNERS |= {getattr(Tensor, name): _learn_view for name in VIEWS}
-LEARNERS |= {getattr(Tensor, name): _learn_pointwise for name in OPERATORS + POINTWISE}
-LEARNERS |= {getattr(torch, name): _learn_pointwise for name in POINTWISE}
+LEARNERS |= {getattr(Tensor, name): _learn_pointwise for name in OPERATORS + _POINTWISE}
+LEARNERS |= {getattr(torch, name): _learn_pointwise for name in _POINTWISE}
 LEARNERS |= dict.fromkeys((torch.cat, F.silu, F.gelu, F.relu), _learn_pointwise)

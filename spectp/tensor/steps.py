@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.arguments import Args, Kwargs, with_tensors
 from spectp.tensor.classes import ShardedTensor, wrap
-from spectp.tensor.fallback import gathering_for, open_logs
+from spectp.tensor.fallback import gathering_for
 from spectp.tensor.meta import Meta, in_order
 from spectp.tensor.redistribute import all_reduce_over, layout_of, meta_for, shard_of
 from spectp.tensor.rules import Solution
@@ -69,6 +69,13 @@ class _LastGather:
 last_gather = _LastGather()
 
 
+def _with_shards(values: Iterable[Any]) -> Any:
+    return [
+        _with_shards(value) if type(value) in (list, tuple) else getattr(value, "_local", value)
+        for value in values
+    ]
+
+
 class RuleStep:
     """Brings the inputs to the solution's layouts, runs the op on the shards, wraps the results."""
 
@@ -109,17 +116,17 @@ class RuleStep:
 
     def __call__(self, op: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
         if self._is_direct:
-            shards = [t._local if isinstance(t, ShardedTensor) else t for t in tensors]
-        elif open_logs and self.communicates and not self.solution.rule.product:
-            with gathering_for(op):
-                shards = self.shards(tensors)
+            args = _with_shards(args)
+            kwargs = kwargs and dict(zip(kwargs, _with_shards(kwargs.values()), strict=True))
         else:
-            shards = self.shards(tensors)
-        if self.widens and not _keeps_partials():
-            args, kwargs = with_tensors(args, kwargs, [shard.float() for shard in shards])
-            with _torch.no_torch_function():
-                return self.finish(op(*args, **kwargs)).to(shards[0].dtype)
-        args, kwargs = with_tensors(args, kwargs, shards)
+            is_fallback = self.communicates and not self.solution.rule.product
+            with gathering_for(op) if is_fallback else nullcontext():
+                shards = self.shards(tensors)
+            if self.widens and not _keeps_partials():
+                args, kwargs = with_tensors(args, kwargs, [shard.float() for shard in shards])
+                with _torch.no_torch_function():
+                    return self.finish(op(*args, **kwargs)).to(shards[0].dtype)
+            args, kwargs = with_tensors(args, kwargs, shards)
         op = self.solution.rule.local or op
         if self.written is not None:
             with _torch.tracking_versions():

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 import timeit
+from functools import partial
 
 import common
 import torch
@@ -17,6 +18,12 @@ from spectp.plan.guards import _CheckInputs, _leave
 
 def microseconds(run, number=1000):
     return min(timeit.repeat(run, number=number, repeat=7)) / number * 1e6
+
+
+def best_in_turns(runs, number=200):
+    """Short spells in turns, so that a busy stretch of the machine favours no one."""
+    rounds = [[timeit.timeit(run, number=number) for run in runs] for _ in range(100)]
+    return [min(times) / number * 1e6 for times in zip(*rounds, strict=True)]
 
 
 def single_ops():
@@ -39,9 +46,7 @@ def single_ops():
         }
         for name, op in ops.items():
             with torch.set_grad_enabled(gradients):
-                plain, *others = (
-                    microseconds(lambda op=op, pair=pair: op(*pair)) for pair in operands
-                )
+                plain, *others = best_in_turns([partial(op, *pair) for pair in operands])
             added, limit = [one - plain for one in others], 1 if gradients else 0.5
             verdict = "met" if added[0] <= limit * added[1] else "**missed**"
             label = f"{name}, {'with' if gradients else 'without'} gradients"
