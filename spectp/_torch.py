@@ -34,6 +34,7 @@ raw_requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+onednn_enabled: Callable[[], bool] = _C._get_mkldnn_enabled
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 graph_task: Callable[[], int] = _C._current_graph_task_id

@@ -12,7 +12,6 @@ from helpers import (
     assert_same_weights,
     assert_sharded,
     is_split,
-    kinds,
     mlp,
     mlp_pair,
     on_ranks,
@@ -302,14 +301,3 @@ def test_the_tensor_group_shares_one_random_state():
     result = model(torch.ones(4, 6))
     torch.manual_seed(0)
     assert_close(result, plain(torch.ones(4, 6)))
-
-
-@on_ranks(2)
-def test_large_products_match_whichever_kernel_runs_them():
-    model, plain = with_twin(mlp(256, 1024), example_inputs=torch.ones(2, 256))
-    x = torch.randn(256, 256)
-    with spectp.record_collectives() as records:
-        for net in (model, plain):
-            net(x).square().mean().backward()
-    assert kinds(records) == ["all_reduce"]
-    assert_same_gradients(model, plain)

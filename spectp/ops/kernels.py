@@ -8,6 +8,7 @@ decoding, at the speed of memory. `torch.backends.mkldnn.enabled = False` turns 
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from spectp import _torch
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
 
-_LEAST_ELEMENTS = 1 << 15  # in a smaller matrix, the set-up costs more than the kernel saves
+_LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, the set-up costs more than the kernel saves
 
 
 @cache
@@ -65,7 +66,6 @@ def faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Line
     if not (
         weight.numel() >= _LEAST_ELEMENTS
         and _default_is_slow()
-        and torch.backends.mkldnn.enabled
         and all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in operands)
         and x.shape[-1:] == weight.shape[1:]
         and (weight.is_contiguous() or weight.t().is_contiguous())
@@ -78,11 +78,16 @@ def faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Line
     return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())
 
 
+def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
+    applies = a.ndim == b.ndim == 2 and _torch.onednn_enabled()
+    return faster_linear(a, b.t(), bias) if applies else None
+
+
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    linear = faster_linear(a, b.t()) if a.ndim == b.ndim == 2 else None
+    linear = _for_matrices(a, b)
     return torch.mm(a, b) if linear is None else linear(a, b.t())
 
 
-def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
-    linear = faster_linear(a, b.t(), bias) if a.ndim == b.ndim == 2 and not scales else None
+def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    linear = None if scales else _for_matrices(a, b, bias)
     return torch.addmm(bias, a, b, **scales) if linear is None else linear(a, b.t(), bias)

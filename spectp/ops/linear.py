@@ -60,7 +60,8 @@ class _Product:
             shards, args = [shards[1], shards[2].t(), shards[0]], (*args[1:], args[0])
         if not is_grad_enabled():
             return self.forward(shards, without_gradients=True)
-        x, weight, bias = (*args, None)[:3]
+        operands: Any = (*args, None)
+        x, weight, bias = operands[:3]
         with _torch.no_torch_function():
             for tensor in (x, weight):
                 if type(tensor) is ShardedTensor and not _torch.raw_requires_grad(tensor):
@@ -69,7 +70,8 @@ class _Product:
             return _Node.apply(self, shards, x, weight, bias)
 
     def forward(self, shards: list[Any], without_gradients: bool) -> Tensor:
-        local = self._kernel(*shards) if self._adds_bias else self._kernel(shards[0], shards[1])
+        kernel = self._kernel if _torch.onednn_enabled() else F.linear
+        local = kernel(*shards) if self._adds_bias else kernel(shards[0], shards[1])
         if self._is_summed:
             # The kernel may return a view, and a Function's views cannot be written to.
             return self._sum(local if without_gradients else local.detach())

@@ -1,6 +1,4 @@
-"""spectp beside its peers: `python tests/benchmarks/races.py [RACE ...]`; with no names, all,
-published.
-"""
+"""spectp beside its peers: `races.py [RACE ...]`. With no names it runs and publishes all."""
 
 import glob
 import importlib.util
@@ -11,6 +9,7 @@ import sys
 import tempfile
 from datetime import date
 from importlib.metadata import version
+from unittest import mock
 
 import common
 import torch
@@ -32,33 +31,29 @@ def baselines(run):
     return {ONE: one_process(run), THREADS: one_process(run, threads=2)}
 
 
-def with_default_kernels(run):
-    from spectp.ops import kernels
+def ours(run):
+    """spectp as it comes, and without its choice of kernels."""
 
     def plainly():
-        chosen, kernels._LEAST_ELEMENTS = kernels._LEAST_ELEMENTS, math.inf
-        result = run()
-        kernels._LEAST_ELEMENTS = chosen
-        return result
+        with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
+            return run()
 
-    return plainly
+    return {"spectp": run, SAME_KERNELS: plainly}
 
 
 def train(folder):
     ids = token_batch(4)
-    ours = TrainingStep(sharded(bert()), ids)
     peers = baselines(TrainingStep(bert(), ids)) | {"DTensor": common.dtensor_step(ids)[1]}
-    return peers | {"spectp": ours, SAME_KERNELS: with_default_kernels(ours)}
+    return peers | ours(TrainingStep(sharded(bert()), ids))
 
 
 def zero(folder):
     ids = token_batch(4)
     own = ids.chunk(2)[dist.get_rank()]
-    ours = TrainingStep(spectp.zero.ShardedModel(bert()), own)
-    return baselines(TrainingStep(bert(), ids)) | {
-        "FSDP2": TrainingStep(common.bert_on_fsdp(), own),
-        "spectp": ours,
+    peers = baselines(TrainingStep(bert(), ids)) | {
+        "FSDP2": TrainingStep(common.bert_on_fsdp(), own)
     }
+    return peers | {"spectp": TrainingStep(spectp.zero.ShardedModel(bert()), own)}
 
 
 def _decoders(load):
@@ -71,7 +66,7 @@ def _decoders(load):
         )
         torch.set_num_threads(1)
         systems["DeepSpeed"] = decoding(engine.module)
-    return systems | {"spectp": decoding(sharded(load()))}
+    return systems | ours(decoding(sharded(load())))
 
 
 def decode(folder):
@@ -87,11 +82,9 @@ def smol(folder):
 def checkpoint(folder):
     import torch.distributed.checkpoint as dcp
 
-    (theirs, step), ours = (
-        common.dtensor_step(token_batch(1)),
-        TrainingStep(sharded(bert()), token_batch(1)),
-    )
-    step(), ours()
+    theirs, their_step = common.dtensor_step(token_batch(1))
+    step = TrainingStep(sharded(bert()), token_batch(1))
+    their_step(), step()
 
     def with_dcp():
         for action in (dcp.save, dcp.load):
@@ -103,7 +96,7 @@ def checkpoint(folder):
 
     def with_spectp():
         for action in (spectp.checkpoint.save, spectp.checkpoint.load):
-            action(f"{folder}/spectp", ours.model, ours.optimizer)
+            action(f"{folder}/spectp", step.model, step.optimizer)
 
     return {"DCP": with_dcp, "spectp": with_spectp}
 
@@ -123,12 +116,8 @@ def run(name, folder):
     rounds = ROUNDS * (2 if name in ("decode", "smol") else 1)
     results, seconds = common.take_turns(make(folder), rounds)
     if dist.get_rank() == 0 and peer in results:
-        for ours, theirs in zip(results["spectp"], results[peer], strict=True):
-            assert (
-                math.isclose(ours, theirs, rel_tol=1e-3)
-                if isinstance(ours, float)
-                else ours == theirs
-            )
+        for found, wanted in zip(results["spectp"], results[peer], strict=True):
+            assert found == wanted or math.isclose(found, wanted, rel_tol=1e-3)
     return seconds
 
 

@@ -1,0 +1,65 @@
+"""The direct path for split linear layers, and the kernels that it may pick."""
+
+from unittest import mock
+
+import pytest
+import torch
+from helpers import assert_close, assert_same_gradients, assert_sharded, kinds, on_ranks, with_twin
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import spectp
+from spectp.ops import kernels
+
+LAYERS = {"linear": nn.Linear, "addmm": lambda inputs, outputs: Conv1D(outputs, inputs)}
+
+
+def wide_pair(kind):
+    plain = nn.Sequential(LAYERS[kind](128, 1030), nn.Tanh(), LAYERS[kind](1030, 128))
+    for layer in plain[::2]:
+        nn.init.normal_(layer.bias)
+    return with_twin(plain, example_inputs=torch.ones(2, 128))
+
+
+@pytest.mark.parametrize("other_kernels", [False, True])
+@pytest.mark.parametrize("kind", LAYERS)
+@on_ranks(2, 3)
+def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
+    for memo in spectp.tensor.registry.MEMOS:
+        memo.clear()
+    with mock.patch.object(kernels, "_default_is_slow", lambda: other_kernels):
+        model, plain = wide_pair(kind)
+        assert_sharded(model)
+        for shape in ((1, 128), (1, 1, 128), (2, 5, 128)):
+            x = torch.randn(shape, requires_grad=True)
+            with spectp.record_collectives() as records:
+                found = model(x)
+                found.square().sum().backward()
+            assert kinds(records) == ["all_reduce"] * 2
+            found_grad, x.grad = x.grad, None
+            (wanted := plain(x)).square().sum().backward()
+            assert_close(found, wanted)
+            assert_close(found_grad, x.grad)
+            assert_same_gradients(model, plain)
+            with torch.no_grad():
+                assert torch.equal(model(x), found)
+
+
+@on_ranks(2)
+def test_a_write_to_what_backward_needs_is_noticed():
+    model, _ = wide_pair("linear")
+    for written in ("input", "weight"):
+        hidden = model[0](torch.ones(2, 128))
+        result = model[2](hidden)
+        with torch.no_grad():
+            (hidden if written == "input" else model[2].weight).add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            result.sum().backward()
+
+
+@on_ranks(2)
+def test_bad_operands_raise_torch_s_errors():
+    model, _ = wide_pair("linear")
+    for x in (torch.ones(2, 127), torch.ones(2, 128, dtype=torch.float64)):
+        with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|same dtype"):
+            model(x)
