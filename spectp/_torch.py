@@ -1,5 +1,6 @@
 """Every private torch API that spectp uses. A new torch release can only break this file."""
 
+import sys
 import types
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -223,6 +224,11 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def called_by_parameter() -> bool:
+    """Was this function's caller called by `nn.Parameter(...)`?"""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
 def in_forward_ad() -> bool:

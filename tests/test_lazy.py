@@ -4,7 +4,15 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import assert_close, assert_same_weights, assert_sharded, mlp, on_ranks, rank
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_weights,
+    assert_sharded,
+    mlp,
+    on_ranks,
+    rank,
+)
 from torch import nn
 
 import spectp
@@ -125,3 +133,23 @@ def test_from_pretrained_reads_only_its_rows(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"\x10" + bytes(9))
     with pytest.raises(spectp.checkpoint.CheckpointError, match=r"model\.safetensors"):
         spectp.hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@on_ranks(2)
+def test_a_parameter_can_be_made_from_another(lazy):
+    def build():
+        torch.manual_seed(0)
+        net = nn.Sequential(*mlp(), nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)))
+        net[2].weight = nn.Parameter(net[2].weight)
+        return net
+
+    plain, x = build(), torch.randn(2, 6)
+    with spectp.ShardInitContext(lazy=lazy):
+        model = build()
+    spectp.init_module(model, example_inputs=x)
+    for net in (model, plain):
+        net[0].weight = nn.Parameter(net[0].weight)
+        net(x).square().sum().backward()
+    assert_sharded(model)
+    assert_same_gradients(model, plain)

@@ -93,6 +93,13 @@ class SpecTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         respec.set_data(self, value)
 
+    @_torch.hidden_from_compiler
+    def detach(self) -> torch.Tensor:
+        alias: Any = super().detach()
+        if _torch.called_by_parameter():  # which insists on getting the same class back
+            alias.__class__, alias._declared = type(self), self._declared
+        return alias
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
             memo[id(self)] = duplicate = respec.duplicate(self)
