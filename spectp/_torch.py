@@ -26,9 +26,7 @@ tree_leaves = _pytree.tree_leaves
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
-no_torch_functions: Callable[[], AbstractContextManager[None]] = (
-    _C.DisableTorchFunction
-)  # modes too
+no_torch_function_or_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 raw_requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.__get__
@@ -205,9 +203,7 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
 
 
 def in_function_forward() -> bool:
-    """In an autograd Function's forward, such as reentrant checkpointing's, gradients only look
-    off.
-    """
+    """Gradients only look off there; reentrant checkpointing runs a model in one."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class ShardError(ValueError, RuntimeError):
@@ -14,6 +15,11 @@ class RankError(RuntimeError):
 
 class CheckpointError(OSError, RuntimeError):
     """A checkpoint could not be written or read. Nothing was changed."""
+
+
+def expect(value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise ShardError(f"{wanted}, not {type(value).__name__}")
 
 
 @contextmanager

@@ -1,6 +1,4 @@
-"""A training job for tests that start ranks as real commands: rank_script.py TP
-TRANSPORT [FOLDER].
-"""
+"""A job for tests that start ranks as real commands: rank_script.py TP TRANSPORT [FOLDER]."""
 
 import json
 import signal

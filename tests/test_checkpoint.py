@@ -35,12 +35,8 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.up, self.down, self.head = (
-            nn.Embedding(7, 5),
-            nn.Linear(5, 18),
-            nn.Linear(9, 5),
-            nn.Linear(5, 7),
-        )
+        self.table, self.up = nn.Embedding(7, 5), nn.Linear(5, 18)
+        self.down, self.head = nn.Linear(9, 5), nn.Linear(5, 7)
         self.head.weight, self.gain = self.table.weight, nn.Parameter(torch.rand(()))
         self.down.bias.requires_grad_(False)
         self.register_buffer("offset", torch.rand(5))

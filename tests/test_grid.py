@@ -102,11 +102,8 @@ def check_layers(batch, width, classes):
         assert_close(ours(logits.mT, target), plain_loss(whole, target), floor=1e-6)
         compare(ours, plain_loss, whole, target)
 
-    convolution, token, positions = (
-        nn.Conv2d(2, width, 2, 2),
-        torch.randn(1, 1, width),
-        torch.randn(1, 7, width),
-    )
+    convolution = nn.Conv2d(2, width, 2, 2)
+    token, positions = torch.randn(1, 1, width), torch.randn(1, 7, width)
     patches = layers.PatchEmbedding.from_module(
         convolution, pg, img_size=(4, 6), cls_token=token, pos_embed=positions
     )

@@ -22,11 +22,8 @@ from spectp.checkpoint import files
 class Quirky(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.body, self.head = (
-            nn.Embedding(11, 6, padding_idx=2),
-            mlp(6, 40),
-            nn.Linear(6, 11),
-        )
+        self.table = nn.Embedding(11, 6, padding_idx=2)
+        self.body, self.head = mlp(6, 40), nn.Linear(6, 11)
         self.head.weight = self.table.weight
         nn.init.trunc_normal_(self.body[0].weight, std=0.5, a=-0.6, b=0.6)
         self.body[2].weight.data = self.body[2].weight.data / self.body[0].weight.std().item()

@@ -15,9 +15,7 @@ from spectp.testing import assert_shard_equal, dist_specs, shapes, shard_specs
 
 
 def compare(function, operands, specs, order=1):
-    """Runs `function` sharded and plain: with gradients up to `order`, then in both
-    modes without.
-    """
+    """Runs `function` sharded and plain: with gradients up to `order`, then without."""
     sharded = [shard(t.requires_grad_(), spec) for t, spec in zip(operands, specs, strict=True)]
 
     def run(tensors):

@@ -42,9 +42,7 @@ class Fused(nn.Module):
 
 
 class Grouped(nn.Module):
-    """Each group of two query heads is followed by its key and value; batch and heads
-    are folded.
-    """
+    """Each two query heads are followed by their key and value; batch and heads are folded."""
 
     def __init__(self):
         super().__init__()

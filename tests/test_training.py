@@ -116,10 +116,8 @@ def test_casts_keep_ties_specs_and_gradients(dtype):
 def test_an_overflow_on_one_shard_skips_the_step_everywhere(fused):
     model, plain = mlp_pair()
     for net in (model, plain):
-        scaler, optimizer = (
-            torch.amp.GradScaler("cpu", init_scale=64.0),
-            torch.optim.AdamW(net.parameters(), fused=fused),
-        )
+        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        optimizer = torch.optim.AdamW(net.parameters(), fused=fused)
         for step in range(3):
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):

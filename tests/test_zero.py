@@ -263,10 +263,8 @@ def test_the_optimizer_s_habits(stage):
         (model, wrapped, optimizer, [rank()]),
         (plain, plain, reference, [0, 1]),
     ):
-        scheduler, scaler = (
-            torch.optim.lr_scheduler.ExponentialLR(stepper, 0.5),
-            torch.amp.GradScaler("cpu"),
-        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.5)
+        scaler = torch.amp.GradScaler("cpu")
         net[0].bias.requires_grad_(False)
         for step in range(5):
             if step == 1:

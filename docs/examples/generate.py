@@ -1,5 +1,6 @@
-"""Chats with a split model: torchrun --nproc-per-node 2 docs/examples/generate.py "Your
-question".
+"""Chats with a split model.
+
+torchrun --nproc-per-node 2 docs/examples/generate.py "Your question"
 """
 
 import sys

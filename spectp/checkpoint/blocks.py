@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import CheckpointError, ShardError
+from spectp.errors import CheckpointError, ShardError, expect
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP, Mesh
 from spectp.spec.specs import DistSpec, spec_of
@@ -113,8 +113,7 @@ def bare_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer inside a wrapper such as accelerate's."""
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ShardError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    expect(optimizer, torch.optim.Optimizer, "expected a torch optimizer")
     return optimizer
 
 
@@ -136,6 +135,13 @@ def parameter_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[
     if any(id(p) not in names for group in optimizer.param_groups for p in group["params"]):
         raise CheckpointError("the optimizer holds a parameter that is not in the model")
     return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+
+
+def state_owners(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[int, str]:
+    """The name of the parameter behind each index of the optimizer's state dict."""
+    indices = (i for group in optimizer_state(optimizer)["param_groups"] for i in group["params"])
+    names = (name for group in parameter_names(model, optimizer) for name in group)
+    return dict(zip(indices, names, strict=True))
 
 
 def _nbytes(value: Any) -> int:
@@ -188,10 +194,7 @@ def build_checkpoints(
     optimizer = bare_optimizer(optimizer)
     saved = optimizer_state(optimizer)
     if param_to_os is None:
-        groups = zip(parameter_names(model, optimizer), saved["param_groups"], strict=True)
-        param_to_os = {
-            n: i for names, group in groups for n, i in zip(names, group["params"], strict=True)
-        }
+        param_to_os = {name: index for index, name in state_owners(model, optimizer).items()}
     owners = {index: name for name, index in param_to_os.items()}
     if unknown := [index for index in saved["state"] if owners.get(index) not in state]:
         raise CheckpointError(

@@ -18,9 +18,8 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from spectp.comm.agreement import memory_of
 from spectp.comm.pieces import packed
-from spectp.comm.segment import libc
+from spectp.comm.raw_memory import libc, memory_of
 from spectp.errors import CheckpointError
 from spectp.spec.layout import intersect
 
@@ -105,9 +104,8 @@ def _write_tensor(file: BinaryIO, tensor: Tensor) -> list[int]:
         chunk = memory[start : start + CHUNK_BYTES]
         checksums.append(zlib.crc32(chunk))
         file.write(chunk)
-        if (
-            sys.platform == "linux" and len(chunk) > _EARLY_WRITE_BYTES
-        ):  # the disk starts while we go on
+        if sys.platform == "linux" and len(chunk) > _EARLY_WRITE_BYTES:
+            # The disk starts on this chunk while we go on.
             span = map(ctypes.c_int64, (file.tell() - len(chunk), len(chunk)))
             libc().sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
     return checksums
@@ -143,10 +141,8 @@ def read_header(path: Path) -> dict[str, tuple[torch.dtype, tuple[int, ...], int
                 raise ValueError("its header is too large")
             entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
-        if (
-            8 + length + max((one["data_offsets"][1] for one in entries.values()), default=0)
-            > path.stat().st_size
-        ):
+        end = max((one["data_offsets"][1] for one in entries.values()), default=0)
+        if 8 + length + end > path.stat().st_size:
             raise ValueError("it is truncated")
         return {
             name: (DTYPES[one["dtype"]], tuple(one["shape"]), 8 + length + one["data_offsets"][0])
@@ -173,10 +169,8 @@ class Overlap:
     def __init__(self, stored: Ranges, wanted: Ranges, dtype: torch.dtype, offset: int) -> None:
         stored, wanted = stored or [[(0, 1)]], wanted or [[(0, 1)]]  # a scalar is one row
         common = list(map(intersect, stored, wanted))
-        self._sources, self._targets = (
-            list(map(_placed, common, stored)),
-            list(map(_placed, common, wanted)),
-        )
+        self._sources = list(map(_placed, common, stored))
+        self._targets = list(map(_placed, common, wanted))
         self._row_shape = [sum(length for _, length in ranges) for ranges in stored[1:]]
         self._row_bytes = torch.Size(self._row_shape).numel() * dtype.itemsize
         self._same_rows, self._dtype, self._offset = stored[1:] == wanted[1:], dtype, offset

@@ -109,9 +109,7 @@ def _sweep(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[str]:
-    """Yields the new token. Whether or not `commit` is reached, unreferenced files go
-    afterwards.
-    """
+    """Yields the new token. Unreferenced files go afterwards, with or without a `commit`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -13,7 +13,7 @@ from torch import Tensor
 from spectp.checkpoint.blocks import first_holders
 from spectp.checkpoint.files import CHUNK_BYTES, DTYPES, Overlap, Ranges, dtype_name, read_into
 from spectp.checkpoint.folder import DATA_FILE, read_manifest
-from spectp.errors import CheckpointError, ShardError
+from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ShardSpec, spec_of
@@ -34,9 +34,8 @@ class Record:
     pieces: list[dict[str, Any]]  # each: rank, file, offset, checksums
 
     def to_json(self, key: str) -> dict[str, Any]:
-        if self.layout and [piece["rank"] for piece in self.pieces] != first_holders(
-            self.layout, self.mesh
-        ):
+        holders = [piece["rank"] for piece in self.pieces]
+        if self.layout and holders != first_holders(self.layout, self.mesh):
             raise CheckpointError(
                 f"not every rank saved its part of {key!r}: they must save the same state"
             )
@@ -51,23 +50,16 @@ class Record:
     @classmethod
     def from_json(cls, data: dict[str, Any], files: dict[str, Any]) -> "Record":
         shape, mesh = tuple(data["shape"]), Mesh(**data.get("mesh", {"tp": 1}))
-        dtype, room = (
-            DTYPES[data["dtype"]],
-            sum(files[piece["file"]]["size"] for piece in data["pieces"]),
-        )
+        dtype = DTYPES[data["dtype"]]
+        room = sum(files[piece["file"]]["size"] for piece in data["pieces"])
         if (
             mesh.size > MAX_RANKS
             or min(shape, default=0) < 0
             or torch.Size(shape).numel() * dtype.itemsize > room
         ):
             raise ValueError("it is larger than its files")
-        record = cls(
-            shape,
-            dtype,
-            ShardSpec.from_dict(data["spec"]).resolve(shape, mesh),
-            mesh,
-            data["pieces"],
-        )
+        layout = ShardSpec.from_dict(data["spec"]).resolve(shape, mesh)
+        record = cls(shape, dtype, layout, mesh, data["pieces"])
         record.to_json("it")
         for piece in record.pieces:
             size = record.piece_bytes(piece)
@@ -112,14 +104,7 @@ class Reader:
     def parsing(self, where: str = "") -> Iterator[None]:
         try:
             yield
-        except (
-            KeyError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            RecursionError,
-            ShardError,
-        ) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise CheckpointError(
                 f"manifest.json in {str(self.folder)!r} is malformed{where}: {error!r}"
             ) from error

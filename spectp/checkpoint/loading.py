@@ -1,6 +1,4 @@
-"""Loads a checkpoint into any layout. Nothing changes until every rank has verified
-what it needs.
-"""
+"""Loads a checkpoint into any layout. Nothing changes until every rank has verified its part."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -29,9 +27,8 @@ from spectp.zero.wrapper import unwrapped
 
 
 def _listing(names: set[str]) -> str:
-    return ", ".join(map(repr, sorted(names)[:3])) + (
-        f" and {len(names) - 3} more" if len(names) > 3 else ""
-    )
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, sorted(names)[:3])) + more
 
 
 class _Load:
@@ -57,9 +54,8 @@ class _Load:
             problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
             raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
         tied, own = blocks.ties(state), {id(t) for t in (*model.parameters(), *model.buffers())}
-        others: dict[
-            str, Any
-        ] = {}  # made by a module's own state_dict code, which must take them back
+        # What a module's own state_dict code made, its load_state_dict code must take back.
+        others: dict[str, Any] = {}
         for name, target in state.items():
             if name in tied and saved[name] != saved[tied[name]]:
                 raise CheckpointError(
@@ -91,10 +87,8 @@ class _Load:
             raise CheckpointError(
                 f"the checkpoint has {found}, not of {kind}: load it without the optimizer"
             )
-        groups, names = (
-            decode(saved["groups"], self._reader.read),
-            blocks.parameter_names(model, optimizer),
-        )
+        groups = decode(saved["groups"], self._reader.read)
+        names = blocks.parameter_names(model, optimizer)
         if len(groups) != len(names):
             raise CheckpointError(
                 f"the checkpoint has {len(groups)} param groups, the optimizer {len(names)}"
@@ -131,26 +125,17 @@ class _Load:
         layout = optimizer.state_layout(parameter) if is_sharded else layout_of(parameter)  # type: ignore[attr-defined]
         layout = layout.lined_up(parameter.shape, record.shape)
         present = optimizer.state.get(parameter, {}).get(key.rpartition("/")[2])
-        if isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present)) == (
-            record.shape,
-            record.dtype,
-            layout,
-        ):
+        found = isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present))
+        if found == (record.shape, record.dtype, layout):
             return self._into(key, present)
         pg = parameter._meta.pg if isinstance(parameter, ShardedTensor) else self._pg
         shape = layout.local_shape(record.shape, pg.mesh, pg.rank())
         local = torch.empty(shape, dtype=record.dtype, device=parameter.device)
-        return self._into(
-            key,
-            assemble(
-                local, layout, pg, order_of(parameter) if parameter.shape == record.shape else None
-            ),
-        )
+        order = order_of(parameter) if parameter.shape == record.shape else None
+        return self._into(key, assemble(local, layout, pg, order))
 
     def random(self) -> None:
-        """A rank gets its own state back; in another layout, that of its data rank, if there was
-        one.
-        """
+        """A rank gets its own state back; in another layout, its data rank's, if there was one."""
         old, new = self._reader.mesh, self._pg
         rank = new.rank() if old.tp == new.mesh.tp else new.dp_local_rank() * old.tp
         if rank < old.size:

@@ -81,17 +81,22 @@ def redist(
 
     `load` reads any layout; this only spares each rank some reading. `target` may be `source`.
     """
-    if (plan is None) == (tp_degree is None):
+    if plan is not None and tp_degree is None:
+        mesh = plan.mesh
+    elif plan is None and tp_degree is not None:
+        mesh = Mesh(tp_degree)
+    else:
         raise ShardError("redist needs either tp_degree or plan")
-    mesh, limit = Mesh(tp_degree) if plan is None else plan.mesh, blocks.parse_size(max_shard_size)  # type: ignore[arg-type]
+    limit = blocks.parse_size(max_shard_size)
     if mesh.tp > MAX_RANKS:
         raise ShardError(f"tp_degree may be at most {MAX_RANKS}")
     with ExitStack() as stack:
         in_place = Path(source).resolve() == Path(target).resolve()
         reader = Reader(Path(source)) if in_place else stack.enter_context(_reading(source))
-        layouts = _planned(reader, plan) if plan is not None else {
-            key: _evened(record, mesh.tp) for key, record in reader.records.items()
-        }  # fmt: skip
+        if plan is None:
+            layouts = {key: _evened(record, mesh.tp) for key, record in reader.records.items()}
+        else:
+            layouts = _planned(reader, plan)
         records = {
             key: replace(
                 record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE, pieces=[]

@@ -4,29 +4,23 @@ import os
 import warnings
 from concurrent import futures
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from spectp.checkpoint import blocks, folder, random_state, staging
+from spectp.checkpoint import folder, staging
 from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
 from spectp.checkpoint.index import ALONE, Record, add_pieces
-from spectp.checkpoint.values import encode
+from spectp.checkpoint.snapshot import Snapshot, take_snapshot
 from spectp.comm.agreement import failing_together
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
-from spectp.layers.check import group_of_tensors
-from spectp.plan.lazy import LazyTensor
 from spectp.spec.layout import WHOLE
-from spectp.tensor.boundaries import local_tensor
-from spectp.tensor.classes import LazyView, ShardedTensor
-from spectp.tensor.redistribute import layout_of
+from spectp.tensor.respec import group_of_tensors
 from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.wrapper import unwrapped
 
 PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "4GB"
@@ -42,95 +36,7 @@ def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
     )
 
 
-@dataclass
-class _Snapshot:
-    contents: dict[str, Any]  # the manifest, but for files and tensors
-    records: dict[str, Record]
-    shards: dict[str, list[dict[str, Tensor]]]  # this rank's, by kind of file
-    random: dict[str, Any]  # this rank's generators, encoded
-    own_keys: list[str]  # and their tensors
-
-
-def _record(key: str, tensor: Tensor) -> Record:
-    if (
-        isinstance(tensor, LazyTensor | LazyView)
-        or tensor.is_meta
-        or tensor.layout != torch.strided
-    ):
-        raise CheckpointError(
-            f"cannot save {key!r}: it is lazy, meta or sparse, and has no dense data"
-        )
-    dtype_name(key, tensor.dtype)
-    if isinstance(tensor, ShardedTensor):
-        return Record(
-            tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh, []
-        )
-    return Record(tuple(tensor.shape), tensor.dtype, WHOLE, ALONE, [])
-
-
-def _snapshot(
-    model: nn.Module, optimizer: Any, extra: Any, limit: int | str, pg: ProcessGroup
-) -> _Snapshot:
-    model, tensors = unwrapped(model), dict[str, Tensor]()
-    state = model.state_dict(keep_vars=True)
-    tied = blocks.ties(state)
-    contents: dict[str, Any] = {"mesh": asdict(pg.mesh), "optimizer": None}
-    contents["model"] = {
-        n: encode(v, f"model/{n}", tensors) for n, v in state.items() if n not in tied
-    }
-    contents["model"] |= {name: contents["model"][first] for name, first in tied.items()}
-    if optimizer is not None:
-        optimizer = blocks.bare_optimizer(optimizer)
-        saved, names = blocks.optimizer_state(optimizer), blocks.parameter_names(model, optimizer)
-        groups = list(zip(saved["param_groups"], names, strict=True))
-        owners = {
-            i: n for group, named in groups for i, n in zip(group["params"], named, strict=True)
-        }
-        contents["optimizer"] = {
-            "kind": blocks.optimizer_kind(optimizer),
-            "groups": encode(
-                [group | {"params": named} for group, named in groups], "groups", tensors
-            ),
-            "state": {
-                owners[i]: encode(one, f"optimizer/{owners[i]}", tensors)
-                for i, one in saved["state"].items()
-            },
-        }
-    contents["extra"] = encode(extra, "extra", tensors)
-    records = {key: _record(key, tensor) for key, tensor in tensors.items()}
-
-    dist_meta = {
-        n: blocks.ParamDistMeta.of(t, pg) for n, t in state.items() if isinstance(t, Tensor)
-    }
-    of_model, of_optimizer, _ = blocks.build_checkpoints(
-        blocks.parse_size(limit), model, optimizer, dist_meta=dist_meta, eliminate_replica=True
-    )
-    flat_optimizer = [
-        {
-            f"optimizer/{owners[i]}/{key}": value
-            for i, one in shard["state"].items()
-            for key, value in one.items()
-        }
-        for shard in of_optimizer
-    ]
-    flat_model = [{f"model/{name}": value for name, value in shard.items()} for shard in of_model]
-    shards = {
-        kind: [{key: value for key, value in shard.items() if key in records} for shard in flat]
-        for kind, flat in (("model", flat_model), ("optimizer", flat_optimizer))
-    }
-    placed = {key for kind in shards.values() for shard in kind for key in shard}
-    rest = {
-        key: local_tensor(tensor).detach()
-        for key, tensor in tensors.items()
-        if key not in placed
-        and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
-    }
-    own: dict[str, Tensor] = {}
-    random = encode(random_state.capture(), f"random/{pg.rank()}", own)
-    return _Snapshot(contents, records, shards | {"state": [rest | own]}, random, list(own))
-
-
-def _write(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
+def _write(path: Path, snapshot: Snapshot, everyone: Axis) -> None:
     is_first = everyone.rank == 0
     with ExitStack() as stack:
         with failing_together(everyone, "checkpoint: start", CheckpointError):
@@ -155,7 +61,7 @@ def _write(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
                 stack.close()
 
 
-def _manifest(snapshot: _Snapshot, reports: list[Any]) -> dict[str, Any]:
+def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
     records, files = snapshot.records, dict[str, Any]()
     for rank, (written, _, described) in enumerate(reports):
         records |= {
@@ -173,11 +79,11 @@ def _manifest(snapshot: _Snapshot, reports: list[Any]) -> dict[str, Any]:
 
 def _prepare(
     model: nn.Module, optimizer: Any, extra: Any, limit: int | str
-) -> tuple[_Snapshot, ProcessGroup]:
+) -> tuple[Snapshot, ProcessGroup]:
     finish_running()
     pg = group_for(model, optimizer)
     with failing_together(pg.everyone, "checkpoint: prepare", CheckpointError):
-        snapshot = _snapshot(model, optimizer, extra, limit, pg)
+        snapshot = take_snapshot(model, optimizer, extra, limit, pg)
     return snapshot, pg
 
 
@@ -198,7 +104,7 @@ def save(
     _write(Path(path), snapshot, pg.everyone)
 
 
-def _write_staged(path: Path, snapshot: _Snapshot, everyone: Axis) -> None:
+def _write_staged(path: Path, snapshot: Snapshot, everyone: Axis) -> None:
     try:
         _write(path, snapshot, everyone)
     finally:

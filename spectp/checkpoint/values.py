@@ -44,9 +44,8 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor], depth: int = 
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     raise CheckpointError(
-        f"cannot save {key!r}, a {type(value).__name__}: use tensors, numbers, "
-        "text, None, and lists, "
-        "tuples, sets and dicts of those (for a scheduler, its state_dict())"
+        f"cannot save {key!r}, a {type(value).__name__}: use tensors, numbers, text, None, and "
+        "lists, tuples, sets and dicts of those (for a scheduler, its state_dict())"
     )
 
 

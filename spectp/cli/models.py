@@ -14,8 +14,8 @@ from spectp.errors import ShardError, missing_extra
 from spectp.hf.loading import from_pretrained, lazy_from_config
 from spectp.plan.examples import guesses
 from spectp.plan.make import make_plan
-from spectp.plan.plan import human_bytes
 from spectp.plan.simulation import simulate
+from spectp.plan.table import human_bytes
 from spectp.plan.verify import verify as verify_model
 from spectp.testing import spawn
 
@@ -31,7 +31,7 @@ def _transformers() -> Any:
 
 
 def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
-    *_, inputs = [None, *(one for one in guesses(model) if "attention_mask" not in one)][:2]
+    inputs = next(guesses(model), None)
     if inputs is None:
         raise ShardError(f"spectp cannot make up inputs for {options.model!r}: use the Python API")
     return inputs

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from spectp.comm.raw_memory import libc
 from spectp.settings import shm_directory
 
 SEMAPHORE_BYTES = 64
@@ -26,11 +27,6 @@ TOKEN_BYTES = 64
 
 class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
-
-
-@cache
-def libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def wait_for(semaphore: ctypes.c_void_p, seconds: float) -> bool:

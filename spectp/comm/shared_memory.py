@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from spectp.comm import segment
+from spectp.comm.raw_memory import libc
 from spectp.comm.transport import CALL_BYTES, Call, Wait, as_bytes, fold, mismatch
 from spectp.comm.watch import POLL_SECONDS, Watch
 from spectp.errors import RankError
@@ -52,7 +53,7 @@ class SharedMemory:
         self._others = [rank for rank in range(count) if rank != me]
         self._outgoing = [segment.semaphore_at(memory, me * count + to) for to in self._others]
         self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
-        self._post, self._take = segment.libc().sem_post, segment.libc().sem_trywait
+        self._post, self._take = libc().sem_post, libc().sem_trywait
         self._spins = range(_SPINS if spin else 1)
         self._rounds = 0
         self._interrupted = False
@@ -82,11 +83,8 @@ class SharedMemory:
                 self._watch.raise_news(str(call))
             raise RankError("an earlier collective of this group was interrupted; restart the job")
         self._interrupted = True
-        memory, headers, mine = (
-            self._memory,
-            self._headers[self._rounds & 1],
-            mine or _encoded(call),
-        )
+        memory, headers = self._memory, self._headers[self._rounds & 1]
+        mine = mine or _encoded(call)
         start = headers[self._me]
         memory[start : start + CALL_BYTES + len(message)] = mine + message
         self._watch.entered[self._channel] = self._rounds = self._rounds + 1

@@ -1,6 +1,4 @@
-"""What a transport must do. Tensors are contiguous, and lists are indexed by rank along
-the axis.
-"""
+"""What a transport must do. Tensors are contiguous; lists are indexed by rank along the axis."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol

@@ -1,21 +1,15 @@
 """Checks that a module's specs fit it, and that its replicas still agree."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import nn
 
-from spectp.comm.agreement import checksum
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.raw_memory import checksum
 from spectp.errors import RankError, ShardError
 from spectp.layers.modes import modes_of
 from spectp.spec.mesh import DP, TP
 from spectp.tensor.boundaries import local_tensor
-from spectp.tensor.respec import placement
-
-
-def group_of_tensors(tensors: Iterable[torch.Tensor]) -> ProcessGroup | None:
-    return next((pg for pg, _, _ in map(placement, tensors) if pg is not None), None)
+from spectp.tensor.respec import group_of_tensors, placement
 
 
 def check_module(
@@ -101,8 +95,7 @@ def _check_replicas(parameters: dict[str, nn.Parameter], pg: ProcessGroup) -> No
             shard = tuple((group or pg).mesh.coordinate(axis, rank) for axis in axes)
             if sums[first.setdefault(shard, rank)][index] != row[index]:
                 raise RankError(
-                    f"replicas of {name!r} differ between rank {first[shard]} "
-                    f"and rank {rank}. Give "
-                    "the ranks of a tensor group the same inputs, and average gradients over data "
-                    "ranks (spectp.zero.data_parallel)"
+                    f"replicas of {name!r} differ between rank {first[shard]} and rank {rank}. "
+                    "Give the ranks of a tensor group the same inputs, and average gradients over "
+                    "data ranks (spectp.zero.data_parallel)"
                 )

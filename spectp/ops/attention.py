@@ -45,40 +45,42 @@ def attention_rule(
     return Rule(inputs, inputs[:1], groups=groups, order=order if order[-1] == heads + 2 else None)
 
 
-@function_handler(_attend)
-def _attention(
-    function: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    if enable_gqa and query.ndim == key.ndim >= 3 and query.shape[-3] % key.shape[-3] == 0:
+def _with_own_keys(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Where ranks would share a key head, each query head gets a copy of its own."""
+    if query.ndim == key.ndim >= 3 and key.shape[-3] > 1 and query.shape[-3] % key.shape[-3] == 0:
         share = query.shape[-3] // key.shape[-3]
         cuts = [split.cut for split in layout_of(query).splits if split.dim == query.ndim - 3]
-        if key.shape[-3] > 1 and any(cut.coarsened(share) is None for cut in cuts):
-            # The ranks share key heads, so each query head gets a copy of its own.
-            key, value = key.repeat_interleave(share, -3), value.repeat_interleave(share, -3)
-    args = (query, key, value, attn_mask, dropout_p, is_causal)
-    kwargs = {"scale": scale, "enable_gqa": enable_gqa}
-    rule = attention_rule(*args, scale, enable_gqa)
-    if rule is None or not on_tensor_axes([query, key, value, attn_mask]):
+        if any(cut.coarsened(share) is None for cut in cuts):
+            return key.repeat_interleave(share, -3), value.repeat_interleave(share, -3)
+    return key, value
+
+
+def _dropout(args: Args, kwargs: Kwargs) -> Any:
+    return args[4] if len(args) > 4 else kwargs.get("dropout_p")
+
+
+@function_handler(_attend)
+def _attention(
+    function: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get("enable_gqa"):
+        key, value = _with_own_keys(query, key, value)
+    args: Args = (query, key, value, *rest)
+    rule = attention_rule(*args, **kwargs)
+    if rule is None or not on_tensor_axes(tensor_arguments(args, kwargs)):
         # With dropout on CPU, torch spells attention out in ops that draw one process's mask.
         return run_whole(function, args, kwargs)
-    if dropout_p:
-        with independent_shards(query.device, group_of(*args), layout_of(query)):
+    if _dropout(args, kwargs):
+        with independent_shards(query.device, group_of(*args, *kwargs.values()), layout_of(query)):
             return run_on_shards(function, rule, args, kwargs)
     return run_on_shards(function, rule, args, kwargs)
 
 
 def _learn(function: Any, args: Args, kwargs: Kwargs, result: Any, seen: Any) -> Shortcut | None:
     tensors, rule = tensor_arguments(args, kwargs), attention_rule(*args, **kwargs)
-    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-    if rule is None or dropout or seen or not layout_of(result) or not result._local.numel():
+    if rule is None or _dropout(args, kwargs) or seen:
+        return None
+    if not layout_of(result) or not result._local.numel():
         return None
     if [len(dims) for dims in rule.inputs] != [tensor.ndim for tensor in tensors]:
         return None

@@ -19,12 +19,8 @@ _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 @function_rule(*_CONVOLUTIONS.values())
 def _rule(*args: Any, **kwargs: Any) -> Rule | None:
     given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    x, weight, bias, groups = (
-        given["input"],
-        given["weight"],
-        given.get("bias"),
-        given.get("groups", 1),
-    )
+    x, weight, bias = given["input"], given["weight"], given.get("bias")
+    groups = given.get("groups", 1)
     if (
         x.ndim != weight.ndim
         or x.ndim not in _CONVOLUTIONS

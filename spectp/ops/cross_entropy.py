@@ -28,12 +28,11 @@ class _ShardStatistics(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits, positions)
         picked = logits.gather(1, positions.clamp(min=0)).masked_fill_(positions < 0, 0)
-        # log_softmax is one fused pass, and at the largest logit it is that logit minus the log-
-        # sum.
+        # log_softmax is one fused pass; at the largest logit, it is that logit less the log-sum.
         top = logits.amax(1, keepdim=True)
-        log_sum = top - logits.log_softmax(1).amax(1, keepdim=True)
-        log_sum = log_sum.masked_fill_(top == -torch.inf, -torch.inf)
         ctx.masked = top == -torch.inf
+        log_sum = top - logits.log_softmax(1).amax(1, keepdim=True)
+        log_sum.masked_fill_(ctx.masked, -torch.inf)
         return log_sum, picked
 
     @staticmethod
@@ -51,9 +50,7 @@ class _ShardStatistics(torch.autograd.Function):
 def _log_likelihoods(
     logits: ShardedTensor, target: Tensor, weight: Tensor | None, smoothed: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each sample's log-probability of its target, and the weighted sum of them over
-    all classes.
-    """
+    """For each sample: its target's log-probability, and the weighted sum of all classes'."""
     meta = logits._meta
     pg, layout, classes = meta.pg, meta.layout.summed, meta.shape[1]
     by_class = Layout.of(split for split in layout.splits if split.dim == 1)

@@ -47,9 +47,7 @@ def _one_by_one(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -
 
 
 def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Step | None:
-    """Row by row, the first list leads: the other tensors of its shape are brought to
-    its layout.
-    """
+    """Row by row, the first list leads: tensors of the same shape are brought to its layout."""
     lists = [value for value in args if _is_tensor_list(value)]
     leaders, fused = args[0], _torch.op_name(op).startswith("_fused")
     if not _is_tensor_list(leaders) or any(len(tensors) != len(leaders) for tensors in lists):

@@ -73,9 +73,7 @@ def _by_index(tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, *
 
 
 def _indexed(tensor: torch.Tensor, indices: Indices) -> tuple[list[Dims], Dims, list[int]] | None:
-    """For `tensor[indices]`: the factors of the inputs and of the result, and the
-    result's shape.
-    """
+    """For `tensor[indices]`: the inputs' factors, and the result's factors and shape."""
     used: list[int] = []
     shapes, position = [], 0
     for index in indices:

@@ -48,8 +48,8 @@ class _Product:
         self._weight_grad = dense(weight.shape, meta.layout)
         self._bias_grad = dense(self._result.shape[-1:], WHOLE if bias is None else layout_of(bias))
 
-        axis, sizes = meta.pg.axis(TP), meta.layout.splits[0].cut.sizes
-        self._adds_bias = not self._is_summed or axis.rank == sizes.index(max(sizes))
+        axis = meta.pg.axis(TP)
+        self._adds_bias = not self._is_summed or axis.rank == meta.layout.splits[0].cut.fullest
         added = local_tensor(bias) if bias is not None and self._adds_bias else None
         matrix = weight._local if transposed else weight._local.t()
         self._kernel = kernels.faster_linear(local_tensor(x), matrix, added) or F.linear

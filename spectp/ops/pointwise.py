@@ -82,9 +82,7 @@ RULE_FAMILIES.append(_family)
 
 @handler_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
 def _new(op: _torch.Op, tensor: Any, size: Sequence[int], *rest: Any, **_: Any) -> Step:
-    """The new tensor is split wherever it lines up with the old one, as optimizer state
-    should be.
-    """
+    """The new tensor is split where it lines up with the old, as optimizer state should be."""
     meta, strided = tensor._meta, op is aten.new_empty_strided.default
     layout = meta.layout.lined_up(meta.shape, size)
     shape = layout.local_shape(size, meta.pg.mesh, meta.pg.rank())

@@ -150,10 +150,8 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     pg = _group(a, b, pg, a.ndim == b.ndim == 2 and a.shape[0] == b.shape[0])
     rows, columns = _cut(a, COL, 1, pg.mesh.side), _cut(b, COL, 1, pg.mesh.side)
     layout = grid_layout(a, rows, pg.mesh)
-    left, right = (
-        _block(a, layout, pg),
-        _block(b, layout.plus(Split(COL, 1, columns)).effective, pg),
-    )
+    left = _block(a, layout, pg)
+    right = _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
     block = _Product.apply(_atb, left, right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
     result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
     return summed(from_shard(block, result, pg))

@@ -48,9 +48,8 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     traced = _traced(draft.module, example_inputs) if sizes else Trace()
     if isinstance(traced, str) and not quiet:
         warnings.warn(
-            f"spectp splits this model layer by layer, which is right but "
-            f"slower, because {traced}. "
-            "Pass example_inputs= to init_module",
+            f"spectp splits this model layer by layer, which is right but slower, because "
+            f"{traced}. Pass example_inputs= to init_module",
             stacklevel=4,
         )
     with torch.device("cpu"):
@@ -70,13 +69,8 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
         elif choice is not None:
             closes = name in reading.matrices and reading.matrices[name][0] == choice.dim
             role = "col" if choice.is_source else "row" if closes else "split"
-            draft.split(
-                name,
-                choice.dim,
-                role,
-                "also a lookup table" * (name in tables and role == "col"),
-                choice.cut,
-            )
+            note = "also a lookup table" if name in tables and role == "col" else ""
+            draft.split(name, choice.dim, role, note, choice.cut)
         elif name in tables:
             draft.split(name, 0, "row")
         elif name in matrices:

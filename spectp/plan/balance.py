@@ -128,14 +128,12 @@ def choose_cuts(reading: Reading, least: int) -> dict[str, Choice]:
         followers: dict[ParamDim, Tensor] = {}
         for follower, indices, labels, _ in region.followings:
             owner = compact(owners(labels))
-            if follower.name not in choices and set() < set(varying(owner)) <= set(
-                varying(indices)
-            ):
+            follows = set() < set(varying(owner)) <= set(varying(indices))
+            if follows and follower.name not in choices:
                 indices, owner = torch.broadcast_tensors(indices, owner)
                 size = reading.shapes[follower.name][follower.dim]
-                found = followers.get(follower, torch.zeros(size, dtype=torch.int64)).index_put(
-                    (indices,), owner
-                )
+                found = followers.get(follower, torch.zeros(size, dtype=torch.int64))
+                found = found.index_put((indices,), owner)
                 if torch.equal(found[indices], owner):
                     followers[follower] = found
         for follower, owner in followers.items():

@@ -1,5 +1,6 @@
 """The context in which a model is built."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +21,12 @@ def adopt(module: nn.Module, name: str, parameter: Any) -> None:
         parameter.__class__ = LazyParameter
     if isinstance(parameter, SpecParameter):
         parameter.note_holder(module)
+
+
+def adopt_all(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        for name, parameter in module.named_parameters(recurse=False):
+            adopt(module, name, parameter)
 
 
 class ShardInitContext:

@@ -201,9 +201,7 @@ class Reading:
                     self.followings.append(Following(key, indices, flow.labels, flow.source))
 
     def _weighted(self, space: FactorSpace, flows: list[Flow], weight: Flow, plain: Flow) -> Flow:
-        """A product of activations and one weight: it closes a region, passes one on,
-        or opens one.
-        """
+        """A product of activations and one weight closes a region, passes one on, or opens one."""
         position = next(index for index, flow in enumerate(flows) if flow is weight)
         own = space.only_in(position)
         summed = [key for key, v in weight.indices.items() if set(varying(v)) & set(space.summed)]

@@ -56,9 +56,7 @@ class Draft:
     def block(
         self, name: str, dims: tuple[int, int], cuts: Mapping[int, Cut], note: str = ""
     ) -> None:
-        """Cuts a weight q x q: its input dim over the grid's rows, its output dim over
-        the columns.
-        """
+        """Cuts a weight's input dim over the grid's rows, and its output dim over the columns."""
         shape, q = self.parameters[name].shape, self.mesh.side
         splits = (
             Split(a, d, cuts.get(d) or Cut.even(shape[d], q))
@@ -83,28 +81,19 @@ class Draft:
     def align(self) -> None:
         """Fits each bias to its weight, which a tie or the planner may have cut another way."""
         for module in self.modules.values():
-            modes, own = modes_of(module), self.own(module)
-            for dims in modes.values():
-                weight, *others = (own[key] for key in dims)
+            own = self.own(module)
+            for dims in modes_of(module).values():
+                (weight, weight_dim), *others = ((own[key], dim) for key, dim in dims.items())
                 layout = self.decisions[weight].layout
                 lead = layout.on(TP)
-                if (lead and lead.dim == next(iter(dims.values()))) or not layout:
-                    for name, dim in zip(others, list(dims.values())[1:], strict=True):
-                        if name in self._given or (
-                            (dim is None or not lead) and not self.decisions[name].layout
-                        ):
-                            continue
-                        fits = (
-                            lead
-                            and dim is not None
-                            and self.parameters[name].shape[dim] == lead.cut.size
-                        )
-                        self.split(
-                            name,
-                            dim if lead else None,
-                            "split",
-                            cut=lead.cut if lead and fits else None,
-                        )
+                if not layout or (lead and lead.dim == weight_dim):
+                    for name, dim in others:
+                        self._follow(name, dim if lead else None, lead and lead.cut)
+
+    def _follow(self, name: str, dim: int | None, cut: Cut | None) -> None:
+        if name not in self._given and (dim is not None or self.decisions[name].layout):
+            fits = dim is not None and cut and self.parameters[name].shape[dim] == cut.size
+            self.split(name, dim, "split", cut=cut if fits else None)
 
     def override(self, entries: Mapping[str, Any]) -> None:
         """Applies `plan=` entries in order. A glob may match modules or parameters."""
@@ -137,11 +126,10 @@ class Draft:
             if is_spec or wish == "replicate":
                 for module, key in matched:
                     self._give(glob, self.own(module)[key], wish if is_spec else ReplicaSpec())
-            elif not [
-                module
-                for module in dict(matched)
-                if self.apply_mode(module, wish, f"plan entry {glob!r}")
-            ]:
+                continue
+            note = f"plan entry {glob!r}"
+            applied = [self.apply_mode(module, wish, note) for module in dict(matched)]
+            if not any(applied):
                 raise ShardError(
                     f"plan entry {glob!r} matches only modules that have no {wish!r} mode, such as "
                     f"{type(matched[0][0]).__name__}. Give a ShardSpec, or use "
@@ -163,13 +151,13 @@ class Draft:
         entries = {}
         for name, (layout, role, note) in self.decisions.items():
             parameter, gathers = self.parameters[name], role == "col+gather" and not verbatim
+            spec = spec_of(layout, parameter.ndim, self.mesh)
+            own = replace(compute, output_replicate=True) if gathers else compute
             entries[name] = PlanEntry(
                 tuple(parameter.shape),
-                parameter.element_size(),
-                spec_of(layout, parameter.ndim, self.mesh),
-                (replace(compute, output_replicate=True) if gathers else compute)
-                if layout
-                else None,
+                parameter.itemsize,
+                spec,
+                own if layout else None,
                 role,
                 note,
             )

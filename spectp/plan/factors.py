@@ -38,10 +38,9 @@ class FactorSpace:
     def enter(self, labels: Tensor, index: int) -> Tensor:
         dims = self.rule.inputs[index]
         for dim in varying(labels):
-            if (
-                dims[dim] is not None and labels.shape[dim] < self._sizes[dims[dim]]
-            ):  # a group of heads
-                labels = labels.repeat_interleave(self._sizes[dims[dim]] // labels.shape[dim], dim)
+            size = 0 if dims[dim] is None else self._sizes[dims[dim]]
+            if labels.shape[dim] < size:  # each stands for a group of heads
+                labels = labels.repeat_interleave(size // labels.shape[dim], dim)
         return _rearranged(labels, dims, self.factors)
 
     def leave(self, labels: Tensor, index: int) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from spectp import _torch
-from spectp.comm.agreement import checksum, dissenters
+from spectp.comm.agreement import dissenters
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.raw_memory import checksum
 from spectp.errors import RankError
 from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import full_tensor
@@ -19,12 +20,10 @@ from spectp.tensor.classes import ShardedTensor
 
 
 def _generators() -> list[torch.Generator]:
-    cuda = (
-        [torch.cuda.default_generators[torch.cuda.current_device()]]
-        if torch.cuda.is_initialized()
-        else []
-    )
-    return [torch.default_generator, *cuda]
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    return generators
 
 
 def share_random_state(axis: Axis) -> None:
@@ -75,11 +74,10 @@ class _CheckInputs:
             return
         if others := dissenters(axis, [message[:4] for message in found]):
             raise RankError(
-                f"{others} and rank {axis.ranks[0]} got different inputs, but "
-                "the ranks of a tensor "
-                "group compute one batch together. Use spectp.DataSampler, or a DistributedSampler "
-                "with num_replicas=pg.dp_world_size() and rank=pg.dp_local_rank(), and seed any "
-                "augmentation by the data rank"
+                f"{others} and rank {axis.ranks[0]} got different inputs, but the ranks of a "
+                "tensor group compute one batch together. Use spectp.DataSampler, or a "
+                "DistributedSampler with num_replicas=pg.dp_world_size() and "
+                "rank=pg.dp_local_rank(), and seed any augmentation by the data rank"
             )
         share_random_state(axis)
 

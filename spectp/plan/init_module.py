@@ -7,9 +7,8 @@ from torch import nn
 
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import RankError, ShardError
-from spectp.layers.check import group_of_tensors
-from spectp.plan.context import adopt
+from spectp.errors import RankError, ShardError, expect
+from spectp.plan.context import adopt_all
 from spectp.plan.guards import install_hooks, share_random_state
 from spectp.plan.lazy import LazyTensor, refuse_inside_lazy_context
 from spectp.plan.make import Wishes, make_plan
@@ -20,6 +19,7 @@ from spectp.spec.mesh import DP, TP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.redistribute import layout_of
+from spectp.tensor.respec import group_of_tensors
 
 
 def init_module(
@@ -34,8 +34,7 @@ def init_module(
     sequence_parallel: bool = False,
     guards: bool | None = None,
 ) -> Plan:
-    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan it
-    followed.
+    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan.
 
         model = BertForMaskedLM(config)
         init_module(model)
@@ -46,13 +45,9 @@ def init_module(
     (or SPECTP_GUARDS=0) drops the checks that ranks have the same weights, inputs and random state.
     """
     refuse_inside_lazy_context()
-    if not isinstance(pg, ProcessGroup | None):
-        raise ShardError(f"pg must be a spectp.ProcessGroup, not {type(pg).__name__}")
-    pg = (
-        pg
-        or (isinstance(module, nn.Module) and group_of_tensors(module.parameters()))
-        or ProcessGroup()
-    )
+    expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
+    own = group_of_tensors(module.parameters()) if isinstance(module, nn.Module) else None
+    pg = pg or own or ProcessGroup()
     guards = guards_enabled(guards)
     with failing_together(pg.everyone, "init_module", ShardError):
         made = make_plan(
@@ -71,9 +66,7 @@ def init_module(
     check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
     if made.depth is not None and made.depth != pg.mesh.depth:
         pg = pg.with_depth(made.depth)
-    for sub in module.modules() if recursive else [module]:
-        for name, parameter in sub.named_parameters(recurse=False):
-            adopt(sub, name, parameter)
+    adopt_all(module.modules() if recursive else [module])
     placements: Any = {
         parameter: (made.layout(name), made[name].compute)
         for name, parameter in parameters.items()
@@ -105,9 +98,8 @@ def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, 
     tensors = (*module.named_parameters(), *module.named_buffers())
     lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
     everyone = pg.everyone
-    sums = everyone.exchange(
-        "compare models", zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
-    )
+    own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
+    sums = everyone.exchange("compare models", own_sum)
     if others := dissenters(everyone, sums):
         listed = everyone.exchange_json("compare models", lines)
         rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])

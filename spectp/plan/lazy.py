@@ -124,9 +124,7 @@ def _new_slot(like: torch.Tensor, device: torch.device, is_weight: bool = False)
 def deferred(
     load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
 ) -> LazyTensor:
-    """A lazy tensor shaped like `like`, whose value is a copy of `load()`, or `load()` if it is
-    new.
-    """
+    """A lazy tensor with the value of `load()`, which is copied unless `like` is meta."""
     with _torch.no_dispatch_modes():
         slot = _new_slot(torch.empty(like.shape, dtype=like.dtype, device="meta"), device)
     op = load if like.is_meta else lambda: load().clone()
@@ -135,9 +133,7 @@ def deferred(
 
 
 def make_real(tensor: Any, value: torch.Tensor | None = None) -> None:
-    """Turns a lazy tensor into an ordinary one, in place: `value`, or else what it was
-    to become.
-    """
+    """Turns a lazy tensor into an ordinary one in place, with `value` or else its own."""
     slot = vars(tensor).pop("slot")
     if value is None:
         slot.cell.real = value = tape.evaluate(slot)  # so that views of one cell stay views
@@ -194,16 +190,11 @@ def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
         or (not building and meets_data)
     ) and not op.is_view:
         return _run_now(op, args, kwargs, generator)
+    meta_args, meta_kwargs = map_tensors(_placeholder, args, kwargs)
+    if "device" in kwargs or not tensors:
+        meta_kwargs = meta_kwargs | {"device": "meta"}
     try:
-        meta_args, meta_kwargs = map_tensors(_placeholder, args, kwargs)
-        shapes = op(
-            *meta_args,
-            **(
-                meta_kwargs | {"device": "meta"}
-                if "device" in kwargs or not tensors
-                else meta_kwargs
-            ),
-        )
+        shapes = op(*meta_args, **meta_kwargs)
     except NotImplementedError:
         return _run_now(op, args, kwargs, generator)
     if op.is_view:
@@ -242,16 +233,12 @@ def _append(
         made.append(slot := _new_slot(like, device, is_weight))
         return _wrap(slot)
 
-    if written:
-        result = (
-            shapes
-            if shapes is None
-            else written[0]
-            if isinstance(shapes, torch.Tensor)
-            else tuple(written)
-        )
-    else:
+    if not written:
         result = _torch.tree_map_only(torch.Tensor, lazy, shapes)
+    elif isinstance(shapes, torch.Tensor):
+        result = written[0]
+    else:
+        result = None if shapes is None else tuple(written)
     created = [slot.cell for slot in made if slot is not None]
     arguments = map_tensors(
         lambda t: t.slot if isinstance(t, LazyTensor) else t.clone(), args, kwargs

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from spectp.errors import ShardError
+from spectp.errors import ShardError, expect
 from spectp.plan.auto import plan_by_dataflow
 from spectp.plan.draft import Draft
 from spectp.plan.lazy import refuse_inside_lazy_context
@@ -20,8 +20,7 @@ Wishes = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def check_arguments(module: nn.Module, mode: str, compute_spec: ComputeSpec | None) -> None:
-    if not isinstance(module, nn.Module):
-        raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
+    expect(module, nn.Module, "expected an nn.Module")
     refuse_inside_lazy_context()
     if mode not in MODES:
         raise ShardError(f"unknown mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
@@ -50,8 +49,7 @@ def make_plan(
     check_arguments(module, mode, compute_spec)
     if isinstance(plan, str | os.PathLike):
         plan = Plan.load(plan)
-    if not isinstance(plan, Mapping | None):
-        raise ShardError(f"plan must be a Plan, a dict or a path, not {type(plan).__name__}")
+    expect(plan, Mapping | None, "plan must be a Plan, a dict or a path")
     on_grid = mode == "2.5d"
     mesh = Mesh(tp_degree, 1, (1 if depth is None else depth) if on_grid else None)
     draft = Draft(module, mesh, recursive)
@@ -106,14 +104,9 @@ def _fitted(plan: Plan, draft: Draft, compute: ComputeSpec | None) -> Plan:
             raise ShardError(f"the plan has no entry for parameter {name!r}: {again}")
     if compute is None:
         return plan
-    entries = {
-        name: replace(
-            e,
-            compute=e.compute
-            and replace(
-                compute, output_replicate=e.compute.output_replicate or compute.output_replicate
-            ),
-        )
-        for name, e in plan.items()
-    }
+    entries = dict(plan)
+    for name, entry in plan.items():
+        if entry.compute is not None:
+            gathers = entry.compute.output_replicate or compute.output_replicate
+            entries[name] = replace(entry, compute=replace(compute, output_replicate=gathers))
     return replace(plan, entries=entries)

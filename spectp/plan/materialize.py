@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from spectp import _torch
-from spectp.comm.agreement import checksum
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.segment import libc
+from spectp.comm.raw_memory import checksum, libc
 from spectp.plan import tape
 from spectp.plan.lazy import LazyTensor, make_real
 from spectp.plan.optimizer_state import watch_optimizers

@@ -2,14 +2,14 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from spectp.errors import ShardError
+from spectp.plan.table import human_bytes, plan_table
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
@@ -17,13 +17,6 @@ from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
 FORMAT, VERSION = "spectp-plan", 1
 MAX_FILE_BYTES = 64 << 20
 UNREACHED = "not reached by the example"
-# What one use of a weight in each role costs, forward and backward.
-_COLLECTIVES = {
-    "col": "all-reduce in backward, shared by one input's uses",
-    "col+gather": "all-gather; all-reduce in backward",
-    "row": "all-reduce",
-    "grid": "SUMMA broadcasts and reductions",
-}
 
 
 @dataclass(frozen=True)
@@ -79,49 +72,9 @@ class Plan(Mapping[str, PlanEntry]):
         ]
 
     def __str__(self) -> str:
-        folded: dict[tuple[Any, ...], list[str]] = {}
-        for name, entry in self.items():
-            key = (re.sub(r"(?<![^.])\d+(?![^.])", "*", name), entry.shape, entry.role, entry.note)
-            folded.setdefault(key, []).append(name)
-        rows = [("parameter", "n", "shape", "spec", "most a rank", "collectives; notes")]
-        for (pattern, shape, role, note), names in folded.items():
-            totals = map(sum, zip(*map(self.bytes_by_rank, names), strict=True))
-            remark = "; ".join(filter(None, [_COLLECTIVES.get(role), note]))
-            name, spec = names[0] if len(names) == 1 else pattern, self._in_words(names[0])
-            rows.append(
-                (
-                    name,
-                    str(len(names)),
-                    "x".join(map(str, shape)),
-                    spec,
-                    human_bytes(max(totals)),
-                    remark,
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        whole = sum(entry.itemsize * prod(entry.shape) for entry in self.values())
-        fullest = max(self.bytes_by_rank())
-        share = f" ({fullest / whole:.0%})" if whole else ""
-        return "\n".join(
-            [
-                *lines,
-                f"{self.tp_degree} ranks; the fullest stores {human_bytes(fullest)} of "
-                f"{human_bytes(whole)}{share}",
-            ]
-        )
+        return plan_table(self)
 
     __repr__ = __str__
-
-    def _in_words(self, name: str) -> str:
-        parts = []
-        for _, dim, cut in self.layout(name).splits:
-            sizes = "/".join(map(str, cut.sizes)) if cut.parts <= 4 else f"up to {max(cut.sizes)}"
-            segments = cut.repeat * len(cut.segments)
-            parts.append(
-                f"dim {dim}: {sizes}" + (f" in {segments} segments" if segments > 1 else "")
-            )
-        return " ".join([self[name].role, ", ".join(parts)]).strip()
 
     def to_json(self) -> str:
         def entry_json(entry: PlanEntry) -> str:
@@ -194,28 +147,24 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(name: str, data: Any) -> PlanEntry:
+    keys = [one.name for one in fields(PlanEntry)]
+    if not isinstance(data, dict) or not {"shape", "itemsize", "spec"} <= data.keys() <= set(keys):
+        raise ShardError(
+            f"plan entry {name!r} needs shape, itemsize and spec, and may have only "
+            f"{', '.join(keys)}: {data!r:.200}"
+        )
     try:
         compute = data.get("compute") and ComputeSpec.from_dict(data["compute"])
-        parsed = {
+        parsed: dict[str, Any] = {
             "shape": tuple(data["shape"]),
             "spec": ShardSpec.from_dict(data["spec"]),
             "compute": compute or None,
         }
         entry = PlanEntry(**data | parsed)
-    except KeyError as error:
-        raise ShardError(f"plan entry {name!r} lacks {error}") from error
-    except (AttributeError, TypeError, ShardError) as error:
+    except (TypeError, ShardError) as error:
         raise ShardError(f"plan entry {name!r}: {error}") from error
     if not all(type(n) is int and n >= 0 for n in (*entry.shape, entry.itemsize)):
         raise ShardError(f"plan entry {name!r}: shape and itemsize must be whole numbers")
     if not (isinstance(entry.role, str) and isinstance(entry.note, str)):
         raise ShardError(f"plan entry {name!r}: role and note must be text")
     return entry
-
-
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"

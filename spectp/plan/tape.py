@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spectp import _torch
-from spectp.comm.agreement import memory_of
+from spectp.comm.raw_memory import memory_of
 
 _UNLIKELY_SEED = 0x5EC7 << 40
 _clock = itertools.count()

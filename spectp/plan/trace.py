@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
-from spectp.errors import ShardError
+from spectp.errors import expect
 from spectp.plan import tape
 from spectp.plan.lazy import LazyTensor
 from spectp.tensor.arguments import (
@@ -83,7 +83,7 @@ class _Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if self.paused:
             return self.run(op, args, kwargs)
-        with _torch.no_torch_functions():
+        with _torch.no_torch_function_or_modes():
             return self.note(
                 op, args, kwargs, find_rule(op, args, kwargs), lambda: self.run(op, args, kwargs)
             )
@@ -204,13 +204,9 @@ def call(module: nn.Module, inputs: Any) -> Any:
 
 
 def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
-    """Runs `module`, which is `root` or part of it, in eval mode. Missing weights are
-    not needed.
-    """
-    if not isinstance(inputs, torch.Tensor | tuple | list | Mapping):
-        raise ShardError(
-            f"example_inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}"
-        )
+    """Runs `module`, which is `root` or part of it, in eval mode. Weights may be missing."""
+    forms = torch.Tensor | tuple | list | Mapping
+    expect(inputs, forms, "example_inputs must be a tensor, a tuple or a dict")
     recorder = _Recorder()
     weightless = any(map(_is_missing, root.parameters()))
 

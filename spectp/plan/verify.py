@@ -11,11 +11,11 @@ from torch import nn
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.layers.check import group_of_tensors
 from spectp.plan.guards import remove_hooks
 from spectp.plan.trace import call
 from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.respec import group_of_tensors
 
 Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
 
@@ -67,10 +67,7 @@ def _largest(tensor: torch.Tensor) -> float:
 def _distance(actual: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
     if actual is None or expected is None or actual.shape != expected.shape:
         return 0.0 if actual is expected else torch.inf
-    actual, expected = (
-        actual.double(),
-        (expected.to_dense() if expected.is_sparse else expected).double(),
-    )
+    actual, expected = actual.double(), expected.to_dense().double()
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).masked_fill(same, 0).abs().nan_to_num(torch.inf, torch.inf)
     return float(error.max()) / max(_largest(expected), floor, 1e-30) if error.numel() else 0.0

@@ -93,6 +93,11 @@ class Cut:
         return tuple(sizes)
 
     @property
+    def fullest(self) -> int:
+        """The first of the ranks that own most."""
+        return self.sizes.index(max(self.sizes))
+
+    @property
     def segments(self) -> tuple[tuple[int, ...], ...]:
         """One period, as `from_segments` takes it."""
         segments, last = [[0] * self.parts], -1

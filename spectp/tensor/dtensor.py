@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import ShardError
+from spectp.errors import ShardError, expect
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP, TP
@@ -55,9 +55,8 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     segmented = any(cut.repeat * len(cut.segments) > 1 for _, _, cut in layout.splits)
     if segmented or layout.axes - {DP, TP} or len(layout.dims) < len(layout.splits):
         raise ShardError(
-            f"DTensor cannot express {spec_of(layout, tensor.ndim, pg.mesh)}: "
-            "redistribute the tensor "
-            "to one plain split a mesh axis first"
+            f"DTensor cannot express {spec_of(layout, tensor.ndim, pg.mesh)}: redistribute "
+            "the tensor to one plain split a mesh axis first"
         )
     layout = Layout.of(s._replace(cut=_chunked(s.cut.size, s.cut.parts)) for s in layout.splits)
     placements = [
@@ -77,8 +76,7 @@ def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
     """The SpecTensor with the same value and shards. Partial values are reduced. Differentiable."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    if not isinstance(dtensor, DTensor):
-        raise ShardError(f"expected a DTensor, not {type(dtensor).__name__}")
+    expect(dtensor, DTensor, "expected a DTensor")
     own = ProcessGroup.from_device_mesh(dtensor.device_mesh)
     if pg is not None and pg.mesh.tp != own.mesh.tp:
         raise ShardError(f"the DTensor's mesh is {own}, not {pg}")

@@ -1,4 +1,4 @@
-"""The commonest shortcuts once more, as methods of the class that run in a single Python frame.
+"""The commonest shortcuts once more, as methods of the class, which skip `__torch_function__`.
 
 Between two products a model's code runs on cold caches, where every frame and every tuple costs
 microseconds. These methods decide nothing: they replay what `shortcuts` has learned, and hand any
@@ -11,16 +11,10 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, strided
 
 from spectp import _torch
-from spectp._torch import (
-    any_autocast,
-    in_forward_ad,
-    make_wrapper,
-    no_torch_function,
-    under_functorch,
-)
+from spectp._torch import any_autocast, in_forward_ad, no_torch_function, under_functorch
 from spectp._torch import raw_requires_grad as requires_grad
 from spectp.tensor import shortcuts
-from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.classes import ShardedTensor, wrap
 from spectp.tensor.registry import new_memo, remember
 
 
@@ -49,18 +43,8 @@ def _view_method(function: Any) -> Callable[..., Any]:
                 if _same(seen, args) and (self._made_without_gradients or not self.requires_grad):
                     if view is None:
                         return self
-                    out = make_wrapper(
-                        ShardedTensor,
-                        meta.shape,
-                        meta.strides,
-                        None,
-                        None,
-                        meta.dtype,
-                        strided,
-                        meta.device,
-                    )
-                    out._meta, out._local, out._viewed = meta, view(self._local), self
-                    out._made_without_gradients = True
+                    out = wrap(view(self._local), meta)
+                    out._viewed, out._made_without_gradients = self, True
                     return out
             shortcut = _learned(function, (self, *args), kwargs, shortcuts.View)
             earlier = known.get(self._meta, ())

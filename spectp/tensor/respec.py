@@ -1,6 +1,6 @@
 """Creates SpecTensors, and changes the spec or the data of one in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,13 +27,16 @@ from spectp.tensor.meta import TensorSpec, in_order
 from spectp.tensor.redistribute import layout_of, meta_for, order_of, owning, shard_of
 
 # Attributes that belong to one tensor object and are not copied to another.
-STATE = frozenset({"_meta", "_local", "_declared", "_holders", "_gradient_hook", "_gatherer"})
-STATE |= {"_source", "_chain", "_viewed", "_watchers", "_made_without_gradients"}
+STATE = frozenset(
+    "_meta _local _declared _holders _gradient_hook _gatherer _source _chain _viewed _watchers "
+    "_made_without_gradients".split()
+)
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
-    """Splits over one rank are dropped, unless ops must still be seen: on a grid with q = 1 they
-    split the batch over depth, and ZeRO-3 may have to cast the weight.
+    """Drops the splits over one rank, unless ops must still be seen.
+
+    On a grid with q = 1 they split the batch over depth, and ZeRO-3 may have to cast the weight.
     """
     lone_block = pg.mesh.tp > 1 and ROW in layout.axes and pg.mesh.side == 1
     return layout if lone_block or DP in layout.axes else layout.effective
@@ -44,6 +47,10 @@ def placement(tensor: torch.Tensor) -> tuple[ProcessGroup | None, Layout, Comput
     if isinstance(tensor, ShardedTensor) and declared[0] is None:
         return tensor._meta.pg, tensor._meta.layout, tensor._meta.compute
     return declared
+
+
+def group_of_tensors(tensors: Iterable[torch.Tensor]) -> ProcessGroup | None:
+    return next((pg for pg, _, _ in map(placement, tensors) if pg is not None), None)
 
 
 def as_spec_tensor(tensor: torch.Tensor, spec: TensorSpec | None) -> SpecTensor:

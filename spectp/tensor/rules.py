@@ -87,8 +87,7 @@ def solve(
         layout(dims, [sizes.get(f, 1) * scales.get(f, 1) for f in dims], kept.union(summed))
         for dims in rule.outputs
     ]
-    fullest = {axis: cut.sizes.index(max(cut.sizes)) for axis, (_, cut) in chosen.items()}
-    adds = all(pg.axis(axis).rank == fullest[axis] for axis in summed)
+    adds = all(pg.axis(axis).rank == chosen[axis][1].fullest for axis in summed)
     return Solution(inputs, outputs, rule, frozenset(chosen), summed, adds)
 
 

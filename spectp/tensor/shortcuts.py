@@ -15,13 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, strided
 
 from spectp import _torch
-from spectp._torch import (
-    any_autocast,
-    dispatch_mode_count,
-    in_forward_ad,
-    make_wrapper,
-    under_functorch,
-)
+from spectp._torch import any_autocast, dispatch_mode_count, in_forward_ad, under_functorch
 from spectp.spec.mesh import DP
 from spectp.tensor import dispatch, functions
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
@@ -139,9 +133,7 @@ def _is_simple(tensor: Any) -> bool:
 
 
 class View:
-    """Applies `path` to the shard, then each of `last` to that. With none, the call changes
-    nothing.
-    """
+    """Applies `path` to the shard, then each of `last` to that; with none, returns the tensor."""
 
     def __init__(
         self, function: Any, path: Sequence[Any], last: Sequence[tuple[Any, Meta]], single: bool
@@ -179,11 +171,9 @@ class SameCall:
         meta = self._meta
         if local.dtype is not meta.dtype or local.stride() != self._strides:
             return assemble(local, meta.layout, meta.pg, meta.order, meta.compute)
-        out = make_wrapper(
-            ShardedTensor, meta.shape, meta.strides, None, None, meta.dtype, strided, meta.device
-        )
-        out._meta, out._local, out._made_without_gradients = meta, local, True
-        return out
+        result = wrap(local, meta)
+        result._made_without_gradients = True
+        return result
 
 
 def _learn_view(

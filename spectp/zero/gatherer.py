@@ -19,8 +19,8 @@ from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.redistribute import assemble
 from spectp.zero.partition import buckets, share_of, start_gather
 
-BUCKET_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
-_KEPT_BUCKETS = 2
+BUNDLE_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
+_KEPT_BUNDLES = 2
 
 
 class Gatherer:
@@ -28,14 +28,10 @@ class Gatherer:
         self, parameters: Sequence[Any], pg: ProcessGroup, dtype: torch.dtype | None
     ) -> None:
         self._pg, self._axis, self._dtype = pg, pg.axis(DP), dtype
-        self._buckets = list(buckets(parameters, lambda parameter: parameter, BUCKET_ELEMENTS))
+        self._buckets = list(buckets(parameters, lambda parameter: parameter, BUNDLE_ELEMENTS))
         self._shares: list[Any] = [[share_of(p, pg) for p in bucket] for bucket in self._buckets]
-        # Bundles of small parameters serve many layers, so single large ones must not push them
-        # out.
-        self._kept: list[OrderedDict[int, tuple[Any, list[Tensor]]]] = [
-            OrderedDict(),
-            OrderedDict(),
-        ]
+        # Large parameters apart from bundles, which serve many layers and must stay longer.
+        self._kept: list[OrderedDict[int, Any]] = [OrderedDict(), OrderedDict()]
         self._ahead: tuple[int, Any, Callable[[], list[Tensor]]] | None = None
         self._successors: dict[tuple[int, bool], int] = {}
         self._last, self._history, self._task = -1, 0, -1
@@ -73,7 +69,7 @@ class Gatherer:
         is_bundle = len(self._buckets[index]) > 1
         kept, state = self._kept[is_bundle], self._state(index)
         if index not in kept or kept[index][0] != state:
-            while len(kept) >= (_KEPT_BUCKETS if is_bundle else 1):
+            while len(kept) >= (_KEPT_BUNDLES if is_bundle else 1):
                 kept.popitem(last=False)
             kept[index] = state, self._gather(index, state)
         kept.move_to_end(index)

@@ -11,7 +11,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.tensor import data_axis
-from spectp.zero.gatherer import BUCKET_ELEMENTS, Gatherer
+from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
 from spectp.zero.partition import data_group
 from spectp.zero.reducer import Policy, reducer_for
 from spectp.zero.wrapper import Wrapper, join_group
@@ -37,7 +37,7 @@ class ShardedModel(Wrapper):
         pg = data_group(module.parameters() if isinstance(module, nn.Module) else (), pg)
         # On one data rank there is nothing to gather, unless to cast it on the way.
         join_group(module, pg, synchronize=True, split=pg.mesh.dp > 1 or compute_dtype is not None)
-        super().__init__(module, pg, Policy(scatters=True, bucket=BUCKET_ELEMENTS))
+        super().__init__(module, pg, Policy(scatters=True, bucket=BUNDLE_ELEMENTS))
         self._compute_dtype = compute_dtype
         self._attach()
 

@@ -163,9 +163,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return layout_of(self._shadows[parameter][0])
 
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
-        """A collective. Until the next step, `state_dict` is whole on `recipient_rank`
-        (-1: all).
-        """
+        """A collective: `state_dict` is whole on `recipient_rank` (-1: all) until the next step."""
         if not -1 <= recipient_rank < self.pg.world_size():
             raise ShardError(f"recipient_rank must be -1 or below {self.pg.world_size()}")
         receives = recipient_rank in (-1, self.pg.rank())
@@ -181,9 +179,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """Never communicates: its tensors are sharded unless `consolidate_state_dict`
-        was called.
-        """
+        """Never communicates: its tensors are sharded, unless they were consolidated."""
         present = self.sharded_state_dict()
         return present | {"state": self._consolidated["state"]} if self._consolidated else present
 

@@ -10,21 +10,18 @@ from spectp.comm.axis import Axis
 from spectp.comm.pieces import join, resized, take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.transport import Call
-from spectp.errors import ShardError
-from spectp.layers.check import group_of_tensors
+from spectp.errors import ShardError, expect
 from spectp.spec.cut import Cut, Run
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP
-from spectp.tensor.respec import placement, stored_layout
+from spectp.tensor.respec import group_of_tensors, placement, stored_layout
 
 T = TypeVar("T")
 _ROWS_A_RANK = 16  # with fewer, the remainder would unbalance the ranks
 
 
 class Share(NamedTuple):
-    """`layout` is the parameter's with the data axis added; `cut` divides this rank's
-    tensor shard.
-    """
+    """A parameter's `layout` with the data axis added, and the `cut` of its tensor shard."""
 
     layout: Layout
     dim: int
@@ -33,16 +30,13 @@ class Share(NamedTuple):
 
 def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> ProcessGroup:
     """The group given, else the model's, else every rank on the data axis."""
-    if not isinstance(pg, ProcessGroup | None):
-        raise ShardError(f"pg must be a spectp.ProcessGroup, not {type(pg).__name__}")
+    expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     own = group_of_tensors(parameters)
     if own is not None and pg is not None and own.mesh.tp != pg.mesh.tp:
         raise ShardError(f"the model is on {own}, not on {pg}: use one group for both")
-    return (
-        own
-        if own is not None and (pg is None or own.mesh != pg.mesh)
-        else pg or ProcessGroup(tp_degree=1)
-    )
+    if own is not None and (pg is None or own.mesh != pg.mesh):
+        return own  # it may be the same ranks as a grid
+    return pg or ProcessGroup(tp_degree=1)
 
 
 def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
@@ -56,13 +50,9 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     outer = next((s.cut for s in layout.splits if s.dim == dim), Cut.even(shape[dim], 1))
     runs: list[Run] = []
     seen = [0] * outer.parts
-    for (
-        owner,
-        length,
-    ) in outer.all_runs:  # each tensor rank's indices are dealt out in one piece each
-        runs += (
-            Cut.even(outer.sizes[owner], parts).window(seen[owner], seen[owner] + length).all_runs
-        )
+    for owner, length in outer.all_runs:
+        dealt = Cut.even(outer.sizes[owner], parts)  # a tensor rank's indices, in one piece each
+        runs += dealt.window(seen[owner], seen[owner] + length).all_runs
         seen[owner] += length
     split = Split(DP, dim, Cut.from_runs(parts, runs))
     return Share(layout.plus(split), dim, layout.local_cut(split, pg.mesh, pg.rank()))
@@ -120,9 +110,7 @@ def start_gather(
 
 
 def scatter_means(wholes: Sequence[Tensor], shares: Sequence[Share], axis: Axis) -> list[Tensor]:
-    """One reduce-scatter for all of `wholes`: this rank's piece of each one's mean over
-    the ranks.
-    """
+    """This rank's piece of the mean over the ranks of each of `wholes`, in one collective."""
     pieces = [
         [take(whole, dim, cut, rank) for whole, (_, dim, cut) in zip(wholes, shares, strict=True)]
         for rank in range(axis.size)

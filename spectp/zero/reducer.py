@@ -165,9 +165,7 @@ class Reducer:
         return going_on
 
     def _own_gradient(self, entry: _Entry, parameter: Tensor) -> Tensor:
-        """This rank's tensor shard of its gradient, as a dense plain tensor; zeros if
-        it has none.
-        """
+        """This rank's tensor shard of its gradient, dense and plain; zeros if it has none."""
         entry.waiting = False
         grad, layout = parameter.grad, gradient_layout(parameter)
         if grad is not None and is_data_split(grad):

@@ -8,8 +8,8 @@ from typing_extensions import Self
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import ShardError
-from spectp.plan.context import adopt
+from spectp.errors import ShardError, expect
+from spectp.plan.context import adopt_all
 from spectp.plan.init_module import check_same_everywhere
 from spectp.plan.lazy import LazyTensor
 from spectp.plan.materialize import Placement, make_equal, place_parameters
@@ -25,20 +25,15 @@ from spectp.zero.reducer import Policy, reducer_for
 def join_group(
     module: nn.Module, pg: ProcessGroup | None, *, synchronize: bool, split: bool
 ) -> ProcessGroup:
-    """Puts `module` on the data axis: checked, materialised, and with the first data
-    rank's values.
-    """
-    if not isinstance(module, nn.Module):
-        raise ShardError(f"expected an nn.Module, not {type(module).__name__}")
+    """Puts `module` on the data axis: checked, materialised, with the first rank's values."""
+    expect(module, nn.Module, "expected an nn.Module")
     if any(map(is_data_split, module.parameters())):
         raise ShardError(
             "this model is in a ShardedModel already, which averages its gradients too"
         )
     pg = data_group(module.parameters(), pg)
     check_same_everywhere(module, pg, {})
-    for sub in module.modules():
-        for name, parameter in sub.named_parameters(recurse=False):
-            adopt(sub, name, parameter)
+    adopt_all(module.modules())
     placements: dict[Any, Placement] = {}
     for parameter in module.parameters():
         if synchronize and not isinstance(parameter, LazyTensor):
@@ -87,8 +82,7 @@ class Wrapper(nn.Module):
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside ZeRO's, DDP's and torch.compile's wrappers."""
-    if not isinstance(model, nn.Module):
-        raise ShardError(f"expected an nn.Module, not {type(model).__name__}")
+    expect(model, nn.Module, "expected an nn.Module")
     is_wrapper = isinstance(model, Wrapper | nn.parallel.DistributedDataParallel)
     inner: Any = model.module if is_wrapper else _torch.uncompiled(model)
     return model if inner is model else unwrapped(inner)

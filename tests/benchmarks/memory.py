@@ -72,29 +72,19 @@ def large_models(folder):
     sizes = common.on_ranks(lambda: [p.nbytes for p in lazy(**BILLION).parameters()], ranks=1)[0]
     limit = gigabytes(1.1 * (sum(sizes) / 4 + max(sizes)))
     built = peak(lambda _: sharded(lazy(**BILLION)), 4)
-    yield (
-        f"lazy build of a {gigabytes(sum(sizes))} Llama, 4 ranks",
-        gigabytes(built),
-        limit,
-    )
-    common.on_ranks(lambda: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), ranks=1)
-    yield (
-        "`from_pretrained` of it, 4 ranks",
-        gigabytes(peak(lambda _: spectp.hf.from_pretrained(folder), 4)),
-        limit,
-    )
-    yield (
-        "`make_plan` of a 70B Llama for 8 ranks",
-        gigabytes(peak(lambda _: spectp.make_plan(lazy(**SEVENTY), 8), 1)),
-        "2 GB",
-    )
+    yield f"lazy build of a {gigabytes(sum(sizes))} Llama, 4 ranks", gigabytes(built), limit
+    exported = peak(lambda _: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), 4)
+    yield "the same, then `export`", gigabytes(exported), ""
+    loaded = peak(lambda _: spectp.hf.from_pretrained(folder), 4)
+    yield "`from_pretrained` of it, 4 ranks", gigabytes(loaded), limit
+    planned = peak(lambda _: spectp.make_plan(lazy(**SEVENTY), 8), 1)
+    yield "`make_plan` of a 70B Llama for 8 ranks", gigabytes(planned), "2 GB"
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    assert (
-        transformers.LlamaForCausalLM and transformers.BertForMaskedLM
-    )  # imported before the forks
+    # Imported here, once, and not in every forked rank.
+    assert transformers.LlamaForCausalLM and transformers.BertForMaskedLM
     with tempfile.TemporaryDirectory() as path:
         rows = [*training(), *large_models(path)]
     common.publish("benchmarks.md", "memory", common.table(("work", "peak a rank", "limit"), rows))

@@ -70,10 +70,8 @@ def one_rank():
 
 
 def guards():
-    model, inputs = (
-        sharded(llama()),
-        {"input_ids": token_batch(1, 1), "attention_mask": torch.ones(1, 48)},
-    )
+    model = sharded(llama())
+    inputs = {"input_ids": token_batch(1, 1), "attention_mask": torch.ones(1, 48)}
     check = _CheckInputs(spectp.ProcessGroup())
     cost = microseconds(lambda: (check(model, (), inputs), _leave(model, (), None)))
     step = microseconds(decoding(model), number=1) / 32

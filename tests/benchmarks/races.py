@@ -20,11 +20,8 @@ from common import TrainingStep, bert, decoding, one_process, sharded, token_bat
 import spectp
 
 ROUNDS = int(os.environ.get("ROUNDS", "7"))  # twice as many for decoding
-ONE, THREADS, SAME_KERNELS = (
-    "one process",
-    "one process, two threads",
-    "spectp, torch's default kernels",
-)
+ONE, THREADS = "one process", "one process, two threads"
+SAME_KERNELS = "spectp, torch's default kernels"
 
 
 def baselines(run):
