@@ -114,6 +114,18 @@ def test_from_pretrained(name, size, tmp_path):
     assert_same_weights(halved, plain.bfloat16(), tolerance=0, floor=0)
 
 
+@pytest.mark.parametrize("name", ["RwkvForCausalLM", "Wav2Vec2Model"])
+@on_ranks(2)
+def test_from_pretrained_with_initialisers_that_read_weights(name, tmp_path):
+    sizes = {"conv_dim": [8] * 7} if name == "Wav2Vec2Model" else {}
+    plain = tiny_models.build(name, **sizes)
+    plain.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    model = spectp.hf.from_pretrained(tmp_path)
+    assert_same_weights(model, plain, tolerance=0, floor=0)
+    assert_sharded(model)
+
+
 @on_ranks(2)
 def test_from_pretrained_reads_only_its_rows(tmp_path):
     plain = tiny_models.build("LlamaForCausalLM")

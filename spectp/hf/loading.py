@@ -21,7 +21,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, missing_extra
 from spectp.plan.context import ShardInitContext
 from spectp.plan.init_module import init_module
-from spectp.plan.lazy import deferred
+from spectp.plan.lazy import deferred, still_building
 from spectp.plan.materialize import SliceReader
 from spectp.spec.layout import WHOLE, Layout
 
@@ -109,9 +109,10 @@ def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any]) -> An
         for path in _weight_files(name, hub)
         for key, (dtype, shape, offset) in read_header(path).items()
     }
-    model = _concrete_class(config, model_class).from_pretrained(
-        None, config=config, state_dict=state, **own, **options
-    )
+    with still_building():  # some models' initialisers run on loaded weights too
+        model = _concrete_class(config, model_class).from_pretrained(
+            None, config=config, state_dict=state, **own, **options
+        )
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate():
         with suppress(OSError):  # many models have none

@@ -1,7 +1,8 @@
 """Tensors that have a shape, a dtype and a device, and a recipe in place of data."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -91,6 +92,16 @@ class LazyMode(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _record(func, args, kwargs or {}, building=True)
+
+
+@contextmanager
+def still_building() -> Iterator[None]:
+    """Lazy weights may be read and computed with, as in `LazyMode`, but new tensors are real."""
+    LazyMode.depth += 1
+    try:
+        yield
+    finally:
+        LazyMode.depth -= 1
 
 
 def refuse_inside_lazy_context() -> None:
