@@ -8,6 +8,7 @@ POSIX semaphores, which also order the memory accesses.
 
 import ctypes
 import mmap
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -24,7 +25,9 @@ from spectp.errors import RankError
 SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache
 _MESSAGE_BYTES = 128
 _HEADER_BYTES = CALL_BYTES + _MESSAGE_BYTES
-_SPINS = 8000  # about 2 ms; waking a sleeper costs more than most waits last
+_SPINS = 400  # about 0.1 ms, after which other processes are offered the core
+# A virtual machine that sleeps may get its core back late, and then its peers fall asleep too.
+_AWAKE_SECONDS = 0.5
 _TWO_PHASE_BYTES = 1 << 16
 
 _encoded = lru_cache(maxsize=1024)(Call.encode)
@@ -54,7 +57,7 @@ class SharedMemory:
         self._outgoing = [segment.semaphore_at(memory, me * count + to) for to in self._others]
         self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
         self._post, self._take = libc().sem_post, libc().sem_trywait
-        self._spins = range(_SPINS if spin else 1)
+        self._spins, self._awake = (range(_SPINS), _AWAKE_SECONDS) if spin else (range(1), 0.0)
         self._rounds = 0
         self._interrupted = False
         first, stride = _first_header(count), _HEADER_BYTES + SLOT_BYTES
@@ -96,14 +99,19 @@ class SharedMemory:
                 if not take(semaphore):
                     break
             else:
-                self._sleep(semaphore, self._ranks[other], call)
+                self._wait(semaphore, self._ranks[other], call)
         self._interrupted = False
         for start in headers:
             if memory[start : start + CALL_BYTES] != mine:
                 raise mismatch(self._ranks, [memory[at : at + CALL_BYTES] for at in headers])
 
-    def _sleep(self, semaphore: ctypes.c_void_p, rank: int, call: Call) -> None:
-        deadline = time.monotonic() + self._timeout
+    def _wait(self, semaphore: ctypes.c_void_p, rank: int, call: Call) -> None:
+        start = time.monotonic()
+        while time.monotonic() < start + self._awake:
+            if not self._take(semaphore):
+                return
+            os.sched_yield()
+        deadline = start + self._timeout
         while True:
             hopeless = self._watch.has_news([rank])  # asked first: a rank may signal, then exit
             if segment.wait_for(semaphore, POLL_SECONDS):
