@@ -138,6 +138,19 @@ def overloads(op: Any) -> list[Op]:
 
 
 @cache
+def out_overload(op: Op) -> Op | None:
+    """The twin of `op` that takes `out=`, if it has a CPU kernel of its own."""
+
+    def arguments(overload: Op) -> list[str]:
+        return [f"{one.type} {one.name}" for one in overload._schema.arguments]
+
+    for twin in overloads(op.overloadpacket):
+        if arguments(twin) == [*arguments(op), "Tensor out"]:
+            return twin if _C._dispatch_has_kernel_for_dispatch_key(twin.name(), "CPU") else None
+    return None
+
+
+@cache
 def is_composite(op: Op) -> bool:
     """Is `op` defined by other ops? Those only reach dispatch under inference mode."""
     if not _C._dispatch_has_kernel(op.name()):

@@ -13,6 +13,7 @@ from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
+from spectp.tensor import large_results
 from spectp.tensor.boundaries import from_shard, full_tensor, to_shard
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.registry import function_handler
@@ -31,7 +32,8 @@ class _ShardStatistics(torch.autograd.Function):
         # log_softmax is one fused pass; at the largest logit, it is that logit less the log-sum.
         top = logits.amax(1, keepdim=True)
         ctx.masked = top == -torch.inf
-        log_sum = top - logits.log_softmax(1).amax(1, keepdim=True)
+        log_shares = torch.log_softmax(logits, 1, out=large_results.out_for(logits.shape, logits))
+        log_sum = top - log_shares.amax(1, keepdim=True)
         log_sum.masked_fill_(ctx.masked, -torch.inf)
         return log_sum, picked
 
@@ -39,7 +41,7 @@ class _ShardStatistics(torch.autograd.Function):
     def backward(ctx: Any, grad_sum: Tensor, grad_picked: Tensor) -> tuple[Tensor, None]:
         logits, positions = ctx.saved_tensors
         if not logits.is_meta and logits.is_cpu and not ctx.masked.any():
-            shares = logits.softmax(1)
+            shares = torch.softmax(logits, 1, out=large_results.out_for(logits.shape, logits))
         else:
             shares = logits.masked_fill(ctx.masked, 0).softmax(1)
         grad = shares * grad_sum if torch.is_grad_enabled() else shares.mul_(grad_sum)

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.ops.weighted import batch_splits, finish, grid_layout, on_grid
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DEPTH, DP, ROW
+from spectp.tensor import large_results
 from spectp.tensor.boundaries import conform, from_shard, full_tensor, to_shard
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.functions import on_tensor_axes
@@ -34,6 +36,32 @@ def local_positions(layout: Layout, dim: int, size: int, pg: ProcessGroup, devic
             positions[start : start + length] = torch.arange(taken, taken + length, device=device)
             taken += length
     return positions
+
+
+class _LargeTable(torch.autograd.Function):
+    """`F.embedding`, with the table's gradient in the memory for large results."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding_idx = table.shape, padding_idx
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        out = None if _torch.is_batched(grad) else large_results.out_for(ctx.shape, grad)
+        of_table = grad.new_zeros(ctx.shape) if out is None else out.zero_()
+        of_table.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1]))
+        if ctx.padding_idx is not None:
+            of_table[ctx.padding_idx] = 0
+        return None, of_table, None
+
+
+def _rows(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+    is_ordinary = not (_torch.under_functorch() or _torch.in_forward_ad())
+    if table.requires_grad and is_ordinary and large_results.is_large(table.shape, table):
+        return _LargeTable.apply(ids, table, padding_idx)
+    return F.embedding(ids, table, padding_idx)
 
 
 def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
@@ -60,7 +88,7 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
         mine = F.embedding(found[found >= 0], table, padding_idx, scale_grad_by_freq=True)
         local = table.new_zeros(*found.shape, table.shape[1]).index_put((found >= 0,), mine)
     else:
-        local = F.embedding(found.clamp(min=0), table, padding_idx)
+        local = _rows(found.clamp(min=0), table, padding_idx)
         local = local.masked_fill_((found < 0).unsqueeze(-1), 0)
     features = (split._replace(dim=ids.ndim) for split in layout.splits if split.dim == 1)
     summed = (split.axis for split in layout.splits if split.dim == 0)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
+from spectp.tensor import large_results
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
 
@@ -78,6 +79,22 @@ def faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Line
     return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())
 
 
+def large_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's default kernel, writing to the memory for large results."""
+    width = len(weight)
+    result = large_results.empty((*x.shape[:-1], width), x.dtype)
+    rows, table = x.flatten(0, -2), result.flatten(0, -2)
+    # MKL loses a quarter of its speed on wide results of odd widths, as uneven shards have.
+    step = 1024 if width % 16 else width
+    for start in range(0, width, step):
+        part = slice(start, start + step)
+        if bias is None:
+            torch.mm(rows, weight[part].t(), out=table[:, part])
+        else:
+            torch.addmm(bias[part], rows, weight[part].t(), out=table[:, part])
+    return result
+
+
 def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
     applies = a.ndim == b.ndim == 2 and _torch.onednn_enabled()
     return faster_linear(a, b.t(), bias) if applies else None
@@ -86,6 +103,13 @@ def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | 
 def mm(a: Tensor, b: Tensor) -> Tensor:
     linear = _for_matrices(a, b)
     return torch.mm(a, b) if linear is None else linear(a, b.t())
+
+
+def gradient_mm(a: Tensor, b: Tensor) -> Tensor:
+    linear = _for_matrices(a, b)
+    if linear is None:
+        return torch.mm(a, b, out=large_results.out_for((len(a), b.shape[1]), a))
+    return linear(a, b.t())
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:

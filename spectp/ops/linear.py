@@ -18,6 +18,7 @@ from spectp.ops.weighted import find_weight
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
+from spectp.tensor import large_results
 from spectp.tensor.aliases import note_use_with_gradients
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import enter, full_tensor, local_tensor
@@ -52,7 +53,9 @@ class _Product:
         self._adds_bias = not self._is_summed or axis.rank == meta.layout.splits[0].cut.fullest
         added = local_tensor(bias) if bias is not None and self._adds_bias else None
         matrix = weight._local if transposed else weight._local.t()
-        self._kernel = kernels.faster_linear(local_tensor(x), matrix, added) or F.linear
+        is_large = not self._is_summed and large_results.is_large(self._result.local_shape, matrix)
+        self._default: kernels.Linear = kernels.large_linear if is_large else F.linear
+        self._kernel = kernels.faster_linear(local_tensor(x), matrix, added) or self._default
         self._sum = axis.summer(self._result.shape, matrix)
 
     def __call__(self, shards: list[Any], named: Kwargs, args: Args) -> Tensor:
@@ -70,7 +73,7 @@ class _Product:
             return _Node.apply(self, shards, x, weight, bias)
 
     def forward(self, shards: list[Any], without_gradients: bool) -> Tensor:
-        kernel = self._kernel if _torch.onednn_enabled() else F.linear
+        kernel = self._kernel if _torch.onednn_enabled() else self._default
         local = kernel(*shards) if self._adds_bias else kernel(shards[0], shards[1])
         if self._is_summed:
             # The kernel may return a view, and a Function's views cannot be written to.
@@ -90,7 +93,7 @@ class _Product:
         x = None if x is None else shard_of(x, self._x_grad.layout.summed, pg)
         weight = None if weight is None else shard_of(weight, self._weight_grad.layout, pg)
         grad = shard_of(grad, self._result.layout, pg)
-        shards = self._gradients(kernels.mm, grad, x, weight, wanted)
+        shards = self._gradients(kernels.gradient_mm, grad, x, weight, wanted)
         metas = (self._x_grad, self._weight_grad, self._bias_grad)
         return [
             wrap(shard, meta) if shard is not None and meta.layout else shard

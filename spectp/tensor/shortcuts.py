@@ -205,7 +205,8 @@ def _learn_pointwise(
     step = seen[0][0]
     if not isinstance(step, RuleStep) or step.written is not None or step.solution.summed:
         return None
-    return SameCall(function, result) if all(move is None for move in step.moves) else None
+    is_same = all(move is None for move in step.moves) and step.large_op is None
+    return SameCall(function, result) if is_same else None
 
 
 LEARNERS |= {getattr(Tensor, name): _learn_view for name in VIEWS}

@@ -12,6 +12,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
+from spectp.tensor import large_results
 from spectp.tensor.arguments import Args, Kwargs, with_tensors
 from spectp.tensor.classes import ShardedTensor, wrap
 from spectp.tensor.fallback import gathering_for
@@ -100,6 +101,7 @@ class RuleStep:
         is_direct = not any(move is not None for move in self.moves) and not self.widens
         self._is_direct = is_direct and solution.adds
         self._metas: dict[tuple[Any, ...], Meta] = {}
+        self.large_op: Callable[..., torch.Tensor] | None = None
 
     def shards(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         rule, shards = self.solution.rule, []
@@ -132,8 +134,12 @@ class RuleStep:
             with _torch.tracking_versions():
                 op(*args, **kwargs)
             return tensors[self.written]
+        if self.large_op is not None:
+            return self.finish(self.large_op(*args, **kwargs))
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor):
+            if not self._metas and self.solution.outputs[0].splits:
+                self.large_op = large_results.repeater(op, tensors, result)
             return self.finish(result)
         return tuple(None if out is None else self.finish(out, i) for i, out in enumerate(result))
 

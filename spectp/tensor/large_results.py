@@ -1,0 +1,80 @@
+"""Memory for large shards on the CPU.
+
+The C library maps each large block afresh, so writing to it faults once for every 4 KiB, which can
+take longer than the op itself. These blocks ask for huge pages, and the last few are used again.
+Their storage cannot be resized, so they are not for the plain results of a forward pass.
+"""
+
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import _torch
+from spectp.tensor.meta import dense_strides
+
+_LEAST_BYTES = 16 << 20  # the C library mostly reuses smaller blocks by itself
+_MOST_KEPT_BYTES = 128 << 20
+_idle: deque[mmap.mmap] = deque(maxlen=3)  # two operands and their result
+
+
+def is_large(shape: Sequence[int], like: Tensor) -> bool:
+    """Would a result of this shape, with `like`'s dtype and device, gain from `empty`?"""
+    return math.prod(shape) * like.itemsize >= _LEAST_BYTES and like.is_cpu
+
+
+def _block(nbytes: int) -> mmap.mmap:
+    with suppress(IndexError):
+        while True:  # idle blocks that do not fit go back to the system
+            if nbytes <= len(block := _idle.pop()) <= 2 * nbytes:
+                return block
+    # glibc keeps up to twice the largest block (under 32 MiB) that it has seen freed. Had it seen
+    # none of ours, it would hand smaller ones back at once, and they would fault instead.
+    torch.empty(min(nbytes, 31 << 20), dtype=torch.uint8, device="cpu")
+    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """An uninitialised tensor. The strides must leave no gaps."""
+    nbytes, strides = math.prod(shape) * dtype.itemsize, strides or dense_strides(shape)
+    try:
+        block = _block(nbytes)
+    except OSError:  # torch has the words for running out of memory
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    lent = memoryview(block)[:nbytes]  # lives as long as the storage does
+    if len(block) <= _MOST_KEPT_BYTES:
+        weakref.finalize(lent, _idle.append, block).atexit = False
+    return torch.frombuffer(lent, dtype=dtype).as_strided_(shape, strides)
+
+
+def out_for(shape: Sequence[int], like: Tensor) -> Tensor | None:
+    """The `out=` argument for a result, or None to leave its memory to torch."""
+    # Neither autograd nor autocast handles that argument.
+    if not is_large(shape, like) or torch.is_grad_enabled() or _torch.any_autocast():
+        return None
+    return empty(shape, like.dtype)
+
+
+def repeater(op: Any, operands: list[Tensor], result: Tensor) -> Callable[..., Tensor] | None:
+    """`op` with such memory, for calls like the pointwise one that gave a large `result`."""
+    if not (
+        is_large(result.shape, result)
+        and isinstance(op, _torch.Op)
+        and torch.Tag.pointwise in op.tags
+        and result.is_floating_point()
+        and any(operand.dtype == result.dtype for operand in operands)  # not the default dtype
+    ):
+        return None
+    twin, description = _torch.out_overload(op), (result.shape, result.dtype, result.stride())
+    if twin is None:
+        return None
+    return lambda *args, **kwargs: twin(*args, **kwargs, out=empty(*description))
