@@ -18,8 +18,9 @@ import transformers
 from common import TrainingStep, bert, decoding, one_process, sharded, token_batch
 
 import spectp
+from spectp.ops import kernels
 
-ROUNDS = int(os.environ.get("ROUNDS", "7"))  # twice as many for decoding
+ROUNDS = int(os.environ.get("ROUNDS", "11"))  # twice as many for decoding
 ONE, THREADS = "one process", "one process, two threads"
 SAME_KERNELS = "spectp, torch's default kernels"
 
@@ -29,13 +30,13 @@ def baselines(run):
 
 
 def ours(run):
-    """spectp as it comes, and without its choice of kernels."""
+    """spectp as it comes, and without its choice of kernels where it makes one."""
 
     def plainly():
         with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
             return run()
 
-    return {"spectp": run, SAME_KERNELS: plainly}
+    return {"spectp": run} | ({SAME_KERNELS: plainly} if kernels._default_is_slow() else {})
 
 
 def train(folder):
@@ -168,7 +169,8 @@ def main(names):
         packages = [
             p for p in ("torch", "transformers", "deepspeed") if importlib.util.find_spec(p)
         ]
-        machine = f"{torch.cpu.get_capabilities()['cpu_name']}, {os.cpu_count()} cores"
+        processor = torch.cpu.get_capabilities()["cpu_name"]
+        machine = f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores"
         setting = f"{machine}; {', '.join(f'{p} {version(p)}' for p in packages)}; {date.today()}."
         setting += f" `ROUNDS={ROUNDS} make bench`."
         chart = "![The same times as bars](benchmarks.png)"
