@@ -194,6 +194,24 @@ def test_shortcuts_stand_aside_for_autocast_and_size_arguments():
                 assert_close(model(x), plain(x), 2e-2)
 
 
+@pytest.mark.parametrize("through_a_view", [False, True])
+@on_ranks(2)
+def test_a_repeated_write_without_gradients_lands_and_is_noticed(through_a_view):
+    values, other = torch.randn(5, 4), torch.rand(5, 4) + 1
+    tensor = shard(values, 0)
+    for operand in (shard(other, 0), shard(other, 1), other):
+        for _ in range(3):  # where the layouts agree, the second and third take the shortcut
+            with torch.no_grad():
+                alias = tensor.t().t() if through_a_view else tensor
+            result = alias * torch.ones(4, requires_grad=True)
+            with torch.no_grad():
+                assert tensor.addcdiv_(operand, operand, value=0.5).lerp_(operand, 0.1) is tensor
+            values.add_(0.5).lerp_(other, 0.1)
+            assert_shard_equal(alias, values, along(0))
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                result.sum().backward()
+
+
 @on_ranks(2)
 def test_set_dist_spec_keeps_identity_gradient_and_hooks():
     with spectp.ShardInitContext():

@@ -75,7 +75,7 @@ def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
         with _torch.no_torch_function():
             step = _prepare(op, args, kwargs, tensors)
         if _torch.written_arguments(op):
-            step = partial(_noting_writes, step)
+            step = Writing(step)
         remember(_steps, key, step)
     if op.is_view and torch.is_inference_mode_enabled() and not _is_inference(tensors[0]):
         # The view of a normal tensor is normal, or the two could not share a version counter.
@@ -93,14 +93,18 @@ def _is_inference(tensor: torch.Tensor) -> bool:
         return tensor.is_inference()
 
 
-def _noting_writes(
-    step: Step, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]
-) -> Any:
-    for tensor in written_tensors(op, args, kwargs):
-        if isinstance(tensor, ShardedTensor):
-            last_gather.note_write(tensor)
-            note_write(tensor)
-    return step(op, args, kwargs, tensors)
+class Writing:
+    """A step that writes, which whatever remembers the written tensors must hear of."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def __call__(self, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+        for tensor in written_tensors(op, args, kwargs):
+            if isinstance(tensor, ShardedTensor):
+                last_gather.note_write(tensor)
+                note_write(tensor)
+        return self.step(op, args, kwargs, tensors)
 
 
 def _prepare(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Step:

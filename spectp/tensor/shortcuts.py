@@ -4,7 +4,7 @@ The first call of each signature takes the ordinary path, and is watched. If tha
 views, or ran the op on the shards as they were, later calls do just that and skip both trips
 through the dispatcher. Only the functions listed here qualify: for others, the same call on the
 shards could mean something else. Nothing qualifies under autocast, torch.func, forward-mode AD or
-a dispatch mode, and no op that writes in place does.
+a dispatch mode. Of the ops that write in place, only the arithmetic of optimizers does.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +18,13 @@ from spectp import _torch
 from spectp._torch import any_autocast, dispatch_mode_count, in_forward_ad, under_functorch
 from spectp.spec.mesh import DP
 from spectp.tensor import dispatch, functions
+from spectp.tensor.aliases import note_write
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.classes import LazyView, ShardedParameter, ShardedTensor, wrap
 from spectp.tensor.meta import Meta
 from spectp.tensor.redistribute import assemble, layout_of
 from spectp.tensor.registry import new_memo, remember
-from spectp.tensor.steps import RuleStep, ViewStep
+from spectp.tensor.steps import RuleStep, ViewStep, last_gather
 
 # Takes a call's arguments, with shards in place of sharded tensors, and the originals.
 Shortcut = Callable[[list[Any], Kwargs, Args], Any]
@@ -34,7 +35,8 @@ VIEWS = (
     "unbind narrow contiguous to float __getitem__"
 ).split()
 OPERATORS = "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __neg__".split()
-_POINTWISE = "add sub mul div neg pow tanh sigmoid relu rsqrt exp".split()
+_POINTWISE = "add sub mul div neg pow tanh sigmoid relu sqrt rsqrt exp".split()
+_WRITES = "add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_".split()
 
 LEARNERS: dict[Any, Learner] = {}
 # These tell from the arguments alone, and so serve with gradients too: activation checkpointing
@@ -209,6 +211,27 @@ def _learn_pointwise(
     return SameCall(function, result) if is_same else None
 
 
+def _learn_write(
+    function: Any, args: Args, kwargs: Kwargs, result: Any, seen: list[Any]
+) -> Shortcut | None:
+    step = seen[0][0] if len(seen) == 1 else None
+    step = step.step if isinstance(step, dispatch.Writing) else None
+    if not isinstance(step, RuleStep) or step.written != 0 or not layout_of(args[0]):
+        return None
+    if any(move is not None for move in step.moves):
+        return None
+
+    def write(shards: list[Any], named: Kwargs, args: Args) -> Any:
+        last_gather.note_write(tensor := args[0])
+        note_write(tensor)
+        function(*shards, **named)
+        torch.autograd.graph.increment_version(tensor)
+        return tensor
+
+    return write
+
+
+LEARNERS |= {getattr(Tensor, name): _learn_write for name in _WRITES}
 LEARNERS |= {getattr(Tensor, name): _learn_view for name in VIEWS}
 LEARNERS |= {getattr(Tensor, name): _learn_pointwise for name in OPERATORS + _POINTWISE}
 LEARNERS |= {getattr(torch, name): _learn_pointwise for name in _POINTWISE}

@@ -125,22 +125,22 @@ def planning():
 
 
 def growth():
-    rows = []
-    for layers, length in ((4, 128), (4, 1280), (40, 128)):
+    sizes, systems = ((4, 128), (4, 1280), (40, 128)), {}
+    for layers, length in sizes:
         plain, ids = llama(layers, 384, vocab_size=2000).train(), token_batch(1, length, high=2000)
-        systems = {
-            "spectp": TrainingStep(sharded(copy.deepcopy(plain)), ids),
-            "one": common.one_process(TrainingStep(plain, ids)),
-        }
-        ratio = common.speed_up(common.take_turns(systems, 7)[1], "spectp", "one")[0]
-        rows.append(
-            (
-                f"training a Llama of {layers} layers on {length} tokens",
-                f"{ratio:.2f} x one process",
-                "no decline",
-            )
+        systems[layers, length] = TrainingStep(sharded(copy.deepcopy(plain)), ids)
+        systems["one", layers, length] = common.one_process(TrainingStep(plain, ids))
+    _, seconds = common.take_turns(systems, 15)  # all in turns, as the rows are to be compared
+    return [
+        (
+            "training a Llama of {} layers on {} tokens".format(*size),
+            "{:.2f} ({:.2f} to {:.2f}) x one process".format(
+                *common.speed_up(seconds, size, ("one", *size))
+            ),
+            "no decline",
         )
-    return rows
+        for size in sizes
+    ]
 
 
 if __name__ == "__main__":
