@@ -72,6 +72,12 @@ def test_errors_are_one_line(capfd, tmp_path):
     assert [line[:14] for line in capfd.readouterr().err.splitlines()] == ["spectp: error:"] * 2
 
 
+@pytest.mark.parametrize("command", ["plan", "verify"])
+def test_a_mistyped_folder_is_named(command, capfd, tmp_path):
+    assert main([command, str(tmp_path / "modèle")]) == 1
+    assert f"there is no folder '{tmp_path / 'modèle'}'" in capfd.readouterr().err.splitlines()[-1]
+
+
 def test_transformers_is_optional():
     code = "import sys; sys.modules['transformers'] = None; "
     code += "from spectp.cli import main; sys.exit(main(['plan', 'x']))"

@@ -263,9 +263,10 @@ def test_a_compiled_transformer_and_inference_mode():
             assert_close(logits, plain(**batch).logits)
 
 
+@pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("when", ["before", "after"])
 @on_ranks(2)
-def test_lora(when):
+def test_lora(when, tied):
     import peft
 
     def adapted(net):
@@ -275,7 +276,7 @@ def test_lora(when):
         )
         return peft.get_peft_model(net, config)
 
-    plain = tiny_models.build("LlamaForCausalLM", num_hidden_layers=2)
+    plain = tiny_models.build("LlamaForCausalLM", num_hidden_layers=2, tie_word_embeddings=tied)
     model, plain = with_twin(adapted(plain)) if when == "before" else map(adapted, with_twin(plain))
     for net in (model, plain):
         optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
@@ -290,6 +291,7 @@ def test_lora(when):
     model, plain = model.merge_and_unload(), plain.merge_and_unload()
     assert_same_weights(model, plain)
     assert_sharded(model, 0.05)
+    assert model.config.tie_word_embeddings == tied
 
 
 @on_ranks(2)

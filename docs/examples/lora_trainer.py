@@ -28,6 +28,7 @@ def train(name, rows, folder, resume):
         logging_steps=1,
         per_device_train_batch_size=4,
         learning_rate=1e-3,
+        use_cpu=not torch.cuda.is_available(),
     )
     trainer = spectp.hf.Trainer(
         model, arguments, train_dataset=rows, callbacks=[] if resume else [StopHalfway]

@@ -11,7 +11,7 @@ import torch
 from spectp.cli.output import Result, status
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
-from spectp.hf.loading import from_pretrained, lazy_from_config
+from spectp.hf.loading import from_pretrained, lazy_from_config, read_config
 from spectp.plan.examples import guesses
 from spectp.plan.make import make_plan
 from spectp.plan.simulation import simulate
@@ -103,7 +103,8 @@ def _load(options: Namespace) -> Any:
 
 def _on_ranks(work: Any, options: Namespace) -> Any:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
-    _transformers().AutoConfig.from_pretrained(options.model)  # a bad name fails here, once
+    _transformers()
+    read_config(options.model)  # a bad name fails here, once
     status(f"loading {options.model} on {options.tp} ranks")
     return spawn(work, options.tp, options)[0]
 

@@ -79,11 +79,22 @@ def _concrete_class(config: Any, model_class: Any) -> Any:
         return type(model_class.from_config(config))
 
 
-def lazy_from_config(name: str, model_class: Any = None, dtype: torch.dtype | None = None) -> Any:
-    """The model's architecture as a lazy model. Only its config is read."""
+def read_config(name: str, **options: Any) -> Any:
     with missing_extra("transformers"):
         import transformers
-    config = transformers.AutoConfig.from_pretrained(name)
+    try:
+        return transformers.AutoConfig.from_pretrained(name, **options)
+    except OSError as error:
+        if os.path.exists(name):
+            raise
+        raise OSError(
+            f"there is no folder {name!r}, and the hub gave no model of that name: {error}"
+        ) from error
+
+
+def lazy_from_config(name: str, model_class: Any = None, dtype: torch.dtype | None = None) -> Any:
+    """The model's architecture as a lazy model. Only its config is read."""
+    config = read_config(name)
     concrete = _concrete_class(config, model_class)
     with ShardInitContext(lazy=True, dtype=dtype or config.dtype):
         return concrete(config)
@@ -96,9 +107,7 @@ def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any]) -> An
     own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     config = options.pop("config", None)
     if config is None:
-        config, options = transformers.AutoConfig.from_pretrained(
-            name, return_unused_kwargs=True, **hub, **options
-        )
+        config, options = read_config(name, return_unused_kwargs=True, **hub, **options)
         options.pop("name_or_path", None)
     state = {
         key: deferred(

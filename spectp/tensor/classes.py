@@ -150,9 +150,13 @@ class SpecParameter(SpecTensor, nn.Parameter):
             self._holders = [*self._holders, weakref.ref(module)]
 
 
-def _refuse(what: str) -> Any:
+class _NoAddressError(ShardError, NotImplementedError):
+    """What code that only compares addresses, as peft's merge does, expects if there is none."""
+
+
+def _refuse(what: str, error: type[ShardError] = ShardError) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardError(
+        raise error(
             f"{what} would expose one shard of a sharded tensor as the whole. To save a model use "
             "spectp.checkpoint.save, spectp.checkpoint.export or spectp.full_state_dict; for one "
             "tensor, spectp.full_tensor (on all ranks) or spectp.local_tensor"
@@ -207,7 +211,7 @@ class ShardedTensor(SpecTensor):
     def __array__(self, dtype: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
-    data_ptr = const_data_ptr = _refuse("data_ptr()")
+    data_ptr = const_data_ptr = _refuse("data_ptr()", _NoAddressError)
     untyped_storage = storage = share_memory_ = _refuse("Its storage")
     __dlpack__ = _refuse("DLPack")
     __reduce_ex__ = _refuse("Pickling (torch.save)")
