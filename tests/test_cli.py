@@ -78,6 +78,12 @@ def test_a_mistyped_folder_is_named(command, capfd, tmp_path):
     assert f"there is no folder '{tmp_path / 'modèle'}'" in capfd.readouterr().err.splitlines()[-1]
 
 
+def test_a_folder_without_a_tokenizer_is_named(saved, capfd, tmp_path):
+    saved[1].save_pretrained(tmp_path)
+    assert main(["generate", str(tmp_path), "hello"]) == 1
+    assert "tokenizer.save_pretrained" in capfd.readouterr().err.splitlines()[-1]
+
+
 def test_transformers_is_optional():
     code = "import sys; sys.modules['transformers'] = None; "
     code += "from spectp.cli import main; sys.exit(main(['plan', 'x']))"

@@ -20,6 +20,7 @@ class StopHalfway(transformers.TrainerCallback):
 
 def train(name, rows, folder, resume):
     model = spectp.hf.from_pretrained(name, dtype=torch.float32)
+    torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=8))
     arguments = transformers.TrainingArguments(
         folder / "run",
@@ -52,6 +53,7 @@ def main():
 
     spectp.spawn(train, 2, options.model, rows, options.folder, False)
     spectp.spawn(train, 3, options.model, rows, options.folder, True)
+    tokenizer.save_pretrained(options.folder / "merged")
 
     batch = torch.stack([row["input_ids"] for row in rows[:16]])
     for label, source in (("before", options.model), ("after", options.folder / "merged")):

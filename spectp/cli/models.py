@@ -128,7 +128,13 @@ def _generate_on_rank(options: Namespace) -> dict[str, Any]:
         raise ShardError(
             f"{options.model!r} is a {type(model).__name__}, which does not continue text"
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        raise ShardError(
+            f"no tokenizer could be read from {options.model!r}; a folder needs the files that "
+            f"tokenizer.save_pretrained writes. {error}"
+        ) from error
     if tokenizer.chat_template and not options.raw:
         turns = [{"role": "user", "content": options.prompt}]
         inputs = tokenizer.apply_chat_template(
