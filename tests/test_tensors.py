@@ -21,6 +21,8 @@ from helpers import (
 from torch import nn
 
 import spectp
+from spectp.tensor import boundaries
+from spectp.tensor.aliases import identity
 from spectp.testing import assert_shard_equal
 
 
@@ -210,6 +212,35 @@ def test_a_repeated_write_without_gradients_lands_and_is_noticed(through_a_view)
             assert_shard_equal(alias, values, along(0))
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 result.sum().backward()
+
+
+@pytest.mark.parametrize("dead", ["leaf", "activation"])
+@on_ranks(2)
+def test_uses_share_an_all_reduce_even_at_a_dead_tensor_s_address(dead):
+    values = torch.randn(4, 6)
+    tensor, leaf = shard(values, 0), torch.ones(6, requires_grad=True)
+    earlier, hidden = tensor * (leaf * 3), leaf * 2
+    first = tensor * hidden
+    if dead == "leaf":
+        if rank() == 0:  # allocators differ between ranks
+            boundaries._last_leaf[0] = id(hidden)
+        tensor * torch.ones(6, requires_grad=True)
+    else:
+        if rank() == 0:
+            earlier.grad_fn.next_functions[1][0].key = id(hidden)
+        torch.autograd.grad(earlier.sum(), leaf)
+    loss = (first + tensor * hidden).sum()
+    with spectp.record_collectives() as records:
+        loss.backward()
+    assert kinds(records) == ["all_reduce"]
+    assert_close(leaf.grad, 4 * values.sum(0))
+
+
+def test_a_new_shard_at_a_dead_one_s_address_is_told_apart():
+    seen = [identity(torch.ones(1)) for _ in range(100)]
+    assert len({address for address, _ in seen}) < len(seen)
+    assert all(seen.count(one) == 1 for one in seen)
+    assert identity(tensor := torch.ones(2)) == identity(tensor) != identity(tensor.detach())
 
 
 @on_ranks(2)

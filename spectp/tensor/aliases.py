@@ -14,6 +14,11 @@ from spectp import _torch
 from spectp.tensor.classes import ShardedTensor
 
 
+def identity(value: object) -> tuple[int, object]:
+    """Equal only for the same object, even if a later one gets its id. It keeps nothing alive."""
+    return id(value), weakref.ref(value)
+
+
 def _root(tensor: torch.Tensor) -> Any:
     base: Any = _torch.view_base(tensor)
     while base._viewed is not None:

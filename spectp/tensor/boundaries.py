@@ -13,6 +13,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DP
+from spectp.tensor.aliases import identity
 from spectp.tensor.classes import LazyView, ShardedTensor, SpecTensor
 from spectp.tensor.meta import Order
 from spectp.tensor.redistribute import (
@@ -162,7 +163,8 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        _entered.pop(ctx.key, None)
+        if (entry := _entered.get(ctx.key)) and entry.node is ctx:
+            _entered.pop(ctx.key, None)
         return conform(grad, ctx.layout, ctx.pg), None
 
 
@@ -170,8 +172,12 @@ class _Entry(NamedTuple):
     tensor: "weakref.ref[torch.Tensor]"
     state: tuple[object, ...]
     alias: torch.Tensor
+    node: Any
+    is_leaf: bool
 
 
+# By id. A dead tensor's id may belong to another by now, and on one rank only, so whoever drops an
+# entry first checks that it is the one meant: ranks with different graphs would not meet.
 _entered: dict[int, _Entry] = {}
 _last_leaf = [0]
 
@@ -184,16 +190,19 @@ def enter(tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
     if not needs_grad(tensor) or isinstance(tensor.grad_fn, _Enter._backward_cls):
         return tensor
     key = id(tensor)
-    memory = (
-        id(vars(tensor).get("_local")) if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
-    )
+    if isinstance(tensor, ShardedTensor):
+        memory: object = None if isinstance(tensor, LazyView) else identity(tensor._local)
+    else:
+        memory = tensor.data_ptr()
     state = (_torch.version(tensor), tensor.grad_fn, memory)
     entry = _entered.get(key)
     if entry is not None and entry.tensor() is tensor and entry.state == state:
         return entry.alias
     alias: torch.Tensor = _Enter.apply(tensor, pg)
     if tensor.is_leaf:  # the node keeps a leaf alive, so only the latest is remembered
-        _entered.pop(_last_leaf[0], None)
+        if (previous := _entered.get(_last_leaf[0])) and previous.is_leaf:
+            _entered.pop(_last_leaf[0], None)
         _last_leaf[0] = key
-    _entered[key] = _Entry(weakref.ref(tensor, lambda _: _entered.pop(key, None)), state, alias)
+    reference = weakref.ref(tensor, lambda _: _entered.pop(key, None))
+    _entered[key] = _Entry(reference, state, alias, alias.grad_fn, tensor.is_leaf)
     return alias

@@ -15,6 +15,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import RankError
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
+from spectp.tensor.aliases import identity
 from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.redistribute import assemble
 from spectp.zero.partition import buckets, share_of, start_gather
@@ -44,7 +45,7 @@ class Gatherer:
         return self._dtype if self._dtype and stored.is_floating_point else stored
 
     def _state(self, index: int) -> Any:
-        return [(id(p._local), _torch.version(p._local)) for p in self._buckets[index]]
+        return [(identity(p._local), _torch.version(p._local)) for p in self._buckets[index]]
 
     def _start(self, index: int) -> Callable[[], list[Tensor]]:
         pieces = [p._local.to(self.compute_dtype(p)) for p in self._buckets[index]]
