@@ -69,11 +69,12 @@ def _encode_optimizer(
 
 
 def _own_shards(
-    model: nn.Module, optimizer: Any, limit: int | str, pg: ProcessGroup
+    model: nn.Module, state: dict[str, Any], optimizer: Any, limit: int | str, pg: ProcessGroup
 ) -> dict[str, list[dict[str, Any]]]:
     """The model's and the optimizer's values that this rank writes, under the manifest's keys."""
-    state = model.state_dict(keep_vars=True).items()
-    dist_meta = {n: blocks.ParamDistMeta.of(t, pg) for n, t in state if isinstance(t, Tensor)}
+    dist_meta = {
+        n: blocks.ParamDistMeta.of(t, pg) for n, t in state.items() if isinstance(t, Tensor)
+    }
     of_model, of_optimizer, meta = blocks.build_checkpoints(
         blocks.parse_size(limit), model, optimizer, dist_meta=dist_meta, eliminate_replica=True
     )
@@ -96,16 +97,17 @@ def take_snapshot(
 ) -> Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
     optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
+    state = model.state_dict(keep_vars=True)
     contents = {
         "mesh": asdict(pg.mesh),
-        "model": _encode_model(model.state_dict(keep_vars=True), tensors),
+        "model": _encode_model(state, tensors),
         "optimizer": None if optimizer is None else _encode_optimizer(model, optimizer, tensors),
         "extra": encode(extra, "extra", tensors),
     }
     records = {key: _record(key, tensor) for key, tensor in tensors.items()}
     shards = {
         kind: [{key: value for key, value in shard.items() if key in records} for shard in files]
-        for kind, files in _own_shards(model, optimizer, limit, pg).items()
+        for kind, files in _own_shards(model, state, optimizer, limit, pg).items()
     }
     placed = {key for kind in shards.values() for shard in kind for key in shard}
     rest = {

@@ -93,8 +93,14 @@ def _is_inference(tensor: torch.Tensor) -> bool:
         return tensor.is_inference()
 
 
+def announce_write(tensor: ShardedTensor) -> None:
+    """Tells whatever remembers `tensor` that it is about to change."""
+    last_gather.note_write(tensor)
+    note_write(tensor)
+
+
 class Writing:
-    """A step that writes, which whatever remembers the written tensors must hear of."""
+    """A step that writes."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -102,8 +108,7 @@ class Writing:
     def __call__(self, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
         for tensor in written_tensors(op, args, kwargs):
             if isinstance(tensor, ShardedTensor):
-                last_gather.note_write(tensor)
-                note_write(tensor)
+                announce_write(tensor)
         return self.step(op, args, kwargs, tensors)
 
 

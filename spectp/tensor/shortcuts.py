@@ -18,13 +18,12 @@ from spectp import _torch
 from spectp._torch import any_autocast, dispatch_mode_count, in_forward_ad, under_functorch
 from spectp.spec.mesh import DP
 from spectp.tensor import dispatch, functions
-from spectp.tensor.aliases import note_write
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.classes import LazyView, ShardedParameter, ShardedTensor, wrap
 from spectp.tensor.meta import Meta
 from spectp.tensor.redistribute import assemble, layout_of
 from spectp.tensor.registry import new_memo, remember
-from spectp.tensor.steps import RuleStep, ViewStep, last_gather
+from spectp.tensor.steps import RuleStep, ViewStep
 
 # Takes a call's arguments, with shards in place of sharded tensors, and the originals.
 Shortcut = Callable[[list[Any], Kwargs, Args], Any]
@@ -222,8 +221,7 @@ def _learn_write(
         return None
 
     def write(shards: list[Any], named: Kwargs, args: Args) -> Any:
-        last_gather.note_write(tensor := args[0])
-        note_write(tensor)
+        dispatch.announce_write(tensor := args[0])
         function(*shards, **named)
         torch.autograd.graph.increment_version(tensor)
         return tensor
