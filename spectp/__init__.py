@@ -5,15 +5,15 @@ from spectp import ops as _ops  # noqa: F401  (importing them registers the rule
 from spectp.checkpoint import full_state_dict
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
+from spectp.deferred.context import ShardInitContext
 from spectp.errors import RankError, ShardError
 from spectp.layers.check import check_module
 from spectp.layers.modes import register_module
-from spectp.ops.patterns import register_op
-from spectp.plan.context import ShardInitContext
-from spectp.plan.init_module import init_module
-from spectp.plan.make import make_plan
+from spectp.ops.extension import register_op
 from spectp.plan.plan import Plan
-from spectp.plan.verify import VerificationError, verify
+from spectp.planner.make import make_plan
+from spectp.runtime.init_module import init_module
+from spectp.runtime.verify import VerificationError, verify
 from spectp.spec import ComputePattern, ComputeSpec, ReplicaSpec, ShardSpec
 from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import SpecParameter, SpecTensor

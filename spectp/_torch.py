@@ -2,13 +2,16 @@
 
 import sys
 import types
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
@@ -35,7 +38,9 @@ under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 onednn_enabled: Callable[[], bool] = _C._get_mkldnn_enabled
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
-dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+_dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+_function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
+_no_dispatch = _C._DisableTorchDispatch
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 # (x, table, indices, offsets, bags, 0): the dot product of each indexed row with its bag's row of x
@@ -102,8 +107,19 @@ def get_data(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def restride_wrapper(wrapper: torch.Tensor, shape: Iterable[int], strides: Iterable[int]) -> None:
-    with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+    with _no_dispatch(), _C._AutoDispatchBelowADInplaceOrView():
         torch.ops.aten.as_strided_.default(wrapper, list(shape), list(strides))
+
+
+def alias_of_wrapper(wrapper: torch.Tensor, cls: type, shape: Any, strides: Any) -> Any:
+    """A wrapper that shares `wrapper`'s version counter, made without a trip through Python.
+
+    None if it would also need a place in the autograd graph.
+    """
+    with no_torch_function(), _no_dispatch():
+        if raw_requires_grad(wrapper):
+            return None
+        return make_subclass(cls, torch.as_strided(wrapper, shape, strides, 0))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -123,6 +139,10 @@ def argument_names(op: Op) -> list[str]:
 
 def op_name(op: Op) -> str:
     return op._schema.name.partition("::")[2]
+
+
+def op_named(name: str) -> Op:
+    return torch._library.utils.lookup_op(name)
 
 
 def overload_name(op: Op) -> str:
@@ -159,7 +179,7 @@ def is_composite(op: Op) -> bool:
     return bool(has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
 
 
-def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -175,10 +195,15 @@ def without_override_check(function: Any) -> Any:
 
 def hidden_from_compiler(function: F) -> F:
     """Like `torch.compiler.disable`, but without importing the compiler or any cost a call."""
+    vars(function)["_torchdynamo_disable"] = True
+    return never_compiled_alone(function)
+
+
+def never_compiled_alone(function: F) -> F:
+    """The compiler may trace `function` as part of its caller, but makes no graph just for it."""
     frames: Any = eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True  # nor may it be inlined
     return function
 
 
@@ -244,8 +269,35 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Is it, or does it stand for, a tensor that no subclass dispatches for?"""
+    return is_traced(tensor) or not _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+def is_inference(tensor: torch.Tensor) -> bool:
+    with no_torch_function():
+        return tensor.is_inference()
+
+
+def are_views_of(base: torch.Tensor, results: Any) -> bool:
+    return all(storage_id(result) == storage_id(base) for result in tree_leaves(results))
+
+
+def is_intercepted(counting_modes: bool = True) -> bool:
+    """Does autocast, a transform or a mode wait for the ATen ops that a function is made of?"""
+    if any_autocast() or under_functorch() or forward_ad._current_level >= 0:
+        return True
+    return counting_modes and _dispatch_mode_count() > 0
+
+
+def may_skip_torch_function() -> bool:
+    """Would a method of a tensor subclass go straight to that class's `__torch_function__`?"""
+    return torch_function_enabled() and not _function_modes_enabled()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The hooks that `register_hook` has put on `tensor`, in the order in which they run."""
+    return tensor._backward_hooks or {}
 
 
 def requires_grad(tensor: torch.Tensor) -> bool:
@@ -257,3 +309,105 @@ def onednn_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     return _onednn_linear(x, weight, bias, "none", [], "")
+
+
+# What torch.compile needs.
+
+_FACTORIES = ("zeros", "ones", "empty", "full")
+_ours = torch.library.Library("spectp", "DEF")
+
+
+def define_effect(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An op that compiled graphs run exactly once, in the order in which it was traced."""
+    name = _ours.define(schema)
+    _ours.impl(name, hidden_from_compiler(kernel), "CompositeExplicitAutograd")
+    _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)
+    _ours._register_effectful_op(f"spectp::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.spectp, name).default
+
+
+def define_composite(schema: str, kernel: Callable[..., Any]) -> Any:
+    """An op that dynamo records as it is, and that AOTAutograd traces through."""
+    name = _ours.define(schema)
+    _ours.impl(name, hidden_from_compiler(kernel), "CompositeImplicitAutograd")
+    return getattr(torch.ops.spectp, name).default
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Is this one of the compiler's stand-ins, which have no data and may have symbolic sizes?"""
+    return type(tensor) is not torch.Tensor and isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def is_functionalized(tensor: torch.Tensor) -> bool:
+    """Is it AOTAutograd's stand-in? That pass makes the graph; dynamo's only follows shapes."""
+    return isinstance(tensor, FunctionalTensor)
+
+
+def compiler_is_running() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def surely(condition: Any) -> bool:
+    """`bool`, except that it is false where it depends on a size that only the data tells."""
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def require(condition: Any) -> None:
+    """Tells the compiler a fact about symbolic sizes."""
+    torch._check(condition)
+
+
+@contextmanager
+def shapes_only(like: torch.Tensor) -> Iterator[None]:
+    """For ops on meta tensors with sizes from `like`: no mode sees them, no graph records them."""
+    fake_mode = maybe_get_fake_mode(like) if is_traced(like) else None
+    with no_dispatch_modes(), no_torch_function_or_modes(), fake_mode or nullcontext():
+        yield
+
+
+def _callers() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_new_in_graph(tensor: torch.Tensor) -> bool:
+    """Is this, the first argument of the op that AOTAutograd is at, untouched from a factory?"""
+    code = torch.fx.Interpreter.run_node.__code__
+    node = next((frame.f_locals["n"] for frame in _callers() if frame.f_code is code), None)
+    if node is None or not is_functionalized(tensor):
+        return False
+    made = node.args[0]
+    name = getattr(made.target, "__name__", made.target) if made.op.startswith("call") else ""
+    earlier = (user for user in made.users if user < node)
+    is_untouched = not any(isinstance(u.meta.get("example_value"), torch.Tensor) for u in earlier)
+    return is_untouched and name.removeprefix("new_").removesuffix("_like") in _FACTORIES
+
+
+def map_incoming_gradients(change: Callable[[Any], Any]) -> None:
+    """Within a compiled graph's forward: passes the gradients for its backward through `change`.
+
+    Hooks cannot do this. They run before autograd makes plain zeros for the unused outputs.
+    """
+    frames = (frame for frame in _callers() if frame.f_code.co_name == "forward")
+    node = next((frame.f_locals.get("ctx") for frame in frames), None)
+    kind: Any = getattr(node, "_forward_cls", None)
+    if hasattr(kind, "maybe_subclass_metadata") and "_forward_cls" not in vars(node):
+        vars(node)["_forward_cls"] = _with_changed_gradients(kind, change)
+
+
+def _with_changed_gradients(function: Any, change: Callable[[Any], Any]) -> Any:
+    if "_spectp_twin" not in vars(function):
+
+        def backward(ctx: Any, *grads: Any) -> Any:
+            return function.backward(ctx, *tree_map_only(torch.Tensor, change, grads))
+
+        members = {"backward": staticmethod(hidden_from_compiler(backward))}
+        function._spectp_twin = type(function.__name__, (function,), members)
+    return function._spectp_twin

@@ -76,7 +76,7 @@ def test_all_ranks_get_the_same_bits():
 @on_ranks(1, 3)
 def test_backward_is_the_adjoint(name):
     axis = spectp.ProcessGroup().axis("tp")
-    along = Along(axis, 0, Cut.even(5, world()), 1, Cut.even(4, world()))
+    along = Along(spectp.ProcessGroup(), "tp", 0, Cut.even(5, world()), 1, Cut.even(4, world()))
     # The space on each side of a collective: one tensor for all, or one a rank (whole or a piece).
     takes = {"copy": "shared", "keep_slice": "shared", "keep_first": "shared"}
     takes |= dict.fromkeys(("all_gather", "gather_copies", "all_to_all"), "rows")

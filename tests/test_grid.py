@@ -21,7 +21,7 @@ from torch import nn
 
 import spectp
 from spectp import layers
-from spectp.plan.simulation import count_step, simulate
+from spectp.planner.simulation import count_step, simulate
 
 DEPTHS = {2: 2, 4: 1, 8: 2}
 sizes = st.integers(1, 7)

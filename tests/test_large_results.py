@@ -18,13 +18,13 @@ from helpers import (
 from torch import nn
 
 import spectp
-from spectp.ops import kernels
-from spectp.tensor import large_results
-from spectp.tensor.registry import MEMOS
+from spectp.backends import cpu_kernels as kernels
+from spectp.backends import cpu_memory as large_results
+from spectp.tensor.keys import RECIPES
 
 
 def forget():
-    for memo in (*MEMOS, large_results._idle):
+    for memo in (RECIPES, large_results._idle):
         memo.clear()
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import spectp
-from spectp.ops import kernels
+from spectp.backends import cpu_kernels as kernels
+from spectp.tensor.keys import RECIPES
 
 LAYERS = {"linear": nn.Linear, "addmm": lambda inputs, outputs: Conv1D(outputs, inputs)}
 
@@ -25,8 +26,7 @@ def wide_pair(kind):
 @pytest.mark.parametrize("kind", LAYERS)
 @on_ranks(2, 3)
 def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
-    for memo in spectp.tensor.registry.MEMOS:
-        memo.clear()
+    RECIPES.clear()
     with mock.patch.object(kernels, "_default_is_slow", lambda: other_kernels):
         model, plain = wide_pair(kind)
         assert_sharded(model)

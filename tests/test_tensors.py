@@ -21,9 +21,8 @@ from helpers import (
 from torch import nn
 
 import spectp
-from spectp.tensor import boundaries
-from spectp.tensor.aliases import identity
 from spectp.testing import assert_shard_equal
+from spectp.zero.gatherer import identity
 
 
 @on_ranks(2)
@@ -216,19 +215,17 @@ def test_a_repeated_write_without_gradients_lands_and_is_noticed(through_a_view)
 
 @pytest.mark.parametrize("dead", ["leaf", "activation"])
 @on_ranks(2)
-def test_uses_share_an_all_reduce_even_at_a_dead_tensor_s_address(dead):
+def test_uses_share_an_all_reduce_whatever_has_died_on_one_rank(dead):
     values = torch.randn(4, 6)
     tensor, leaf = shard(values, 0), torch.ones(6, requires_grad=True)
     earlier, hidden = tensor * (leaf * 3), leaf * 2
     first = tensor * hidden
     if dead == "leaf":
-        if rank() == 0:  # allocators differ between ranks
-            boundaries._last_leaf[0] = id(hidden)
-        tensor * torch.ones(6, requires_grad=True)
+        other = tensor * torch.ones(6, requires_grad=True)
     else:
-        if rank() == 0:
-            earlier.grad_fn.next_functions[1][0].key = id(hidden)
-        torch.autograd.grad(earlier.sum(), leaf)
+        other = torch.autograd.grad(earlier.sum(), leaf)
+    if rank() == 0:  # what is alive differs between ranks
+        del other, earlier
     loss = (first + tensor * hidden).sum()
     with spectp.record_collectives() as records:
         loss.backward()

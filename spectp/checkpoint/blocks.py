@@ -15,7 +15,7 @@ from spectp.spec.mesh import DP, Mesh
 from spectp.spec.specs import DistSpec, spec_of
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.respec import placement
+from spectp.tensor.placement import placement
 from spectp.zero.optimizer import ShardedOptimizer
 from spectp.zero.wrapper import unwrapped
 

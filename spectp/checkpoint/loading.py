@@ -16,12 +16,12 @@ from spectp.checkpoint.saving import PathLike, finish_running, group_for
 from spectp.checkpoint.values import decode
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.materialize import materialize_attributes
+from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
-from spectp.plan.lazy import LazyTensor, make_real
-from spectp.plan.materialize import materialize_attributes
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.redistribute import assemble, layout_of, order_of
+from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.optimizer import ShardedOptimizer
 from spectp.zero.wrapper import unwrapped
 
@@ -144,7 +144,7 @@ class _Load:
 
     def apply(self) -> None:
         for key, wanted, target in self._copies:
-            if isinstance(target, LazyTensor):
+            if isinstance(target, DeferredTensor):
                 make_real(
                     target, torch.empty(target.shape, dtype=target.dtype, device=target.device)
                 )

@@ -19,7 +19,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE
-from spectp.tensor.respec import group_of_tensors
+from spectp.tensor.placement import group_of_tensors
 from spectp.zero.optimizer import ShardedOptimizer
 
 PathLike = str | os.PathLike[str]

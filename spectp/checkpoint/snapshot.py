@@ -11,12 +11,12 @@ from spectp.checkpoint.files import dtype_name
 from spectp.checkpoint.index import ALONE, Record
 from spectp.checkpoint.values import encode
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import CheckpointError
-from spectp.plan.lazy import LazyTensor
 from spectp.spec.layout import WHOLE
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor
-from spectp.tensor.redistribute import layout_of
+from spectp.tensor.wrapper import layout_of
 from spectp.zero.wrapper import unwrapped
 
 
@@ -31,7 +31,7 @@ class Snapshot:
 
 def _record(key: str, tensor: Tensor) -> Record:
     if (
-        isinstance(tensor, LazyTensor | LazyView)
+        isinstance(tensor, DeferredTensor | LazyView)
         or tensor.is_meta
         or tensor.layout != torch.strided
     ):

@@ -12,11 +12,11 @@ from spectp.cli.output import Result, status
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.loading import from_pretrained, lazy_from_config, read_config
-from spectp.plan.examples import guesses
-from spectp.plan.make import make_plan
-from spectp.plan.simulation import simulate
 from spectp.plan.table import human_bytes
-from spectp.plan.verify import verify as verify_model
+from spectp.planner.examples import guesses
+from spectp.planner.make import make_plan
+from spectp.planner.simulation import simulate
+from spectp.runtime.verify import verify as verify_model
 from spectp.testing import spawn
 
 _ADAM_COPIES = 4  # weights, gradients and two moments

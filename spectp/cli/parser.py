@@ -11,7 +11,7 @@ import torch
 
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
 from spectp.cli import checkpoints, models
-from spectp.plan.make import MODES
+from spectp.planner.make import MODES
 from spectp.settings import debugging
 from spectp.spec.mesh import MAX_RANKS
 

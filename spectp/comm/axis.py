@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from spectp import _torch
 from spectp.comm.pieces import join, landing_places, packed, resized, take
 from spectp.comm.records import CollectiveRecord, open_logs
-from spectp.comm.transport import Call, Transport, Wait
+from spectp.comm.transport import Call, PreparedSum, Transport, Wait
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 
@@ -39,6 +40,7 @@ class Axis:
         self.name, self.ranks, self.group = name, ranks, group
         self.rank, self.size = ranks.index(rank), len(ranks)
         self._cpu, self._device = cpu, device
+        self._prepared_sum = lru_cache(maxsize=64)(self._prepare_sum)
 
     def transport(self, tensor: torch.Tensor | None = None) -> Transport:
         transport = self._cpu if tensor is None or tensor.is_cpu else self._device
@@ -58,32 +60,24 @@ class Axis:
         with torch.profiler.record_function(f"spectp::{call.kind}"):
             return collective(call, *args)
 
-    def all_reduce_(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        """Reduces with "sum", "max" or "min". It may overwrite `tensor`, and returns the result."""
+    def all_reduce(
+        self, tensor: torch.Tensor, op: str = "sum", overwrite: bool = False
+    ) -> torch.Tensor:
+        """Reduces with "sum", "max" or "min". With `overwrite`, the result may be `tensor`."""
+        is_usual = op == "sum" and tensor.is_cpu and not (open_logs or _torch.profiler_enabled())
+        if is_usual and (prepared := self._prepared_sum(tensor.shape, tensor.dtype)):
+            return prepared(tensor, overwrite)
+        if not overwrite:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
         if self.size > 1:
             tensor = packed(tensor)
             call = Call("all_reduce", tensor.shape, tensor.dtype, op)
             self._run(call, tensor, tensor.numel() * 2 * (self.size - 1) / self.size, tensor, op)
         return tensor
 
-    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        return self.all_reduce_(tensor.clone(memory_format=torch.contiguous_format), op)
-
-    def summer(
-        self, shape: tuple[int, ...], like: torch.Tensor
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
-        """`all_reduce_` for fresh tensors of `shape` and of `like`'s kind, set up only once."""
-        if self.size == 1 or like.is_meta:
-            return self.all_reduce_
-        quickly = self.transport(like).summer(Call("all_reduce", shape, like.dtype, "sum"))
-        if quickly is None:
-            return self.all_reduce_
-
-        def total(tensor: torch.Tensor) -> torch.Tensor:
-            is_observed = open_logs or _torch.profiler_enabled()
-            return self.all_reduce_(tensor) if is_observed else quickly(tensor)
-
-        return total
+    def _prepare_sum(self, shape: torch.Size, dtype: torch.dtype) -> PreparedSum | None:
+        call = Call("all_reduce", shape, dtype, "sum")
+        return self.transport().prepare_sum(call) if self.size > 1 else None
 
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""

@@ -11,6 +11,7 @@ from spectp.errors import ShardError
 from spectp.spec.mesh import DP, GRID, TP, Mesh
 
 _WORLD = "world"
+GROUPS: dict[str, "ProcessGroup"] = {}  # by `key`
 
 
 class ProcessGroup:
@@ -41,6 +42,13 @@ class ProcessGroup:
             self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
             for name in (_WORLD, TP, DP, *(GRID if depth else ())):
                 self.axis(name)
+        GROUPS[self.key] = self
+
+    @property
+    def key(self) -> str:
+        """The group's name in compiled graphs. It is the same in every process and every run."""
+        mesh = self.mesh
+        return f"{mesh.tp}x{mesh.dp} depth={mesh.depth} {self._transport} {self._timeout:g}s"
 
     @classmethod
     def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":
@@ -92,6 +100,10 @@ class ProcessGroup:
 
     def rank(self) -> int:
         return self._rank
+
+    def coordinate(self, axis: str) -> int:
+        """This rank's place along `axis`. Unlike `axis()`, this never has to connect."""
+        return self.mesh.coordinate(axis, self._rank)
 
     def world_size(self) -> int:
         return self.mesh.size

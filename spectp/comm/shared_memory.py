@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from spectp.comm import segment
 from spectp.comm.raw_memory import libc
-from spectp.comm.transport import CALL_BYTES, Call, Wait, as_bytes, fold, mismatch
+from spectp.comm.transport import CALL_BYTES, Call, PreparedSum, Wait, as_bytes, fold, mismatch
 from spectp.comm.watch import POLL_SECONDS, Watch
 from spectp.errors import RankError
 
@@ -144,18 +144,21 @@ class SharedMemory:
             self._round(call)
             fold(slots, op, piece)
 
-    def summer(self, call: Call) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        if torch.Size(call.shape).numel() * call.dtype.itemsize > _TWO_PHASE_BYTES:
+    def prepare_sum(self, call: Call) -> PreparedSum | None:
+        if not 0 < torch.Size(call.shape).numel() * call.dtype.itemsize <= _TWO_PHASE_BYTES:
             return None
         turns = [self._slots(turn, call.dtype, call.shape) for turn in (0, 1)]
-        pair, encoded = self._count == 2 and call.dtype.itemsize > 1, call.encode()
+        is_pair = self._count == 2 and call.dtype.is_floating_point and call.dtype.itemsize > 1
+        encoded = call.encode()
 
-        def total(tensor: torch.Tensor) -> torch.Tensor:
+        def total(tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
             slots = turns[self._rounds & 1]
             slots[self._me].copy_(tensor)
             self._round(call, b"", encoded)
+            if not is_pair:
+                return fold(slots, "sum")
             # Of two, either may come first: the sum has the same bits.
-            return tensor.add_(slots[1 - self._me]) if pair else fold(slots, "sum", tensor)
+            return tensor.add_(slots[1 - self._me]) if overwrite else torch.add(*slots)
 
         return total
 

@@ -97,7 +97,7 @@ class TorchTransport:
             self.all_gather(call, tensor, pieces)()
             fold(pieces, op, tensor)
 
-    def summer(self, call: Call) -> None:
+    def prepare_sum(self, call: Call) -> None:
         return None
 
     def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from spectp.errors import RankError
 
 Wait = Callable[[], object]
+PreparedSum = Callable[[torch.Tensor, bool], torch.Tensor]  # may it overwrite the tensor?
 REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
@@ -75,7 +76,7 @@ class Transport(Protocol):
     def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
         """In place."""
 
-    def summer(self, call: Call) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    def prepare_sum(self, call: Call) -> PreparedSum | None:
         """A quicker way, if there is one, to repeat the same summing all-reduce."""
 
     def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -18,11 +18,11 @@ from spectp.checkpoint.files import Overlap, read_header
 from spectp.checkpoint.index import ALONE, ranges_of
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.context import ShardInitContext
+from spectp.deferred.materialize import SliceReader
+from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, missing_extra
-from spectp.plan.context import ShardInitContext
-from spectp.plan.init_module import init_module
-from spectp.plan.lazy import deferred, still_building
-from spectp.plan.materialize import SliceReader
+from spectp.runtime.init_module import init_module
 from spectp.spec.layout import WHOLE, Layout
 
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "subfolder", "local_files_only", "force_download")

@@ -25,10 +25,10 @@ from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
 from spectp.hf.batches import own_rows
-from spectp.plan.init_module import init_module
+from spectp.runtime.init_module import init_module
 from spectp.spec.mesh import DP
 from spectp.tensor.data_axis import is_data_split
-from spectp.tensor.respec import group_of_tensors
+from spectp.tensor.placement import group_of_tensors
 from spectp.zero.reducer import reducer_for
 from spectp.zero.wrapper import unwrapped
 

@@ -9,7 +9,7 @@ from spectp.errors import RankError, ShardError
 from spectp.layers.modes import modes_of
 from spectp.spec.mesh import DP, TP
 from spectp.tensor.boundaries import local_tensor
-from spectp.tensor.respec import group_of_tensors, placement
+from spectp.tensor.placement import group_of_tensors, placement
 
 
 def check_module(

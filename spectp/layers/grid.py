@@ -14,14 +14,14 @@ from typing_extensions import Self
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.ops.weighted import batch_splits, grid_layout
+from spectp.ops.weighted import grid_layout
 from spectp.spec.cut import Cut
-from spectp.spec.layout import Layout, Split
+from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import COL, ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
 from spectp.tensor.boundaries import conform, full_tensor
-from spectp.tensor.redistribute import layout_of
-from spectp.tensor.respec import placement, set_layout
+from spectp.tensor.placement import placement, set_layout
+from spectp.tensor.wrapper import layout_of
 
 _BLOCKS = {ROW: 1, COL: 0}  # of a weight [out, in]
 

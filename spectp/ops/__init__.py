@@ -1,7 +1,8 @@
-"""Rules and handlers, one file for each class of op. Importing them registers them."""
+"""Rules, one file for each class of op. Importing them registers them."""
 
 from spectp.ops import (  # noqa: F401
     attention,
+    caches,
     convolution,
     cross_entropy,
     embedding,

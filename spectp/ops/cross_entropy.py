@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp import _torch, backends
 from spectp.comm.collectives import Along, collective
 from spectp.comm.pieces import resized
 from spectp.ops.embedding import local_positions
@@ -13,10 +14,16 @@ from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
-from spectp.tensor import large_results
-from spectp.tensor.boundaries import from_shard, full_tensor, to_shard
-from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.registry import function_handler
+from spectp.tensor import dispatch
+from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.rules import rule_for
+from spectp.tensor.wrapper import Sharded, is_lazy
+
+
+def _may_look_at(tensor: Tensor) -> bool:
+    """Elsewhere there is no data, or reading it would make the device wait."""
+    return tensor.is_cpu and not _torch.is_traced(tensor)
 
 
 class _ShardStatistics(torch.autograd.Function):
@@ -32,7 +39,7 @@ class _ShardStatistics(torch.autograd.Function):
         # log_softmax is one fused pass; at the largest logit, it is that logit less the log-sum.
         top = logits.amax(1, keepdim=True)
         ctx.masked = top == -torch.inf
-        log_shares = torch.log_softmax(logits, 1, out=large_results.out_for(logits.shape, logits))
+        log_shares = torch.log_softmax(logits, 1, out=backends.out_for(logits.shape, logits))
         log_sum = top - log_shares.amax(1, keepdim=True)
         log_sum.masked_fill_(ctx.masked, -torch.inf)
         return log_sum, picked
@@ -40,8 +47,8 @@ class _ShardStatistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_sum: Tensor, grad_picked: Tensor) -> tuple[Tensor, None]:
         logits, positions = ctx.saved_tensors
-        if not logits.is_meta and logits.is_cpu and not ctx.masked.any():
-            shares = torch.softmax(logits, 1, out=large_results.out_for(logits.shape, logits))
+        if _may_look_at(logits) and not ctx.masked.any():
+            shares = torch.softmax(logits, 1, out=backends.out_for(logits.shape, logits))
         else:
             shares = logits.masked_fill(ctx.masked, 0).softmax(1)
         grad = shares * grad_sum if torch.is_grad_enabled() else shares.mul_(grad_sum)
@@ -50,7 +57,7 @@ class _ShardStatistics(torch.autograd.Function):
 
 
 def _log_likelihoods(
-    logits: ShardedTensor, target: Tensor, weight: Tensor | None, smoothed: bool
+    logits: Sharded, target: Tensor, weight: Tensor | None, smoothed: bool
 ) -> tuple[Tensor, Tensor]:
     """For each sample: its target's log-probability, and the weighted sum of all classes'."""
     meta = logits._meta
@@ -59,7 +66,7 @@ def _log_likelihoods(
     by_sample = layout.without(*by_class.axes)
     local = to_shard(logits, layout, pg)
     local = local.to(accumulating_dtype(local.dtype))
-    positions = local_positions(layout, 1, classes, pg, meta.device)
+    positions = local_positions(meta, 1)
     positions = to_shard(positions[target].unsqueeze(1), by_sample, pg)
     if local.shape[1]:
         log_sum, picked = _ShardStatistics.apply(local, positions)
@@ -74,9 +81,8 @@ def _log_likelihoods(
         total = local.sum(1, keepdim=True)
     statistics = torch.stack([log_sum, picked, total])
     for split in by_class.splits:
-        axis = pg.axis(split.axis)
-        by_rank = Cut.even(statistics.shape[2] * axis.size, axis.size)
-        statistics = collective("all_gather", statistics, Along(axis, 2, by_rank))
+        by_rank = Cut.even(statistics.shape[2] * split.cut.parts, split.cut.parts)
+        statistics = collective("all_gather", statistics, Along(pg, split.axis, 2, by_rank))
     log_sum = statistics[0].logsumexp(1, keepdim=True)
     picked, total = statistics[1:].sum(2, keepdim=True)
     both = torch.cat([picked - log_sum, total - mass * log_sum if smoothed else total], 1)
@@ -84,10 +90,14 @@ def _log_likelihoods(
     return picked, total
 
 
-@function_handler(F.cross_entropy)
+@rule_for(F.cross_entropy)
+def _rule(op: Any, input: Tensor, *_: Any, **__: Any) -> Any:
+    is_split = isinstance(input, Sharded) and not is_lazy(input) and not input._meta.layout.on(DP)
+    return _cross_entropy if is_split and input.ndim >= 2 else None
+
+
 def _cross_entropy(
-    function: Any,
-    input: Tensor,
+    input: Sharded,
     target: Tensor,
     weight: Tensor | None = None,
     size_average: bool | None = None,
@@ -98,22 +108,20 @@ def _cross_entropy(
 ) -> Any:
     """Unusual or bad arguments go to torch's own code, which runs on the split log_softmax."""
     if (
-        type(input) is not ShardedTensor
-        or input._meta.layout.on(DP)
-        or input.ndim < 2
-        or target.dtype != torch.int64
+        target.dtype != torch.int64
         or target.shape != input.shape[:1] + input.shape[2:]
         or (weight is not None and (weight.shape != input.shape[1:2] or weight.requires_grad))
         or (size_average, reduce) != (None, None)
         or reduction not in ("none", "mean", "sum")
         or not 0 <= label_smoothing <= 1
     ):
-        return NotImplemented
+        options = size_average, ignore_index, reduce, reduction, label_smoothing
+        return dispatch.through_aten(F.cross_entropy, (input, target, weight, *options), {})
     target, classes = full_tensor(target), input.shape[1]
     weight = None if weight is None else full_tensor(weight)
     ignored = target == ignore_index
     target = target.masked_fill(ignored, 0)
-    if target.is_cpu and (wrong := target[(target < 0) | (target >= classes)]).numel():
+    if _may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
         raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
     target = target.masked_fill(target < 0, classes)  # elsewhere, the lookup's own check fires
     picked, total = _log_likelihoods(input, target, weight, label_smoothing > 0)

@@ -5,15 +5,9 @@ from typing import Any
 
 import torch
 
-from spectp import _torch
-from spectp.ops.patterns import all_but, broadcast_dims, broadcast_shape, wrapped_dims
-from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP
+from spectp.ops.patterns import all_but, broadcast_dims, broadcast_shape
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.registry import function_handler, rule_for
-from spectp.tensor.respec import set_layout
-from spectp.tensor.rules import Dims, Rule
+from spectp.tensor.rules import Dims, Rule, rule_for
 
 aten = torch.ops.aten
 Indices = Sequence[torch.Tensor | None]
@@ -34,28 +28,28 @@ def _same_dims(dims: Dims, args: Any, kwargs: Any, outputs: int = 1) -> Rule:
     aten.scatter_add,
     aten.scatter_add_,
 )
-def _along(tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
+def _along(op: Any, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
     return _same_dims(all_but(dim, tensor.ndim), (tensor, *args), kwargs)
 
 
 @rule_for(aten.sort.default, aten.sort.stable, aten.glu.default)
-def _along_last(tensor: torch.Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
+def _along_last(op: Any, tensor: torch.Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
     return _same_dims(all_but(dim, tensor.ndim), (tensor,), {}, outputs=2)
 
 
 @rule_for(aten.topk.default)
-def _topk(tensor: torch.Tensor, k: int, dim: int = -1, *_: Any) -> Rule:
-    return _along_last(tensor, dim)
+def _topk(op: Any, tensor: torch.Tensor, k: int, dim: int = -1, *_: Any) -> Rule:
+    return _along_last(op, tensor, dim)
 
 
 @rule_for(aten.roll.default)
-def _roll(tensor: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Rule:
-    return _along(tensor, dims)
+def _roll(op: Any, tensor: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Rule:
+    return _along(op, tensor, dims)
 
 
 @rule_for(aten.tril, aten.tril_, aten.triu, aten.triu_)
-def _triangle(tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
-    return _along(tensor, (-2, -1)) if tensor.ndim >= 2 else None
+def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
+    return _along(op, tensor, (-2, -1)) if tensor.ndim >= 2 else None
 
 
 @rule_for(
@@ -67,7 +61,9 @@ def _triangle(tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
     aten.index_fill.int_Scalar,
     aten.index_fill_.int_Scalar,
 )
-def _by_index(tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: Any) -> Rule:
+def _by_index(
+    op: Any, tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: Any
+) -> Rule:
     dims = all_but(dim, tensor.ndim)
     return Rule([dims, [None] * index.ndim, *[dims] * len(tensor_arguments(args, {}))], [dims])
 
@@ -94,14 +90,14 @@ def _indexed(tensor: torch.Tensor, indices: Indices) -> tuple[list[Dims], Dims, 
 
 
 @rule_for(aten.index.Tensor)
-def _index(tensor: torch.Tensor, indices: Indices) -> Rule | None:
+def _index(op: Any, tensor: torch.Tensor, indices: Indices) -> Rule | None:
     found = _indexed(tensor, indices)
     return found and Rule(found[0], [found[1]])
 
 
 @rule_for(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 def _index_put(
-    tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any
+    op: Any, tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any
 ) -> Rule | None:
     found = _indexed(tensor, indices)
     if found is None:
@@ -111,35 +107,3 @@ def _index_put(
     if any(size not in (1, full) and full != -1 for size, full in sizes):
         return None
     return Rule([*inputs, broadcast_dims(values.shape, shape, result)], [inputs[0]])
-
-
-def _adopt_heads(buffer: torch.Tensor, value: Any, indexed: set[int]) -> None:
-    """Splits a plain buffer like the values that are stored in it: it is a key/value cache.
-
-    Left whole it would be right too, but every write would gather.
-    """
-    if type(buffer) is not torch.Tensor or type(value) is not ShardedTensor:
-        return
-    layout: Layout = value._meta.layout
-    by_heads = buffer.ndim == value.ndim == 4 and layout.dims <= {1, 2} - indexed
-    if not by_heads or layout.partial or layout.on(DP) or torch.is_grad_enabled():
-        return
-    fits = all(buffer.shape[dim] == value.shape[dim] for dim in layout.dims)
-    if fits and not buffer.requires_grad and _torch.is_sole_owner(buffer):
-        with torch.inference_mode(buffer.is_inference()):
-            set_layout(buffer, value._meta.pg, layout, None)
-
-
-@function_handler(torch.Tensor.index_copy_)
-def _index_copy_into_cache(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4:
-        _adopt_heads(args[0], args[3], wrapped_dims(args[1], args[0].ndim))
-    return NotImplemented
-
-
-@function_handler(torch.Tensor.__setitem__)
-def _set_item_in_cache(function: Any, buffer: torch.Tensor, index: Any, value: Any) -> Any:
-    if type(index) is tuple and all(isinstance(one, slice | torch.Tensor) for one in index):
-        whole = [isinstance(one, slice) and one == slice(None) for one in index]
-        _adopt_heads(buffer, value, {dim for dim, is_whole in enumerate(whole) if not is_whole})
-    return NotImplemented

@@ -1,8 +1,12 @@
-"""The two products of 1D parallelism, as one call on the shards and one node in the graph.
+"""`F.linear(x, weight, bias)` with a split weight, from the call to the gradients.
 
-A weight split by *columns* takes a plain input and gives a split result; one split by *rows* takes
-an input that is split to match and gives a sum. `products` handles these and all other cases
-through the ATen level, where one layer costs a dozen trips through the dispatcher.
+The dispatcher asks `_rule` once for each key, and then runs the recipe that it got:
+
+* `_Layer`, for the two products of 1D parallelism. A weight split by *columns* takes a plain input
+  and gives a split result; one split by *rows* takes an input that is split to match and gives a
+  sum. Either is one call on the shards, and one node in the autograd graph.
+* `_in_steps`, for the rest: a grid, sequence parallelism, ZeRO-3, an input that has to move. It is
+  also what autocast and dispatch modes get, which must see the ATen ops on the whole tensors.
 """
 
 from collections.abc import Sequence
@@ -10,157 +14,131 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
-from spectp import _torch
-from spectp.ops import kernels
-from spectp.ops.weighted import find_weight
+from spectp import _torch, backends
+from spectp.ops.summa import summa_ab, summa_abt
+from spectp.ops.weighted import find_weight, finish, on_grid
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import TP
+from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
-from spectp.tensor import large_results
-from spectp.tensor.aliases import note_use_with_gradients
+from spectp.tensor import dispatch
 from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.boundaries import enter, full_tensor, local_tensor
-from spectp.tensor.classes import ShardedTensor, wrap
-from spectp.tensor.meta import Meta, dense_strides, describe
-from spectp.tensor.redistribute import layout_of, shard_of
-from spectp.tensor.shortcuts import PLANNERS, Shortcut
+from spectp.tensor.boundaries import conform, full_tensor
+from spectp.tensor.recipes import OnShards
+from spectp.tensor.redistribute import shard_of
+from spectp.tensor.rules import Dims, Rule, rule_for
+from spectp.tensor.shared_input import shared_input
+from spectp.tensor.wrapper import stored, wrap
 
 _PLAIN_1D = ComputeSpec(ComputePattern.TP1D)
 
 
-class _Product:
-    """`x @ weight.T + bias`, or without the `.T`, for operands like those it was made from."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For the rules of other products, which run with `__torch_function__` off."""
+    return dispatch.call(F.linear, (x, weight, bias), {})
 
-    def __init__(
-        self, x: Tensor, weight: Any, bias: Tensor | None, transposed: bool, result: Layout
-    ) -> None:
-        meta = weight._meta
 
-        def dense(shape: tuple[int, ...], layout: Layout) -> Meta:
-            return describe(
-                meta.pg, shape, dense_strides(shape), meta.dtype, meta.device, layout, None
-            )
+@rule_for(F.linear)
+def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs:
+        return lambda input, weight, bias=None: linear(input, weight, bias)
+    x, weight, *bias = operands = [operand for operand in args if operand is not None]
+    if find_weight(weight) is None or weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        return None
+    if (
+        weight._meta.compute != _PLAIN_1D
+        or not dispatch.on_tensor_axes(operands)
+        or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
+        or not (x.ndim > 1 and weight.dtype.is_floating_point)
+        or any(vector.shape != weight.shape[:1] for vector in bias)
+    ):
+        return _in_steps
+    rows = list(range(x.ndim - 1))
+    inputs: list[Dims] = [[*rows, "in"], ["out", "in"], ["out"]]
+    rule = Rule(inputs[: len(operands)], [[*rows, "out"]], addend=2 if bias else None, product=True)
+    layer = _Layer(rule, operands)
+    return layer if layer.moves.count(None) == len(operands) and not layer.is_idle else _in_steps
 
-        self._transposed, self._is_summed = transposed, not result
-        self._result = dense((*x.shape[:-1], weight.shape[not transposed]), result)
-        self._x_grad = dense(x.shape, layout_of(x) or Layout(partial=frozenset({TP})))
-        self._weight_grad = dense(weight.shape, meta.layout)
-        self._bias_grad = dense(self._result.shape[-1:], WHOLE if bias is None else layout_of(bias))
 
-        axis = meta.pg.axis(TP)
-        self._adds_bias = not self._is_summed or axis.rank == meta.layout.splits[0].cut.fullest
-        added = local_tensor(bias) if bias is not None and self._adds_bias else None
-        matrix = weight._local if transposed else weight._local.t()
-        is_large = not self._is_summed and large_results.is_large(self._result.local_shape, matrix)
-        self._default: kernels.Linear = kernels.large_linear if is_large else F.linear
-        self._kernel = kernels.faster_linear(local_tensor(x), matrix, added) or self._default
-        self._sum = axis.summer(self._result.shape, matrix)
+class _Layer(OnShards):
+    def __init__(self, rule: Rule, operands: Sequence[Any]) -> None:
+        super().__init__(F.linear, rule, operands, written=None, is_aten=False)
+        x, meta, layouts = operands[0], operands[1]._meta, self.solution.inputs
+        self.result_layout = self.solution.outputs[0].summed
+        # Where every rank took the whole input, each finds a part of its gradient.
+        of_x = layouts[0] or Layout(partial=self.solution.axes)
+        self.gradients = (
+            meta.dense(x.shape, of_x),
+            meta.replace(compute=None),
+            meta.dense(meta.shape[:1], layouts[2] if len(layouts) > 2 else WHOLE),
+        )
 
-    def __call__(self, shards: list[Any], named: Kwargs, args: Args) -> Tensor:
-        if not self._transposed:  # addmm's bias comes first
-            shards, args = [shards[1], shards[2].t(), shards[0]], (*args[1:], args[0])
-        if not is_grad_enabled():
-            return self.forward(shards, without_gradients=True)
-        operands: Any = (*args, None)
-        x, weight, bias = operands[:3]
+    def record(self, args: Args, kwargs: Kwargs) -> Any:
         with _torch.no_torch_function():
-            for tensor in (x, weight):
-                if type(tensor) is ShardedTensor and not _torch.raw_requires_grad(tensor):
-                    note_use_with_gradients(tensor)
-            x = x if self._is_summed else enter(x, self._result.pg)
-            return _Node.apply(self, shards, x, weight, bias)
-
-    def forward(self, shards: list[Any], without_gradients: bool) -> Tensor:
-        kernel = self._kernel if _torch.onednn_enabled() else self._default
-        local = kernel(*shards) if self._adds_bias else kernel(shards[0], shards[1])
-        if self._is_summed:
-            # The kernel may return a view, and a Function's views cannot be written to.
-            return self._sum(local if without_gradients else local.detach())
-        result = wrap(local, self._result)
-        result._made_without_gradients = without_gradients
-        return result
-
-    def backward(self, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool]) -> list[Any]:
-        pg = self._result.pg
-        if is_grad_enabled() or _torch.is_batched(grad):  # these must see the whole tensors
-            with _torch.no_torch_function():
-                *others, of_bias = self._gradients(torch.mm, grad, x, weight, wanted)
-            is_plain = of_bias is not None and self._is_summed
-            return [*others, full_tensor(of_bias) if is_plain else of_bias]
-        # A hook on saved tensors may have changed their layouts.
-        x = None if x is None else shard_of(x, self._x_grad.layout.summed, pg)
-        weight = None if weight is None else shard_of(weight, self._weight_grad.layout, pg)
-        grad = shard_of(grad, self._result.layout, pg)
-        shards = self._gradients(kernels.gradient_mm, grad, x, weight, wanted)
-        metas = (self._x_grad, self._weight_grad, self._bias_grad)
-        return [
-            wrap(shard, meta) if shard is not None and meta.layout else shard
-            for shard, meta in zip(shards, metas, strict=True)
-        ]
-
-    def _gradients(
-        self, mm: Any, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool]
-    ) -> tuple[Any, Any, Any]:
-        rows = grad.reshape(-1, grad.shape[-1])
-        of_x = of_weight = None
-        if wanted[0]:
-            of_x = mm(rows, weight if self._transposed else weight.t()).view(*grad.shape[:-1], -1)
-        if wanted[1]:
-            x = x.reshape(-1, x.shape[-1])
-            of_weight = mm(rows.t(), x) if self._transposed else mm(x.t(), rows)
-        return of_x, of_weight, rows.sum(0) if wanted[2] else None
+            if _torch.is_intercepted(counting_modes=not self.is_traced):
+                return _in_steps(*args)
+            x, weight, bias = (*args, None)[:3]
+            return _Node.apply(
+                self, shared_input(x, self.pg) if self.result_layout else x, weight, bias
+            )
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, product: _Product, shards: list[Any], x: Tensor, weight: Tensor, bias: Any
-    ) -> Tensor:
-        ctx.product, wanted = product, ctx.needs_input_grad
-        ctx.save_for_backward(x if wanted[3] else None, weight if wanted[2] else None)
-        return product.forward(shards, without_gradients=False)
+    def forward(ctx: Any, layer: _Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.layer, wanted = layer, ctx.needs_input_grad
+        ctx.save_for_backward(x if wanted[2] else None, weight if wanted[1] else None)
+        args = (x, weight) if bias is None else (x, weight, bias)
+        result = layer.run(args, {}, list(map(stored, args)), {})
+        # The kernel may return a view, and a Function's views cannot be written to.
+        return result if layer.result_layout else result.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return None, None, *ctx.product.backward(grad, x, weight, ctx.needs_input_grad[2:])
+        (x, weight), layer, wanted = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad[1:]
+        metas, pg = layer.gradients, layer.pg
+        if torch.is_grad_enabled() or _torch.is_batched(grad):  # these must see the whole tensors
+            with _torch.no_torch_function():
+                of_x, of_weight, of_bias = _gradients(torch.mm, grad, x, weight, wanted)
+            is_plain = of_bias is not None and not layer.result_layout
+            return None, of_x, of_weight, full_tensor(of_bias) if is_plain else of_bias
+        # A hook on saved tensors may have changed their layouts.
+        x = None if x is None else shard_of(x, layer.solution.inputs[0], pg)
+        weight = None if weight is None else shard_of(weight, metas[1].layout, pg)
+        grad = shard_of(grad, layer.result_layout, pg)
+        is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
+        shards = _gradients(backends.gradient_mm, grad, x, weight, wanted, is_transposed)
+        pairs = zip(shards, metas, strict=True)
+        return None, *(one if one is None or not m.layout else wrap(one, m) for one, m in pairs)
 
 
-def _plan(x: Any, weight: Any, bias: Any, transposed: bool) -> Shortcut | None:
-    if find_weight(weight) is None or weight._meta.compute != _PLAIN_1D or weight.ndim != 2:
-        return None
-    meta, inner = weight._meta, int(transposed)
-    split = meta.layout.on(TP)
-    operands = [tensor for tensor in (x, bias) if tensor is not None]
-    if (
-        split is None
-        or 0 in split.cut.sizes
-        or not meta.dtype.is_floating_point
-        or any(t.dtype != meta.dtype or t.layout != torch.strided for t in operands)
-        or any(t._meta.pg.mesh != meta.pg.mesh for t in operands if layout_of(t))
-        or not (x.ndim >= 2 and x.numel() and x.shape[-1] == weight.shape[inner])
-        or (bias is not None and bias.shape != (weight.shape[1 - inner],))
-    ):
-        return None
-    features, vector = (Layout.of([split._replace(dim=dim)]) for dim in (x.ndim - 1, 0))
-    taken, added, given = (
-        (features, WHOLE, WHOLE) if split.dim == inner else (WHOLE, vector, features)
-    )
-    if layout_of(x) != taken or (bias is not None and layout_of(bias) != added):
-        return None
-    return _Product(x, weight, bias, transposed, given)
+def _gradients(
+    mm: Any, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool], is_transposed: bool = False
+) -> tuple[Any, Any, Any]:
+    rows = grad.reshape(-1, grad.shape[-1])
+    of_x = mm(rows, weight).view(*grad.shape[:-1], weight.shape[1]) if wanted[0] else None
+    of_weight = None
+    if wanted[1]:
+        x = x.reshape(-1, x.shape[-1])
+        of_weight = mm(x.t(), rows).t() if is_transposed else mm(rows.t(), x)
+    return of_x, of_weight, rows.sum(0) if wanted[2] else None
 
 
-def _plan_linear(x: Any, weight: Any, bias: Any = None) -> Shortcut | None:
-    return _plan(x, weight, bias, transposed=True)
-
-
-def _plan_addmm(*args: Any) -> Shortcut | None:
-    if len(args) != 3 or args[1].ndim != 2:
-        return None
-    return _plan(args[1], args[2], args[0], transposed=False)
-
-
-PLANNERS.update({F.linear: _plan_linear, torch.addmm: _plan_addmm})
+def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    meta = weight._meta
+    pg, split = meta.pg, meta.layout.on(TP)
+    bias = None if bias is None else shared_input(bias, pg)
+    if on_grid(meta) and x.ndim > 1:
+        rows = meta.layout.on(ROW)
+        if rows is not None and rows.dim == 0:  # cut for a lookup, the other way round
+            return finish(meta, lambda: summa_abt(x, weight, pg), bias)
+        return finish(meta, lambda: summa_ab(x, weight.t(), pg), bias)
+    is_by_rows = split is not None and split.dim == 1
+    if is_by_rows:
+        x = conform(x, Layout.of([split._replace(dim=x.ndim - 1)]), pg)
+    else:
+        x = shared_input(x, pg)
+    if is_by_rows and meta.compute.sequence_parallel:  # the bias is added after the sum
+        return finish(meta, lambda: F.linear(x, weight), bias)
+    return finish(meta, lambda: F.linear(x, weight, bias))

@@ -1,28 +1,18 @@
 """Layer norm and softmax. Over a split dim, only their statistics travel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spectp import _torch
 from spectp.ops.patterns import all_but
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split
-from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import summed
-from spectp.tensor.registry import Step, handler_for, rule_for
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import Rule, rule_for
+from spectp.tensor.wrapper import Sharded
 
 aten = torch.ops.aten
-
-
-def _in_sharded_ops(function: Callable[..., Any]) -> Step:
-    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        with _torch.no_torch_function():
-            return function(*args, **kwargs)
-
-    return step
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -33,18 +23,13 @@ def _sum(tensor: Tensor, dims: int | list[int]) -> Tensor:
     return summed(tensor.sum(dims, keepdim=True))
 
 
-@rule_for(aten._softmax, aten._log_softmax, aten._safe_softmax)
-def _softmax_rule(x: Tensor, dim: int, *_: Any) -> Rule:
+@rule_for(aten._safe_softmax)
+def _along(op: Any, x: Tensor, dim: int, *_: Any) -> Rule:
     return Rule([all_but(dim, x.ndim)], [all_but(dim, x.ndim)])
 
 
-@rule_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
-def _softmax_backward_rule(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Rule:
-    return Rule([all_but(dim, grad.ndim)] * 2, [all_but(dim, grad.ndim)])
-
-
-@handler_for(aten._softmax, aten._log_softmax)
-def _softmax(op: _torch.Op, x: Tensor, dim: int, half_to_float: bool) -> Step | None:
+@rule_for(aten._softmax, aten._log_softmax)
+def _softmax(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
     def over_split(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         shifted = _wide(x) - x.amax(dim, keepdim=True)
         weights = shifted.exp()
@@ -52,18 +37,19 @@ def _softmax(op: _torch.Op, x: Tensor, dim: int, half_to_float: bool) -> Step | 
         result = weights / total if op is aten._softmax.default else shifted - total.log()
         return result.contiguous() if half_to_float else result.to(x.dtype).contiguous()
 
-    return _in_sharded_ops(over_split) if reduces_a_split(x, dim) else None
+    return over_split if reduces_a_split(x, dim) else _along(op, x, dim)
 
 
-@handler_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
-def _softmax_backward(op: _torch.Op, grad: Tensor, output: Tensor, dim: int, _: Any) -> Step | None:
+@rule_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
+def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, _: Any) -> Any:
     def over_split(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
         grad, output = _wide(grad), _wide(output)
         if op is aten._softmax_backward_data.default:
             return (output * (grad - _sum(output * grad, dim))).to(dtype)
         return (grad - output.exp() * _sum(grad, dim)).to(dtype)
 
-    return _in_sharded_ops(over_split) if reduces_a_split(output, dim) else None
+    dims = all_but(dim, grad.ndim)
+    return over_split if reduces_a_split(output, dim) else Rule([dims] * 2, [dims])
 
 
 def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:
@@ -71,14 +57,7 @@ def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:
 
 
 @rule_for(aten.native_layer_norm)
-def _layer_norm_rule(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Rule:
-    dims = all_but(_normalized(x, shape), x.ndim)
-    affine = [[None] * len(shape) for tensor in (weight, bias) if tensor is not None]
-    return Rule([dims, *affine], [dims] * 3)
-
-
-@handler_for(aten.native_layer_norm)
-def _layer_norm(op: _torch.Op, x: Tensor, shape: Sequence[int], *affine: Any) -> Step | None:
+def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
     def over_split(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
         dims, wide = _normalized(x, shape), _wide(x)
         mean = wide.mean(dims, keepdim=True)
@@ -89,11 +68,12 @@ def _layer_norm(op: _torch.Op, x: Tensor, shape: Sequence[int], *affine: Any) ->
         result = result if bias is None else result + bias
         return result.to(x.dtype).contiguous(), mean, rstd
 
-    shapes = [x.shape[-len(shape) :], *(t.shape for t in affine if isinstance(t, Tensor))]
-    fits = all(list(found) == list(shape) for found in shapes)
-    return (
-        _in_sharded_ops(over_split) if fits and reduces_a_split(x, _normalized(x, shape)) else None
-    )
+    affine = [list(tensor.shape) for tensor in rest if isinstance(tensor, Tensor)]
+    fits = all(found == list(shape) for found in (list(x.shape[-len(shape) :]), *affine))
+    if fits and reduces_a_split(x, _normalized(x, shape)):
+        return over_split
+    dims = all_but(_normalized(x, shape), x.ndim)
+    return Rule([dims, *[[None] * len(shape)] * len(affine)], [dims] * 3)
 
 
 def _layer_norm_gradients(
@@ -122,7 +102,7 @@ def _layer_norm_gradients(
     return grad_x, over_batch(grad * unit, weight, wanted[1]), over_batch(grad, bias, wanted[2])
 
 
-@handler_for(aten.native_layer_norm_backward)
-def _layer_norm_backward(op: _torch.Op, grad: Tensor, x: Tensor, *_: Any) -> Step | None:
+@rule_for(aten.native_layer_norm_backward)
+def _layer_norm_backward(op: Any, grad: Tensor, x: Tensor, *_: Any) -> Any:
     # The kernel's weight gradients would be partial sums beside an input gradient that is not.
-    return _in_sharded_ops(_layer_norm_gradients) if hasattr(x, "_meta") else None
+    return _layer_norm_gradients if isinstance(x, Sharded) else None

@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 
-from spectp import _torch
+from spectp._torch import surely
 from spectp.errors import ShardError
-from spectp.tensor import registry
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.boundaries import summed
-from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.functions import run_whole
 from spectp.tensor.rules import Dims, Rule
 
 
@@ -20,7 +16,7 @@ def broadcast_dims(shape: Sequence[int], full: Sequence[int], factors: Dims | No
     factors = range(len(full)) if factors is None else factors
     offset = len(full) - len(shape)
     return [
-        factors[offset + dim] if offset + dim >= 0 and size == full[offset + dim] else None
+        factors[offset + dim] if offset + dim >= 0 and surely(size == full[offset + dim]) else None
         for dim, size in enumerate(shape)
     ]
 
@@ -31,9 +27,9 @@ def broadcast_shape(shapes: Iterable[Sequence[int]]) -> tuple[int, ...] | None:
     for shape in shapes:
         full = [1] * (len(shape) - len(full)) + full
         for dim, size in enumerate(shape, len(full) - len(shape)):
-            if full[dim] == 1:
+            if surely(full[dim] == 1):
                 full[dim] = size
-            elif size not in (1, full[dim]):
+            elif not surely(size == 1) and surely(size != full[dim]):
                 return None
     return tuple(full)
 
@@ -72,7 +68,7 @@ def pattern_rule(pattern: str, **options: Any) -> Callable[..., Rule | None]:
         start = term.index("...") if "..." in term else tensor.ndim
         return tensor.shape[start : max(start, start + tensor.ndim - len(term) + 1)]
 
-    def rule(*args: Any, **kwargs: Any) -> Rule | None:
+    def rule(op: Any, /, *args: Any, **kwargs: Any) -> Rule | None:
         tensors = tensor_arguments(args, kwargs)
         if len(tensors) != len(inputs):
             return None
@@ -87,43 +83,3 @@ def pattern_rule(pattern: str, **options: Any) -> Callable[..., Rule | None]:
         )
 
     return rule
-
-
-def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[..., Any]:
-    """Teaches spectp to run `op` on shards, so that it no longer gathers.
-
-        register_op(torch.ops.my.scale_rows, "rows cols, rows -> rows cols")
-
-    The pattern has one term for each tensor argument and each result. Dims of one name are cut
-    alike, `_` is a dim that must stay whole, `...` stands for broadcast dims, and the op must *sum*
-    over a dim that no result has. `op` is a torch function, an operator or a custom op. For a plain
-    Python function, call the function that is returned.
-
-    Without a pattern this is a decorator for a handler, which gets the op's arguments as they are,
-    sharded ones included, and returns its result.
-    """
-    if not callable(op):
-        raise ShardError(f"register_op takes a function or an operator, not {op!r}")
-    overloads = _torch.overloads(op)
-    keys = [op, *overloads, *(overload.overloadpacket for overload in overloads)]
-    for memo in registry.MEMOS:
-        memo.clear()
-    if pattern is None:
-
-        def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-            registry.function_handler(*keys)(lambda _, *args, **kwargs: handler(*args, **kwargs))
-            return handler
-
-        return register
-    registry.function_rule(*keys)(pattern_rule(pattern, product=True))
-
-    def sharded_op(*args: Any, **kwargs: Any) -> Any:
-        tensors = tensor_arguments(args, kwargs)
-        if any(isinstance(tensor, ShardedTensor) for tensor in tensors):
-            with _torch.no_torch_function():
-                return summed(run_whole(op, args, kwargs))
-        if torch.overrides.has_torch_function(tensors):  # the planner is tracing
-            return torch.overrides.handle_torch_function(op, tensors, *args, **kwargs)
-        return op(*args, **kwargs)
-
-    return sharded_op

@@ -1,18 +1,18 @@
 """Ops that treat each element by itself, copies, and tensors made like another."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from spectp import _torch
+from spectp import _torch, backends
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, written_tensors
 from spectp.tensor.meta import Order, dense_strides, memory_order
-from spectp.tensor.redistribute import assemble, order_of
-from spectp.tensor.registry import RULE_FAMILIES, Step, handler_for
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import FAMILIES, Rule, methods, rule_for
+from spectp.tensor.wrapper import Sharded, assemble, order_of, stored
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _UNTAGGED = frozenset(
 )
 
 
-def result_order(
+def _result_order(
     tensors: Sequence[torch.Tensor], ndim: int, memory_format: Any = None
 ) -> Order | None:
     """The memory order in which one process would get the result."""
@@ -37,7 +37,7 @@ def result_order(
         return None
     if len(tensors) == 1:
         return orders[0]
-    shapes = [[min(size, 2) for size in tensor.shape] for tensor in tensors]
+    shapes = [[1 if _torch.surely(n == 1) else 2 for n in tensor.shape] for tensor in tensors]
     with _torch.no_dispatch_modes():  # ask torch, on tiny tensors that are laid out alike
         tiny = [
             torch.empty_strided(shape, dense_strides(shape, order), device="cpu")
@@ -47,13 +47,14 @@ def result_order(
     return memory_order(result.shape, result.stride())
 
 
-def _is_linear(name: str, args: Args, kwargs: Kwargs) -> bool:
+def _is_linear(op: _torch.Op, args: Args, kwargs: Kwargs) -> bool:
+    name = _torch.op_name(op).removesuffix("_")
     if name == "_to_copy":
         return bool(kwargs.get("dtype", args[0].dtype).is_floating_point)
     return name in ("clone", "neg") or (name == "add" and isinstance(args[1], torch.Tensor))
 
 
-def pointwise_rule(op: _torch.Op, *args: Any, **kwargs: Any) -> Rule | None:
+def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
     tensors = tensor_arguments(args, kwargs)
     full = broadcast_shape(tensor.shape for tensor in tensors)
     if full is None or any(tensor.shape != full for tensor in written_tensors(op, args, kwargs)):
@@ -61,8 +62,8 @@ def pointwise_rule(op: _torch.Op, *args: Any, **kwargs: Any) -> Rule | None:
     return Rule(
         [broadcast_dims(tensor.shape, full) for tensor in tensors],
         [range(len(full))] * 2,  # frexp has two results
-        linear=_is_linear(_torch.op_name(op).removesuffix("_"), args, kwargs),
-        order=result_order(tensors, len(full), kwargs.get("memory_format")),
+        linear=isinstance(op, _torch.Op) and _is_linear(op, args, kwargs),
+        order=_result_order(tensors, len(full), kwargs.get("memory_format")),
     )
 
 
@@ -70,28 +71,43 @@ def _family(op: _torch.Op) -> Callable[..., Rule | None] | None:
     name = _torch.op_name(op)
     name = name if name.endswith("__") else name.removesuffix("_")
     if op.namespace == "aten" and name in _UNTAGGED:
-        return partial(pointwise_rule, op)
+        return _pointwise
     twin = getattr(getattr(aten, name, None), _torch.overload_name(op), op)
     tags = {*op.tags, *(twin.tags if op.namespace == "aten" else ())}
     varies = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & tags
-    return partial(pointwise_rule, op) if torch.Tag.pointwise in tags and not varies else None
+    return _pointwise if torch.Tag.pointwise in tags and not varies else None
 
 
-RULE_FAMILIES.append(_family)
+FAMILIES.append(_family)
+_COMMON = "add sub mul div neg pow tanh sigmoid relu sqrt rsqrt exp"
+_OPTIMIZERS_WRITES = "add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_"
+_FUNCTIONS = F.silu, F.gelu, F.relu, *(getattr(torch, name) for name in _COMMON.split())
 
 
-@handler_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
-def _new(op: _torch.Op, tensor: Any, size: Sequence[int], *rest: Any, **_: Any) -> Step:
+@rule_for(shortcuts=[*methods(_COMMON), *methods(_OPTIMIZERS_WRITES), *_FUNCTIONS])
+def _common(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
+    if any(value is True for value in (*args, *kwargs.values())):  # inplace=True
+        return None
+    is_large = any(backends.is_large(t.shape, stored(t)) for t in tensor_arguments(args, kwargs))
+    if is_large and not written_tensors(op, args, kwargs):
+        return None  # the ATen op can be given its memory
+    return _pointwise(op, *args, **kwargs)
+
+
+@rule_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
+def _new(op: _torch.Op, tensor: Any, size: Sequence[int], *rest: Any, **_: Any) -> Any:
     """The new tensor is split where it lines up with the old, as optimizer state should be."""
-    meta, strided = tensor._meta, op is aten.new_empty_strided.default
-    layout = meta.layout.lined_up(meta.shape, size)
-    shape = layout.local_shape(size, meta.pg.mesh, meta.pg.rank())
-    order = memory_order(tuple(size), tuple(rest[0])) if strided else None
+    if not isinstance(tensor, Sharded):
+        return None
+    pg, strided = tensor._meta.pg, op is aten.new_empty_strided.default
+    layout = tensor._meta.layout.lined_up(tensor.shape, size)
+    shape = layout.local_shape(size, pg.mesh, pg.rank())
+    order = memory_order(size, rest[0]) if strided else None
 
-    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    def make(tensor: Sharded, size: Sequence[int], *rest: Any, **kwargs: Any) -> Any:
         if not layout:
-            return op(args[0]._local, *args[1:], **kwargs)
-        rest = (dense_strides(shape, order),) if strided else args[2:]
-        return assemble(op(args[0]._local, shape, *rest, **kwargs), layout, meta.pg, order)
+            return op(tensor._local, size, *rest, **kwargs)
+        rest = (dense_strides(shape, order),) if strided else rest
+        return assemble(op(tensor._local, shape, *rest, **kwargs), layout, pg, order)
 
-    return step
+    return make

@@ -1,25 +1,30 @@
 """Random numbers.
 
 On CPU each rank draws the whole tensor and keeps its shard, so values and generator state are those
-of one process. On CUDA each shard has a stream of its own, and the shared stream moves on by the
-same amount on every rank, so that replicated values keep agreeing.
+of one process. So does a compiled graph, where Inductor skips the numbers that are not kept. In
+eager mode on CUDA each shard has a stream of its own, and the shared stream moves on by the same
+amount on every rank, so that replicated values keep agreeing.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import Layout
-from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
+from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.lazy_view import Source
-from spectp.tensor.redistribute import assemble, owning, relaid, shard_of
-from spectp.tensor.registry import Step, handler_for
+from spectp.tensor.redistribute import owning, shard_of
+from spectp.tensor.rules import rule_for
+from spectp.tensor.wrapper import Sharded, assemble
 
 aten = torch.ops.aten
+_DROPOUT = aten.native_dropout.default
 _PHILOX_STEP = 4  # CUDA generators take offsets in multiples of four
 
 
@@ -32,7 +37,7 @@ def independent_shards(
         return
     generator = generator or torch.cuda.default_generators[device.index]
     seed, offset = generator.initial_seed(), generator.get_offset()
-    shard = tuple(pg.axis(split.axis).rank for split in layout.splits)
+    shard = tuple(pg.coordinate(split.axis) for split in layout.splits)
     generator.manual_seed(hash((seed, offset, *shard)) % 2**63)
     try:
         yield
@@ -41,32 +46,36 @@ def independent_shards(
         generator.set_offset(offset + _PHILOX_STEP)
 
 
-def _draw_whole(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    tensor, meta = args[0], args[0]._meta
+def _draws_whole(tensor: Sharded) -> bool:
+    return tensor.is_cpu or tensor._meta.is_traced
+
+
+def _draw_whole(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) -> Any:
+    meta = tensor._meta
     # The same strides as in one process: they decide which number lands where.
     whole = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=meta.device)
-    drawn = op(whole, *args[1:], **kwargs)
+    drawn = op(whole, *args, **kwargs)
     if drawn is whole:
         Source(tensor).write(whole)
         return tensor
+    drawn = drawn[1] if op is _DROPOUT else drawn  # the mask
     layout = meta.layout.summed
     return assemble(owning(shard_of(drawn, layout, meta.pg), drawn), layout, meta.pg, meta.order)
 
 
-def _draw_shard(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    meta = args[0]._meta
-    local = relaid(args[0], meta.layout.summed, meta.pg) if meta.layout.partial else args[0]
-    local = getattr(local, "_local", local)
+def _draw_shard(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) -> Any:
+    meta = tensor._meta
+    local = shard_of(tensor, meta.layout.summed, meta.pg)
     with independent_shards(meta.device, meta.pg, meta.layout, kwargs.get("generator")):
-        drawn = op(local, *args[1:], **kwargs)
+        drawn = op(local, *args, **kwargs)
     if drawn is local:
-        return args[0]
+        return tensor
     return _torch.tree_map_only(
-        torch.Tensor, lambda out: assemble(out, meta.layout.summed, meta.pg, meta.order), drawn
+        Tensor, lambda out: assemble(out, meta.layout.summed, meta.pg, meta.order), drawn
     )
 
 
-@handler_for(
+@rule_for(
     aten.normal_,
     aten.uniform_,
     aten.bernoulli_.float,
@@ -80,12 +89,19 @@ def _draw_shard(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -
     aten.randn_like,
     aten.randint_like,
 )
-def _fill(op: _torch.Op, *args: Any, **kwargs: Any) -> Step | None:
-    if len(tensor_arguments(args, kwargs)) > 1 or args[0]._meta.layout.partial:
+def _fill(op: _torch.Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(tensor, Sharded) or tensor._meta.layout.partial:
         return None
-    return _draw_whole if args[0].device.type == "cpu" else _draw_shard
+    draw = _draw_whole if _draws_whole(tensor) else _draw_shard
+    return None if tensor_arguments(args, kwargs) else partial(draw, op)
 
 
-@handler_for(aten.native_dropout)
-def _fused_dropout(op: _torch.Op, tensor: torch.Tensor, *_: Any) -> Step | None:
-    return None if tensor.device.type == "cpu" else _draw_shard
+@rule_for(_DROPOUT)
+def _dropout(op: _torch.Op, tensor: Tensor, *_: Any) -> Any:
+    def masked(tensor: Sharded, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+        mask = _draw_whole(op, tensor, p, train)
+        return tensor * mask * (1 if train is False else 0 if p == 1 else 1 / (1 - p)), mask
+
+    if not isinstance(tensor, Sharded):
+        return None
+    return masked if _draws_whole(tensor) else partial(_draw_shard, op)

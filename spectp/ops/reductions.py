@@ -1,26 +1,31 @@
 """Sums, means, extremes and norms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 
-from spectp import _torch
+from spectp.comm.collectives import stack_over
 from spectp.ops.patterns import wrapped_dims
-from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import summed
-from spectp.tensor.redistribute import assemble, layout_of
-from spectp.tensor.registry import Step, handler_for, rule_for
-from spectp.tensor.rules import Rule, solve
+from spectp.tensor.rules import Rule, rule_for
+from spectp.tensor.solver import solve
+from spectp.tensor.wrapper import assemble, layout_of
 
 aten = torch.ops.aten
 DimList = int | Sequence[int] | None
 
 
 def _reduction(
-    reduce: str | None, tensor: torch.Tensor, dim: DimList = None, keepdim: bool = False, **kw: Any
+    reduce: str | None,
+    op: Any,
+    tensor: torch.Tensor,
+    dim: DimList = None,
+    keepdim: bool = False,
+    **kw: Any,
 ) -> Rule:
     """`reduce` says how the ranks' results combine; None if they cannot."""
     reduced = wrapped_dims(dim, tensor.ndim)
@@ -33,7 +38,6 @@ def _reduction(
     return Rule([range(tensor.ndim)], [result], reduce, linear=linear, needs_data=not is_sum)
 
 
-rule_for(aten.sum.default, aten.sum.dim_IntList)(partial(_reduction, "sum"))
 rule_for(aten.amax, aten.max.default, aten.any.default, aten.any.dim)(partial(_reduction, "max"))
 rule_for(aten.amin, aten.min.default, aten.all.default, aten.all.dim)(partial(_reduction, "min"))
 rule_for(
@@ -48,15 +52,6 @@ rule_for(
     aten.var_mean.correction,
     aten.std_mean.correction,
 )(partial(_reduction, None))
-# The handlers below take over where a split dim is reduced.
-rule_for(aten.mean.default, aten.mean.dim)(partial(_reduction, "sum"))
-
-
-@rule_for(aten.linalg_vector_norm.default)
-def _norm_rule(tensor: torch.Tensor, ord: Any = 2, *args: Any, **kwargs: Any) -> Rule:
-    rule = _reduction("sum", tensor, *args, **kwargs)
-    rule.linear = False
-    return rule
 
 
 def reduces_a_split(tensor: torch.Tensor, dim: DimList) -> bool:
@@ -67,29 +62,23 @@ def accumulating_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-@handler_for(aten.mean.default, aten.mean.dim, aten.sum.default, aten.sum.dim_IntList)
-def _mean(
-    op: _torch.Op,
-    tensor: torch.Tensor,
-    dim: DimList = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Step | None:
-    """Also the sum in half precision, where a rank's share could overflow or round too early."""
-    dtype, is_mean = dtype or tensor.dtype, op.overloadpacket is aten.mean
-    if not reduces_a_split(tensor, dim) or (not is_mean and accumulating_dtype(dtype) == dtype):
-        return None
-    if not (dtype.is_floating_point or dtype.is_complex):
-        raise RuntimeError(f"mean(): needs a floating point or complex dtype, got {dtype}")
+@rule_for(aten.mean.default, aten.mean.dim, aten.sum.default, aten.sum.dim_IntList)
+def _sum_or_mean(
+    op: Any, tensor: torch.Tensor, dim: DimList = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    """Over a split dim in half precision, a rank's share could overflow or round too early."""
+    kind, is_mean = dtype or tensor.dtype, op.overloadpacket is aten.mean
+    if not reduces_a_split(tensor, dim) or (not is_mean and accumulating_dtype(kind) == kind):
+        return _reduction("sum", op, tensor, dim, keepdim, dtype=dtype)
+    if not (kind.is_floating_point or kind.is_complex):
+        raise RuntimeError(f"mean(): needs a floating point or complex dtype, got {kind}")
     dims = sorted(wrapped_dims(dim, tensor.ndim))
     count = prod(tensor.shape[d] for d in dims) if is_mean else 1
 
-    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        with _torch.no_torch_function():
-            total = args[0].sum(dims, keepdim, dtype=accumulating_dtype(dtype))
-            return (summed(total) / count).to(dtype)
+    def widely(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return (summed(tensor.sum(dims, keepdim, dtype=accumulating_dtype(kind))) / count).to(kind)
 
-    return step
+    return widely
 
 
 def local_norm(local: torch.Tensor, ord: float, dims: list[int], keepdim: bool, dtype: Any) -> Any:
@@ -105,27 +94,25 @@ def norm_of_norms(norms: torch.Tensor, ord: float) -> torch.Tensor:
     return norms.sum(0) if ord == 0 else torch.linalg.vector_norm(norms, ord, 0)
 
 
-@handler_for(aten.linalg_vector_norm.default)
+@rule_for(aten.linalg_vector_norm.default)
 def _norm(
-    op: _torch.Op,
+    op: Any,
     tensor: Any,
     ord: Any = 2,
     dim: DimList = None,
     keepdim: bool = False,
     dtype: Any = None,
-) -> Step | None:
+) -> Any:
+    rule = replace(_reduction("sum", op, tensor, dim, keepdim), linear=False)
     if not reduces_a_split(tensor, dim):
-        return None
-    tensor_pg, dims = tensor._meta.pg, sorted(wrapped_dims(dim, tensor.ndim))
-    solution = solve(_norm_rule(tensor, ord, dim, keepdim), [tensor], None, tensor_pg)
+        return rule
+    pg, dims = tensor._meta.pg, sorted(wrapped_dims(dim, tensor.ndim))
+    solution = solve(rule, [tensor], None, pg)
 
-    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        whole: Any = summed(args[0])
-        ord = args[1] if len(args) > 1 else 2
-        norm = local_norm(whole._local, ord, dims, keepdim, dtype)
+    def of_norms(tensor: Any, ord: Any = 2, *_: Any, **__: Any) -> torch.Tensor:
+        norm = local_norm(summed(tensor)._local, ord, dims, keepdim, dtype)  # type: ignore[attr-defined]
         for axis in solution.summed:
-            norm = norm_of_norms(tensor_pg.axis(axis).stack(norm), ord)
-        norm = norm.to((dtype or whole.dtype).to_real())
-        return assemble(norm, solution.outputs[0].summed, tensor_pg)
+            norm = norm_of_norms(stack_over(norm, pg, axis), ord)
+        return assemble(norm.to((dtype or tensor.dtype).to_real()), solution.outputs[0].summed, pg)
 
-    return step
+    return of_norms

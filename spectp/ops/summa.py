@@ -10,39 +10,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spectp.comm.axis import Axis
+from spectp.comm.collectives import Along, transfer
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.transport import Call
 from spectp.errors import ShardError
 from spectp.ops.weighted import grid_layout
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, DEPTH, ROW
-from spectp.tensor.boundaries import from_shard, summed, to_shard
-from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.functions import computing_dtype
-from spectp.tensor.redistribute import layout_of
+from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.boundaries import summed
+from spectp.tensor.recipes import computing_dtype
+from spectp.tensor.wrapper import Sharded, layout_of
 
 
 class _Grid(NamedTuple):
     """For C[M, N] = A[M, K] B[K, N]: the axes, and the sizes of K's blocks."""
 
-    row: Axis
-    col: Axis
+    row: Along
+    col: Along
     inner: tuple[int, ...]
 
 
-def _shared(axis: Axis, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
-    return axis.broadcast_(
-        block.contiguous() if axis.rank == source else block.new_empty(shape), source
-    )
+def _grid(pg: ProcessGroup, inner: Cut) -> _Grid:
+    return _Grid(Along(pg, ROW), Along(pg, COL), inner.sizes)
 
 
-def _summed_at(axis: Axis, block: Tensor, target: int) -> Tensor:
-    if axis.size == 1:
+def _shared(along: Along, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
+    if along.pg.mesh.side == 1:
         return block
-    pieces = [block if rank == target else block.new_empty(0) for rank in range(axis.size)]
-    return axis.reduce_pieces(pieces, Call("reduce_scatter", block.shape, block.dtype, "one block"))
+    block = block if along.rank == source else block.new_empty(shape)
+    return transfer("broadcast", block, along._replace(root=source))
+
+
+def _summed_at(along: Along, block: Tensor, target: int) -> Tensor:
+    is_alone = along.pg.mesh.side == 1
+    return block if is_alone else transfer("reduce", block, along._replace(root=target))
 
 
 def _ab(a: Tensor, b: Tensor, grid: _Grid) -> Tensor:
@@ -82,13 +84,13 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
-        recipes = {
+        products = {
             _ab: ((_abt, grad, right), (_atb, left, grad)),
             _abt: ((_ab, grad, right), (_atb, grad, left)),
             _atb: ((_abt, right, grad), (_ab, left, grad)),
         }[ctx.product]
-        wanted = zip(recipes, ctx.needs_input_grad[1:3], strict=True)
-        grads = [_Product.apply(*recipe, ctx.grid) if wants else None for recipe, wants in wanted]
+        wanted = zip(products, ctx.needs_input_grad[1:3], strict=True)
+        grads = [_Product.apply(*one, ctx.grid) if wants else None for one, wants in wanted]
         return None, *grads, None
 
 
@@ -107,11 +109,11 @@ def _block(tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Any = froze
 
 
 def _rows(block: Tensor) -> Tensor:
-    return block.reshape(block.shape[:-1].numel(), block.shape[-1])
+    return block.flatten(0, -2)
 
 
 def _group(a: Tensor, b: Tensor, pg: ProcessGroup | None, fits: bool) -> ProcessGroup:
-    pg = pg or next((t._meta.pg for t in (a, b) if isinstance(t, ShardedTensor)), None)
+    pg = pg or next((t._meta.pg for t in (a, b) if isinstance(t, Sharded)), None)
     if pg is None or pg.mesh.depth is None:
         raise ShardError("a SUMMA product needs a grid: pass pg=ProcessGroup(depth=...)")
     if not fits:
@@ -126,9 +128,7 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
     layout = grid_layout(a, taken, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
-    block = _Product.apply(
-        product, _rows(left), right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes)
-    )
+    block = _Product.apply(product, _rows(left), right, _grid(pg, rows))
     result = layout.plus(Split(COL, a.ndim - 1, given)).effective
     return from_shard(block.view(*left.shape[:-1], block.shape[-1]), result, pg)
 
@@ -152,6 +152,6 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     layout = grid_layout(a, rows, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
-    block = _Product.apply(_atb, left, right, _Grid(pg.axis(ROW), pg.axis(COL), rows.sizes))
+    block = _Product.apply(_atb, left, right, _grid(pg, rows))
     result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
     return summed(from_shard(block, result, pg))

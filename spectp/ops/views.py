@@ -1,237 +1,165 @@
-"""Views. Each either passes through with no communication, or becomes a lazy view."""
+"""Views, and the gradients of slices. A view that no layout can express becomes a lazy view."""
 
-from collections.abc import Callable, Sequence
-from math import prod
-from operator import methodcaller
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from spectp import _torch
-from spectp.spec.cut import Cut
-from spectp.spec.layout import Layout, Split, intersect
-from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.meta import Meta, describe
-from spectp.tensor.redistribute import assemble, shard_of
-from spectp.tensor.registry import HANDLERS, Step, handler_for, new_memo, remember
-from spectp.tensor.steps import ViewStep
+from spectp.comm.pieces import resized
+from spectp.ops.patterns import all_but, wrapped_dims
+from spectp.spec.layout import Layout
+from spectp.tensor.boundaries import summed
+from spectp.tensor.redistribute import gathered
+from spectp.tensor.rules import Reshape, Rule, View, methods, rule_for
+from spectp.tensor.special_ops import sliced_layout
+from spectp.tensor.wrapper import assemble, layout_of
 
 aten = torch.ops.aten
-# A view's layout, and what to call on the shard; None if the shard only needs the new shape.
-View = tuple[Layout, Callable[..., Any] | None]
-
-# The layouts that slices came from, so that their gradients can return to the same ranks.
-_slice_origins = new_memo()
 
 
-def _view_op(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers `derive(meta, result on meta tensors, *arguments)`, which gives Views or None."""
-
-    def register(derive: Callable[..., Any]) -> Callable[..., Any]:
-        def handler(op: _torch.Op, tensor: Any, *args: Any, **kwargs: Any) -> Step | None:
-            meta: Meta = tensor._meta
-            like = op(meta.placeholder(), *args, **kwargs)
-            single = isinstance(like, torch.Tensor)
-            views = derive(meta, like, *args, **kwargs)
-            views, likes = ([views], [like]) if single else (views, like)
-            if views is None or None in views:
-                return None
-            steps = []
-            for (layout, function), out in zip(views, likes, strict=True):
-                new = describe(
-                    meta.pg, out.shape, out.stride(), out.dtype, meta.device, layout, meta.compute
-                )
-                reshape = "expand" if op is aten.expand.default else "view"
-                steps.append((function or methodcaller(reshape, new.local_shape), new))
-            return ViewStep(steps, single)
-
-        HANDLERS.update({overload: handler for op in ops for overload in _torch.overloads(op)})
-        return derive
-
-    return register
+def _dim(dim: int, ndim: int) -> int:
+    return wrapped_dims(dim, ndim).pop()
 
 
-def _moved(layout: Layout, new_dim: Callable[[int], int]) -> Layout:
-    return Layout.of((s._replace(dim=new_dim(s.dim)) for s in layout.splits), layout.partial)
+def _without(dim: int, ndim: int) -> list[int]:
+    return [other for other in range(ndim) if other != dim]
 
 
-@_view_op(aten.detach.default, aten.alias.default)
-def _alias(meta: Meta, like: torch.Tensor) -> View:
-    return meta.layout, torch.Tensor.detach
-
-
-@_view_op(aten.permute.default)
-def _permute(meta: Meta, like: torch.Tensor, dims: Sequence[int]) -> View:
-    order = [dim % like.ndim for dim in dims]
-    return _moved(meta.layout, order.index), methodcaller("permute", order)
-
-
-@_view_op(aten.transpose.int, aten.t.default)
-def _transpose(meta: Meta, like: torch.Tensor, first: int = 0, second: int = -1) -> View:
-    swap = {first % max(like.ndim, 1): second % max(like.ndim, 1)}
-    swap |= {new: old for old, new in swap.items()}
-    layout = _moved(meta.layout, lambda dim: swap.get(dim, dim))
-    return layout, methodcaller("transpose", first, second)
-
-
-@_view_op(aten.unsqueeze.default)
-def _unsqueeze(meta: Meta, like: torch.Tensor, new: int) -> View:
-    layout = _moved(meta.layout, lambda dim: dim + (dim >= new % like.ndim))
-    return layout, methodcaller("unsqueeze", new)
-
-
-@_view_op(aten.expand.default)
-def _expand(meta: Meta, like: torch.Tensor, *_: Any, **__: Any) -> View | None:
-    layout = _moved(meta.layout, lambda dim: dim + like.ndim - len(meta.shape))
-    grows = any(like.shape[split.dim] != split.cut.size for split in layout.splits)
-    return None if grows else (layout, None)
-
-
-def reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | None:
-    """`split` after a reshape, if an element's owner still depends on a single dim."""
-    cut, inner = split.cut, prod(old[split.dim + 1 :])
-    if not prod(old):  # nothing to tell by: only a dim that keeps its place from the end
-        dim = split.dim + len(new) - len(old)
-        same = dim >= 0 and tuple(new[dim:]) == tuple(old[split.dim :])
-        return split._replace(dim=dim) if same else None
-    if len(cut.runs) == 1:  # one rank has it all, so any dim would do: take the one in its place
-        outer = prod(old[: split.dim])
-        ones = [d for d, size in enumerate(new) if size == cut.size and prod(new[:d]) == outer]
-        later = [d for d in range(len(new)) if prod(new[: d + 1]) > outer]
-        dim = (ones + later + [len(new) - 1])[0]
-        owner = cut.runs[0][0]
-        return (
-            Split(split.axis, dim, Cut.from_runs(cut.parts, [(owner, new[dim])])) if new else None
-        )
-    flat = Cut.from_runs(cut.parts, cut.runs).scaled(inner)
-    for dim, size in enumerate(new):
-        step = prod(new[dim + 1 :])
-        if size * step % flat.size == 0 and (unit := flat.coarsened(step)) is not None:
-            return Split(split.axis, dim, unit.tiled(size * step // flat.size))
-    return None
-
-
-@_view_op(
+@rule_for(
     aten.view.default,
     aten._unsafe_view.default,
     aten.squeeze.default,
     aten.squeeze.dim,
     aten.squeeze.dims,
+    aten.squeeze_.dim,
+    aten.unsqueeze_.default,
+    shortcuts=methods("view reshape flatten unflatten squeeze"),
 )
-def _reshape(meta: Meta, like: torch.Tensor, *_: Any) -> View | None:
-    splits = [reshaped(split, meta.shape, like.shape) for split in meta.layout.splits]
-    if None in splits:
-        return None
-    return Layout.of(filter(None, splits), meta.layout.partial), None
+def _reshape(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Reshape | None:
+    changes_dtype = any(isinstance(one, torch.dtype) for one in (*args, *kwargs.values()))
+    return None if changes_dtype else Reshape()
 
 
-@_view_op(aten.view_as_complex.default)
-def _as_complex(meta: Meta, like: torch.Tensor) -> View | None:
-    return None if like.ndim in meta.layout.dims else (meta.layout, torch.view_as_complex)
+@rule_for(aten.detach.default, aten.alias.default, shortcuts=[Tensor.contiguous])
+def _alias(op: Any, tensor: Tensor) -> View:
+    return View(range(tensor.ndim))
 
 
-@_view_op(aten.view_as_real.default)
-def _as_real(meta: Meta, like: torch.Tensor) -> View:
-    return meta.layout, torch.view_as_real
+@rule_for(aten.permute.default, shortcuts=[Tensor.permute])
+def _permute(op: Any, tensor: Tensor, *dims: Any) -> View:
+    dims = dims[0] if isinstance(dims[0], Sequence) else dims
+    return View([_dim(dim, tensor.ndim) for dim in dims])
 
 
-@_view_op(aten.select.int)
-def _select(meta: Meta, like: torch.Tensor | None, dim: int, index: int) -> View | None:
-    dim %= len(meta.shape)
-    if dim in meta.layout.dims:
-        return None
-    return _moved(meta.layout, lambda d: d - (d > dim)), methodcaller("select", dim, index)
+@rule_for(aten.transpose.int, aten.t.default, shortcuts=methods("transpose t"))
+def _transpose(op: Any, tensor: Tensor, first: int = 0, second: int = -1) -> View:
+    first, second = _dim(first, tensor.ndim), _dim(second, tensor.ndim)
+    return View([{first: second, second: first}.get(dim, dim) for dim in range(tensor.ndim)])
 
 
-@_view_op(aten.unbind.int)
-def _unbind(meta: Meta, likes: Sequence[torch.Tensor], dim: int = 0) -> list[View | None]:
-    return [_select(meta, None, dim, index) for index in range(len(likes))]
+@rule_for(aten.unsqueeze.default, shortcuts=[Tensor.unsqueeze])
+def _unsqueeze(op: Any, tensor: Tensor, dim: int) -> View:
+    dim = _dim(dim, tensor.ndim + 1)
+    return View([*range(dim), None, *range(dim, tensor.ndim)])
 
 
-def _local_slice(meta: Meta, dim: int, start: int, stop: int, step: int) -> tuple[Any, ...] | None:
-    """The index that picks this rank's part of `[start:stop:step]` out of its shard."""
-    cuts = [split.cut for split in meta.layout.splits if split.dim == dim]
-    if step > 1 and any(cut.coarsened(step) is None for cut in cuts):
-        return None
-    owned = meta.layout.ranges(dim, meta.shape[dim], meta.pg.mesh, meta.pg.rank())
-
-    def before(index: int) -> int:
-        return sum(length for _, length in intersect(owned, [(0, index)]))
-
-    phase = start % step  # every run begins at a multiple of the step
-    return (*[slice(None)] * dim, slice(before(start - phase) + phase, before(stop), step))
-
-
-@_view_op(aten.slice.Tensor)
-def _slice(
-    meta: Meta,
-    like: torch.Tensor | None,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> View | None:
-    dim %= len(meta.shape)
-    start, stop, _ = slice(start, end).indices(meta.shape[dim])
-    index = _local_slice(meta, dim, start, stop, step)
-    if index is None:
-        return None
-    splits = (
-        s._replace(cut=s.cut.window(start, stop, step)) if s.dim == dim else s
-        for s in meta.layout.splits
+@rule_for(aten.expand.default, shortcuts=[Tensor.expand])
+def _expand(op: Any, tensor: Tensor, *sizes: Any, implicit: bool = False) -> View:
+    sizes = sizes[0] if isinstance(sizes[0], Sequence) else sizes
+    dims = range(tensor.ndim - len(sizes), tensor.ndim)
+    kept = [d >= 0 and size in (-1, tensor.shape[d]) for d, size in zip(dims, sizes, strict=True)]
+    return View(
+        [dim if stays else None for dim, stays in zip(dims, kept, strict=True)], expands=True
     )
-    layout = Layout.of(splits, meta.layout.partial)
-    if dim in layout.dims:
-        remember(_slice_origins, (meta.shape, dim, start, stop, step, layout), meta.layout)
-    if step > 1:
-        return layout, methodcaller("__getitem__", index)
-    first, last, _ = index[-1].indices(meta.local_shape[dim])
-    return layout, methodcaller("narrow", dim, first, max(0, last - first))
 
 
-@_view_op(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
-def _split(meta: Meta, likes: Sequence[torch.Tensor], _: Any, dim: int = 0) -> list[View | None]:
-    views, start = [], 0
-    for like in likes:
-        views.append(_slice(meta, None, dim, start, start + like.shape[dim]))
-        start += like.shape[dim]
-    return views
+rule_for(aten.view_as_complex.default)(lambda op, tensor: View(range(tensor.ndim - 1)))
+rule_for(aten.view_as_real.default)(lambda op, tensor: View([*range(tensor.ndim), None]))
 
 
-def _scattering(
-    grad_layout: Layout, layout: Layout, like: Meta, sizes: Sequence[int], index: tuple[Any, ...]
-) -> Step:
-    """Puts a gradient, brought to `grad_layout`, at `index` of zeros that have `layout`."""
-    shape = layout.local_shape(sizes, like.pg.mesh, like.pg.rank())
-
-    def step(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        grad = shard_of(args[0], grad_layout, like.pg)
-        zeros = grad.new_zeros(shape)
-        zeros[index] = grad
-        return assemble(zeros, layout, like.pg)
-
-    return step
+def _one(index: int) -> slice:
+    return slice(index, None if index == -1 else index + 1)
 
 
-@handler_for(aten.select_backward)
-def _select_backward(op: _torch.Op, grad: Any, sizes: Sequence[int], dim: int, index: int) -> Step:
-    meta, dim = grad._meta, dim % len(sizes)
-    layout = _moved(meta.layout, lambda d: d + (d >= dim))
-    return _scattering(meta.layout, layout, meta, sizes, (*[slice(None)] * dim, index))
+@rule_for(aten.select.int)
+def _select(op: Any, tensor: Tensor, dim: int, index: int) -> View:
+    dim = _dim(dim, tensor.ndim)
+    return View(_without(dim, tensor.ndim), {dim: _one(index)})
 
 
-@handler_for(aten.slice_backward)
-def _slice_backward(
-    op: _torch.Op, grad: Any, sizes: Sequence[int], dim: int, start: int, end: int, step: int
-) -> Step | None:
-    meta, dim = grad._meta, dim % len(sizes)
-    start, stop, _ = slice(start, end).indices(sizes[dim])
-    layout = meta.layout
-    if dim in layout.dims:
-        origin = _slice_origins.get((tuple(sizes), dim, start, stop, step, layout.summed))
-        if origin is None:
-            return None
-        layout = Layout(origin.splits, layout.partial)
-    whole = describe(meta.pg, tuple(sizes), (), meta.dtype, meta.device, layout, None)
-    index = _local_slice(whole, dim, start, stop, step)
-    return None if index is None else _scattering(meta.layout, layout, meta, sizes, index)
+@rule_for(aten.slice.Tensor)
+def _slice(
+    op: Any, tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> View:
+    return View(range(tensor.ndim), {_dim(dim, tensor.ndim): slice(start, end, step)})
+
+
+@rule_for(shortcuts=[Tensor.__getitem__])
+def _basic_index(op: Any, tensor: Tensor, index: Any) -> View | None:
+    items = list(index) if type(index) is tuple else [index]
+    if not all(type(item) in (int, slice, type(None), type(...)) for item in items):
+        return None
+    at = items.index(...) if ... in items else len(items)
+    items[at : at + 1] = [slice(None)] * (tensor.ndim - sum(i not in (None, ...) for i in items))
+    dims: list[int | None] = []
+    slices: dict[int, slice] = {}
+    for item in items:
+        if type(item) is not int:
+            dims.append(None if item is None else len(slices))
+        if item is not None:
+            slices[len(slices)] = _one(item) if type(item) is int else item
+    return View(dims, {dim: part for dim, part in slices.items() if part != slice(None)})
+
+
+@rule_for(aten.unbind.int, shortcuts=[Tensor.unbind])
+def _unbind(op: Any, tensor: Tensor, dim: int = 0) -> View:
+    dim = _dim(dim, tensor.ndim)
+    return View(_without(dim, tensor.ndim), divides=dim)
+
+
+@rule_for(
+    aten.split.Tensor,
+    aten.split_with_sizes.default,
+    aten.unsafe_split.Tensor,
+    shortcuts=methods("split chunk"),
+)
+def _split(op: Any, tensor: Tensor, sizes: Any, dim: int = 0) -> View:
+    return View(range(tensor.ndim), divides=_dim(dim, tensor.ndim))
+
+
+@rule_for(aten.select_backward)
+def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Rule:
+    dim = _dim(dim, len(sizes))
+
+    def on_shard(grad: Tensor, *_: Any) -> Tensor:
+        return op(grad, [*grad.shape[:dim], sizes[dim], *grad.shape[dim:]], dim, index)
+
+    dims = all_but(dim, len(sizes))
+    return Rule([_without(dim, len(sizes))], [dims], linear=True, local=on_shard)
+
+
+@rule_for(aten.slice_backward)
+def _slice_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Any:
+    dim = _dim(dim, len(sizes))
+
+    def on_shard(grad: Tensor, *_: Any) -> Tensor:
+        return op(grad, resized(grad.shape, dim, sizes[dim]), dim, *bounds)
+
+    def along_a_split(grad: Any, *_: Any) -> Tensor:
+        """Into zeros that are cut like the tensor that the slice came from."""
+        pg, origin, splits = grad._meta.pg, sliced_layout() or Layout(), []
+        for split in grad._meta.layout.splits:
+            old = origin.on(split.axis)
+            if split.dim == dim and (old is None or old.cut.size != sizes[dim]):
+                return op(gathered(grad), sizes, dim, *bounds)
+            splits.append(split._replace(cut=old.cut) if old and split.dim == dim else split)
+        layout = Layout.of(splits)
+        shard = grad._local.new_zeros(layout.local_shape(sizes, pg.mesh, pg.rank()))
+        zeros = assemble(shard, layout, pg)
+        aten.slice(zeros, dim, *bounds).copy_(summed(grad))
+        return zeros
+
+    if dim in layout_of(grad).dims:
+        return along_a_split
+    return Rule([all_but(dim, grad.ndim)], [all_but(dim, grad.ndim)], linear=True, local=on_shard)

@@ -1,1 +1,1 @@
-"""The init context, lazy models, the planner and `init_module`."""
+"""A plan as data: its entries, its file and its table."""

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from spectp.plan.plan import Plan
+from typing import Any
 
 _HEAD = ("parameter", "n", "shape", "spec", "most a rank", "collectives; notes")
 # What one use of a weight in each role costs, forward and backward.
@@ -25,7 +22,7 @@ def human_bytes(count: float) -> str:
     return f"{count:.3g} TB"
 
 
-def plan_table(plan: "Plan") -> str:
+def plan_table(plan: Any) -> str:
     rows = [_HEAD, *_rows(plan)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -36,7 +33,7 @@ def plan_table(plan: "Plan") -> str:
     return "\n".join([*lines, f"{plan.tp_degree} ranks; the fullest stores {stored}"])
 
 
-def _rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
+def _rows(plan: Any) -> Iterator[tuple[str, ...]]:
     folded: dict[tuple[Any, ...], list[str]] = {}
     for name, entry in plan.items():
         pattern = ".".join("*" if part.isdecimal() else part for part in name.split("."))
@@ -53,7 +50,7 @@ def _rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
         )
 
 
-def _spec_in_words(plan: "Plan", name: str) -> str:
+def _spec_in_words(plan: Any, name: str) -> str:
     parts = []
     for _, dim, cut in plan.layout(name).splits:
         sizes = "/".join(map(str, cut.sizes)) if cut.parts <= 4 else f"up to {max(cut.sizes)}"

@@ -3,19 +3,21 @@
 A *run* is a stretch of indices with one owner. A *cut* is a list of runs, repeated. Uneven heads
 are one run a rank; fused q|k|v repeats that three times; batch and heads folded into one dim repeat
 it once a sample. Cuts are kept in their shortest form, so equal ownership means equal cuts.
+
+Under torch.compile, lengths and repeats may be symbolic, so this is arithmetic and comparison only.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
 
 Run = tuple[int, int]  # (owner, length)
 
 
 def even_sizes(size: int, parts: int) -> tuple[int, ...]:
     """`size` in `parts` pieces, the longer ones first; some are empty if `size < parts`."""
-    return tuple(size // parts + (rank < size % parts) for rank in range(parts))
+    sizes = [(size + parts - 1 - rank) // parts for rank in range(parts - 1)]
+    return (*sizes, size - sum(sizes))  # symbolic sizes, too, add up to exactly `size`
 
 
 def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
@@ -152,6 +154,6 @@ class Cut:
 
     def coarsened(self, factor: int) -> "Cut | None":
         """The inverse of `scaled`, or None if some `factor` neighbours have several owners."""
-        if gcd(*(length for _, length in self.runs)) % factor:
+        if any(length % factor for _, length in self.runs):
             return None
         return Cut.from_runs(self.parts, ((o, n // factor) for o, n in self.runs), self.repeat)

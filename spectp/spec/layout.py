@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from spectp.spec.cut import Cut
-from spectp.spec.mesh import DP, Mesh
+from spectp.spec.cut import Cut, even_sizes
+from spectp.spec.mesh import DEPTH, DP, ROW, Mesh
 
 
 class Split(NamedTuple):
@@ -93,6 +93,14 @@ class Layout:
 
 
 WHOLE = Layout()
+
+
+def batch_splits(size: int, mesh: Mesh) -> Layout:
+    """Dim 0 cut depth x q ways, as a grid cuts its batch."""
+    sizes, q = even_sizes(size, (mesh.depth or 1) * mesh.side), mesh.side
+    layers = [sizes[start : start + q] for start in range(0, len(sizes), q)]
+    depth = Cut.from_segments([[sum(layer) for layer in layers]])
+    return Layout.of([Split(DEPTH, 0, depth), Split(ROW, 0, Cut.from_segments(layers))]).effective
 
 
 def intersect(

@@ -9,6 +9,10 @@ from spectp import _torch
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__"
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+}
 
 
 def tensors_in(values: Iterable[Any]) -> list[Any]:
@@ -16,7 +20,7 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif type(value) in (list, tuple):
+        elif isinstance(value, list | tuple):
             found += tensors_in(value)
     return found
 
@@ -28,20 +32,16 @@ def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Any]:
 def _replaced(value: Any, replacements: Iterator[Any]) -> Any:
     if isinstance(value, Tensor):
         return next(replacements)
-    if type(value) in (list, tuple):
-        return type(value)([_replaced(item, replacements) for item in value])
+    if isinstance(value, list | tuple):
+        items = [_replaced(item, replacements) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return value
 
 
 def with_tensors(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
     """The arguments with `tensors` in the places of `tensor_arguments`."""
     replacements = iter(tensors)
-    args = tuple(
-        [
-            next(replacements) if isinstance(value, Tensor) else _replaced(value, replacements)
-            for value in args
-        ]
-    )
+    args = _replaced(args, replacements)
     return args, kwargs and {key: _replaced(value, replacements) for key, value in kwargs.items()}
 
 
@@ -49,6 +49,14 @@ def map_tensors(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tup
     return with_tensors(args, kwargs, map(change, tensor_arguments(args, kwargs)))
 
 
-def written_tensors(op: _torch.Op, args: Args, kwargs: Kwargs) -> list[Any]:
+def writes_in_place(function: Any) -> bool:
+    """By torch's naming convention."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[Any]:
+    if not isinstance(op, _torch.Op):
+        return tensors_in(args[:1]) if writes_in_place(op) else []
     written = _torch.written_arguments(op)
     return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in written)

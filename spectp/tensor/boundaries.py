@@ -1,29 +1,20 @@
-"""The places where autograd crosses between plain tensors, sharded tensors and bare shards.
+"""The places where autograd crosses between plain tensors and the layouts of sharded ones.
 
 Between them, gradients take whatever layout the backward ops give, partial sums included. A
 boundary brings them back to the layout that belongs to the other side.
 """
 
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DP
-from spectp.tensor.aliases import identity
-from spectp.tensor.classes import LazyView, ShardedTensor, SpecTensor
-from spectp.tensor.meta import Order
-from spectp.tensor.redistribute import (
-    assemble,
-    layout_of,
-    order_of,
-    owning,
-    settled,
-    shard_of,
-)
+from spectp.tensor.redistribute import owning, settled, shard_of
+from spectp.tensor.wrapper import CLASSES, Sharded, assemble, layout_of, order_of
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:
@@ -46,7 +37,7 @@ class _Conform(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
         ctx.layout = gradient_layout(tensor)
-        ctx.pg = tensor._meta.pg if isinstance(tensor, ShardedTensor) else pg
+        ctx.pg = tensor._meta.pg if isinstance(tensor, Sharded) else pg
         return _moved(tensor, layout, pg)
 
     @staticmethod
@@ -56,14 +47,10 @@ class _Conform(torch.autograd.Function):
 
 def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
     """`tensor` under `layout`: itself if it is so already, else a differentiable copy."""
-    if not isinstance(tensor, ShardedTensor):
+    if not isinstance(tensor, Sharded):
         if not layout:
             return tensor
-    elif (
-        type(tensor) is not LazyView
-        and tensor._meta.layout == layout
-        and tensor._meta.pg.mesh == pg.mesh
-    ):
+    elif not (meta := tensor._meta).is_lazy and (meta.layout, meta.pg.mesh) == (layout, pg.mesh):
         return tensor
     with _torch.no_torch_function():
         if needs_grad(tensor):
@@ -73,136 +60,59 @@ def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Ten
 
 
 def summed(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, ShardedTensor) and tensor._meta.layout.partial:
+    if isinstance(tensor, Sharded) and tensor._meta.layout.partial:
         return conform(tensor, tensor._meta.layout.summed, tensor._meta.pg)
     return tensor
 
 
-@_torch.hidden_from_compiler
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return conform(tensor, WHOLE, tensor._meta.pg) if isinstance(tensor, Sharded) else tensor
+
+
+_whole_in_graph = _torch.define_composite("full_tensor(Tensor tensor) -> Tensor", _whole)
+
+
+@_torch.never_compiled_alone
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The whole value as a plain tensor. A collective, and differentiable."""
-    if isinstance(tensor, ShardedTensor):
-        return conform(tensor, WHOLE, tensor._meta.pg)
-    return tensor.as_subclass(torch.Tensor) if isinstance(tensor, SpecTensor) else tensor
+    if is_dynamo_compiling():
+        return _whole_in_graph(tensor)
+    tensor = _whole(tensor)
+    return tensor.as_subclass(torch.Tensor) if isinstance(tensor, CLASSES["SpecTensor"]) else tensor
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's own storage, outside autograd. A plain tensor is returned as it is."""
     tensor = settled(tensor)
-    if isinstance(tensor, ShardedTensor):
+    if isinstance(tensor, Sharded):
         return tensor._local
-    return tensor.detach() if isinstance(tensor, SpecTensor) else tensor
+    return tensor.detach() if isinstance(tensor, CLASSES["SpecTensor"]) else tensor
 
 
-class _ToShard(torch.autograd.Function):
-    """Forward: the bare shard. Backward: the shards' gradients as one tensor."""
+class _LeafHook:
+    """Lays a leaf's gradient out like the leaf, whatever backward made of it."""
 
-    @staticmethod
-    def forward(
-        ctx: Any, tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str]
-    ) -> torch.Tensor:
-        ctx.layout, ctx.pg, ctx.order = Layout(layout.splits, shared), pg, order_of(tensor)
-        return shard_of(tensor, layout, pg).detach()
+    __torch_unserializable__ = True
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return from_shard(grad, ctx.layout, ctx.pg, ctx.order), None, None, None
+    def __init__(self, layout: Layout, pg: ProcessGroup) -> None:
+        self._layout, self._pg = layout, pg
+
+    @_torch.hidden_from_compiler
+    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        return None if grad is None or grad.is_sparse else conform(grad, self._layout, self._pg)
 
 
-class _FromShard(torch.autograd.Function):
-    """The dual of `_ToShard`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, local: torch.Tensor, layout: Layout, pg: ProcessGroup, order: Order | None
-    ) -> torch.Tensor:
-        ctx.layout, ctx.pg = layout, pg
-        return assemble(local.detach(), layout, pg, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return to_shard(grad, ctx.layout.summed, ctx.pg, ctx.layout.partial), None, None, None
+def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:
+    """Ours goes first, so that the user's hooks never see a partial sum."""
+    hooks = _torch.gradient_hooks(leaf)
+    if not isinstance(next(iter(hooks.values()), None), _LeafHook):
+        others = dict(hooks)
+        hooks.clear()
+        leaf.register_hook(_LeafHook(gradient_layout(leaf), pg))
+        hooks.update(others)
 
 
-def to_shard(
-    tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str] = frozenset()
-) -> torch.Tensor:
-    """This rank's shard under `layout`, for code that runs on plain tensors under autograd.
-
-    Along the `shared` axes, ranks do different work with the same shard, so its gradients add up.
-    """
-    with _torch.no_torch_function():
-        if not needs_grad(tensor):
-            return shard_of(tensor, layout, pg)
-        if not isinstance(tensor, ShardedTensor):
-            if not layout and not shared:
-                return tensor
-            tensor = enter(tensor, pg)
-        return _ToShard.apply(tensor, layout, pg, shared)
-
-
-def from_shard(
-    local: torch.Tensor, layout: Layout, pg: ProcessGroup, order: Order | None = None
-) -> torch.Tensor:
-    """The inverse of `to_shard`."""
-    if not layout:
-        return local
-    with _torch.no_torch_function():
-        if needs_grad(local):
-            return _FromShard.apply(local, layout, pg, order)
-        return assemble(local, layout, pg, order)
-
-
-class _Enter(torch.autograd.Function):
-    """Forward: nothing. Backward: the sum of all uses' gradients, in the input's own layout."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
-        ctx.layout, ctx.pg, ctx.key = gradient_layout(tensor), pg, id(tensor)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        if (entry := _entered.get(ctx.key)) and entry.node is ctx:
-            _entered.pop(ctx.key, None)
-        return conform(grad, ctx.layout, ctx.pg), None
-
-
-class _Entry(NamedTuple):
-    tensor: "weakref.ref[torch.Tensor]"
-    state: tuple[object, ...]
-    alias: torch.Tensor
-    node: Any
-    is_leaf: bool
-
-
-# By id. A dead tensor's id may belong to another by now, and on one rank only, so whoever drops an
-# entry first checks that it is the one meant: ranks with different graphs would not meet.
-_entered: dict[int, _Entry] = {}
-_last_leaf = [0]
-
-
-def enter(tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
-    """`tensor`, about to meet sharded ones. Call it with `__torch_function__` off.
-
-    Every use of one tensor gets the same node, so q, k and v share one all-reduce in backward.
-    """
-    if not needs_grad(tensor) or isinstance(tensor.grad_fn, _Enter._backward_cls):
-        return tensor
-    key = id(tensor)
-    if isinstance(tensor, ShardedTensor):
-        memory: object = None if isinstance(tensor, LazyView) else identity(tensor._local)
-    else:
-        memory = tensor.data_ptr()
-    state = (_torch.version(tensor), tensor.grad_fn, memory)
-    entry = _entered.get(key)
-    if entry is not None and entry.tensor() is tensor and entry.state == state:
-        return entry.alias
-    alias: torch.Tensor = _Enter.apply(tensor, pg)
-    if tensor.is_leaf:  # the node keeps a leaf alive, so only the latest is remembered
-        if (previous := _entered.get(_last_leaf[0])) and previous.is_leaf:
-            _entered.pop(_last_leaf[0], None)
-        _last_leaf[0] = key
-    reference = weakref.ref(tensor, lambda _: _entered.pop(key, None))
-    _entered[key] = _Entry(reference, state, alias, alias.grad_fn, tensor.is_leaf)
-    return alias
+def unhook_leaf(leaf: torch.Tensor) -> None:
+    hooks = _torch.gradient_hooks(leaf)
+    if isinstance(next(iter(hooks.values()), None), _LeafHook):
+        del hooks[next(iter(hooks))]

@@ -6,12 +6,13 @@
   and hold this rank's shard in `_local`. Setting a spec moves a tensor between the two forms.
 * A `LazyView` is a view that no layout can express. It gathers when read and writes back.
 
-`_meta` and `_local` are private to the package, not to this file.
+`_meta` and `_local` are private to the package, not to one file.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from typing import Any, NoReturn
 
@@ -22,10 +23,14 @@ from typing_extensions import Self
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
-from spectp.tensor.meta import Meta, TensorSpec
+from spectp.tensor import boundaries, data_axis, dispatch, flattening, lazy_view, placement
+from spectp.tensor.meta import TensorSpec
+from spectp.tensor.wrapper import CLASSES, Sharded
+
+# Attributes that belong to one tensor object and are not copied to another.
+_OWN_STATE = "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses".split()
 
 
 class SpecTensor(torch.Tensor):
@@ -36,10 +41,10 @@ class SpecTensor(torch.Tensor):
 
     __torch_function__ = _torch.disabled_torch_function
     # As last set. Unlike a Meta's layout, this one keeps splits over a single rank.
-    _declared: tuple[ProcessGroup | None, Layout, ComputeSpec | None] = (None, WHOLE, None)
+    _declared = placement.NOWHERE
 
     def __new__(cls, tensor: torch.Tensor, spec: TensorSpec | None = None) -> Any:
-        return respec.as_spec_tensor(tensor, spec)
+        return placement.as_spec_tensor(tensor, spec)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -47,24 +52,26 @@ class SpecTensor(torch.Tensor):
     @staticmethod
     def from_local(local: torch.Tensor, spec: TensorSpec, shape: tuple[int, ...]) -> SpecTensor:
         """The tensor of `shape` whose shard on this rank is `local`. No communication."""
-        return respec.from_shard(local, spec, shape)
+        return placement.from_shard(local, spec, shape)
 
     @property
     def pg(self) -> ProcessGroup | None:
-        return respec.placement(self)[0]
+        return placement.placement(self)[0]
 
     @property
     def dist_spec(self) -> DistSpec:
-        pg, layout, _ = respec.placement(self)
+        pg, layout, _ = placement.placement(self)
         return spec_of(layout, self.ndim, pg.mesh if pg else Mesh(1))
 
     @property
     def compute_spec(self) -> ComputeSpec | None:
-        return respec.placement(self)[2]
+        return placement.placement(self)[2]
 
     def redistribute(self, dist_spec: DistSpec, pg: ProcessGroup | None = None) -> SpecTensor:
         """The same value, laid out as `dist_spec` says. Differentiable."""
-        return respec.as_spec_tensor(self, TensorSpec(pg or self.pg or ProcessGroup(), dist_spec))
+        return placement.as_spec_tensor(
+            self, TensorSpec(pg or self.pg or ProcessGroup(), dist_spec)
+        )
 
     def to_replicate(self) -> SpecTensor:
         return self.redistribute(ReplicaSpec())
@@ -82,7 +89,9 @@ class SpecTensor(torch.Tensor):
         """Sets both specs in place. A `dist_spec` of None keeps the layout."""
         dist_spec = self.dist_spec if dist_spec is None else dist_spec
         spec = TensorSpec(pg or self.pg or ProcessGroup(), dist_spec, compute_spec)
-        respec.set_layout(self, spec.pg, dist_spec.resolve(self.shape, spec.pg.mesh), compute_spec)
+        placement.set_layout(
+            self, spec.pg, dist_spec.resolve(self.shape, spec.pg.mesh), compute_spec
+        )
 
     @property
     def data(self) -> torch.Tensor:
@@ -91,7 +100,7 @@ class SpecTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        respec.set_data(self, value)
+        placement.set_data(self, value)
 
     @_torch.hidden_from_compiler
     def detach(self) -> torch.Tensor:
@@ -100,12 +109,15 @@ class SpecTensor(torch.Tensor):
             alias.__class__, alias._declared = type(self), self._declared
         return alias
 
+    def __coerce_same_metadata_as_tangent__(self, context: Any, kind: Any = None) -> torch.Tensor:
+        return flattening.coerce_gradient(self, context)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
-            memo[id(self)] = duplicate = respec.duplicate(self)
+            memo[id(self)] = duplicate = placement.duplicate(self)
             state = vars(self).items()
             vars(duplicate).update(
-                {key: copy.deepcopy(value, memo) for key, value in state if key not in respec.STATE}
+                {key: copy.deepcopy(value, memo) for key, value in state if key not in _OWN_STATE}
             )
             if isinstance(self, SpecParameter):
                 holders = (memo.get(id(module)) for module in self.shared_param_modules)
@@ -133,7 +145,7 @@ class SpecParameter(SpecTensor, nn.Parameter):
         requires_grad: bool = True,
         spec: TensorSpec | None = None,
     ) -> Any:
-        return respec.as_parameter(torch.empty(0) if data is None else data, requires_grad, spec)
+        return placement.as_parameter(torch.empty(0) if data is None else data, requires_grad, spec)
 
     @property
     def shared_param_modules(self) -> list[nn.Module]:
@@ -165,40 +177,38 @@ def _refuse(what: str, error: type[ShardError] = ShardError) -> Any:
     return refuse
 
 
-class ShardedTensor(SpecTensor):
-    _meta: Meta
-    _local: torch.Tensor
-    _viewed: ShardedTensor | None = None  # these two: see `aliases`
-    _watchers: Any = None
-    _made_without_gradients = False  # spares the shortcuts a look at requires_grad
+class ShardedTensor(Sharded, SpecTensor):
+    _compute_dtype: torch.dtype | None = None  # set on a parameter by ZeRO-3
 
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return shortcuts.call(func, args, kwargs)
+        return dispatch.call(func, args, kwargs or {})
 
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch.run(func, args, kwargs or {})
 
-    # Answered here because each would otherwise be a trip through __torch_function__.
-    shape = property(lambda self: self._meta.shape)
-    dtype = property(lambda self: self._meta.dtype)
-    device = property(lambda self: self._meta.device)
-    ndim = property(lambda self: len(self._meta.shape))
+    __tensor_flatten__ = _torch.hidden_from_compiler(flattening.flatten)
+    __tensor_unflatten__: Any = classmethod(_torch.hidden_from_compiler(flattening.unflatten))
+    _stable_hash_for_caching = flattening.cache_key
 
-    def dim(self) -> int:
-        return len(self._meta.shape)
-
-    def size(self, dim: Any = None) -> Any:
-        return self._meta.shape if dim is None else self._meta.shape[dim]
+    def __coerce_tangent_metadata__(self) -> torch.Tensor:
+        return boundaries.summed(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        respec.set_requires_grad(self, requires_grad)
+        with _torch.no_torch_function():
+            torch.Tensor.requires_grad_(self, requires_grad)
+            if requires_grad and self.is_leaf and not self._meta.is_traced:
+                boundaries.hook_leaf(self, self._meta.pg)
         return self
 
     requires_grad = property(_torch.requires_grad, requires_grad_)
+
+    def untyped_storage(self) -> Any:
+        """The wrapper's own is empty. The compiler only tells tensors apart by it."""
+        return super().untyped_storage() if _torch.compiler_is_running() else self.storage()
 
     def tolist(self) -> Any:
         return boundaries.full_tensor(self.detach()).tolist()
@@ -212,7 +222,7 @@ class ShardedTensor(SpecTensor):
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     data_ptr = const_data_ptr = _refuse("data_ptr()", _NoAddressError)
-    untyped_storage = storage = share_memory_ = _refuse("Its storage")
+    storage = share_memory_ = _refuse("Its storage")
     __dlpack__ = _refuse("DLPack")
     __reduce_ex__ = _refuse("Pickling (torch.save)")
 
@@ -227,26 +237,32 @@ class ShardedParameter(ShardedTensor, SpecParameter):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         """While a ZeRO-3 model runs, the dtype that it computes in."""
-        if self._gatherer is not None and data_axis.in_model():
-            return self._gatherer.compute_dtype(self)
-        return self._meta.dtype
+        lowered = self._compute_dtype is not None and data_axis.in_model()
+        return self._compute_dtype if lowered else self._meta.dtype  # type: ignore[return-value]
 
 
 class LazyView(ShardedTensor):
     _source: lazy_view.Source
     _chain: tuple[lazy_view.Link, ...]
+    _root = property(lambda self: self._source.tensor)
 
 
 def _public_name(tensor: SpecTensor) -> str:
     return "SpecParameter" if isinstance(tensor, SpecParameter) else "SpecTensor"
 
 
-def wrap(local: torch.Tensor, meta: Meta, cls: type[ShardedTensor] = ShardedTensor) -> Any:
-    tensor = _torch.make_wrapper(
-        cls, meta.shape, meta.strides, None, None, meta.dtype, torch.strided, meta.device
-    )
-    tensor._meta, tensor._local = meta, local
-    return tensor
+def _fast_method(name: str, function: Any) -> Any:
+    """Enters the dispatcher as `function` would, without torch's search for overrides."""
+    native = getattr(torch.Tensor, name)
+
+    @_torch.hidden_from_compiler
+    @functools.wraps(native, ("__name__", "__doc__"))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _torch.may_skip_torch_function():
+            return dispatch.call(function, args, kwargs, native)
+        return native(*args, **kwargs)
+
+    return method
 
 
 def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
@@ -257,7 +273,15 @@ def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
         )
 
 
-_torch.allow_foreach(SpecTensor, SpecParameter, ShardedTensor, ShardedParameter)
+_VIEWS = "view reshape transpose permute unsqueeze expand chunk split contiguous __getitem__"
+_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "neg": "neg"}
+for _name in _VIEWS.split():
+    setattr(ShardedTensor, _name, _fast_method(_name, getattr(torch.Tensor, _name)))
+for _name, _method in _OPERATORS.items():
+    setattr(
+        ShardedTensor, f"__{_name}__", _fast_method(f"__{_name}__", getattr(torch.Tensor, _method))
+    )
+_FORMS = SpecTensor, SpecParameter, ShardedTensor, ShardedParameter
+CLASSES.update({kind.__name__: kind for kind in (*_FORMS, LazyView)})
+_torch.allow_foreach(*_FORMS)
 _torch.check_data_assignments(_check_data_assignment)
-
-from spectp.tensor import boundaries, data_axis, dispatch, lazy_view, respec, shortcuts  # noqa: E402

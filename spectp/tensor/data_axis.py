@@ -14,9 +14,9 @@ from torch import nn
 
 from spectp import _torch
 from spectp.spec.mesh import DP
-from spectp.tensor.classes import LazyView, ShardedTensor
 from spectp.tensor.lazy_view import Source, lazy
-from spectp.tensor.redistribute import gathered, layout_of, relaid
+from spectp.tensor.redistribute import gathered, relaid
+from spectp.tensor.wrapper import Sharded, layout_of
 
 
 class _Forward(threading.local):
@@ -48,39 +48,44 @@ def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
 
 
 class Borrowed(Source):
-    def __init__(self, tensor: ShardedTensor, dtype: torch.dtype) -> None:
+    def __init__(self, tensor: Sharded, dtype: torch.dtype) -> None:
         super().__init__(tensor)
-        self._gatherer, self._dtype = getattr(tensor, "_gatherer", None), dtype
+        self._gatherer, self.dtype = getattr(tensor, "_gatherer", None), dtype
         self._own_copy: torch.Tensor | None = None  # a cast that was written to
 
     def read(self) -> torch.Tensor:
         if self._own_copy is not None:
             return self._own_copy
         if self._gatherer is not None:
-            return self._gatherer(self._dtype)
+            return self._gatherer(self.dtype)
         meta = self.tensor._meta
-        return relaid(self.tensor, meta.layout.without(DP), meta.pg).to(self._dtype)
+        return relaid(self.tensor, meta.layout.without(DP), meta.pg).to(self.dtype)
 
     def write(self, value: torch.Tensor) -> None:
-        if self._dtype == self.tensor._meta.dtype:
+        if self.dtype == self.tensor._meta.dtype:
             super().write(value)
         else:
             self._own_copy = gathered(value)
 
 
-def borrow(tensor: ShardedTensor, dtype: torch.dtype | None = None) -> LazyView:
+def borrow(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
     meta = tensor._meta
-    like = torch.empty_strided(meta.shape, meta.strides, dtype=dtype or meta.dtype, device="meta")
-    return lazy(Borrowed(tensor, like.dtype), (), like, meta, meta.layout.without(DP))
+    meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.without(DP))
+    return lazy(Borrowed(tensor, meta.dtype), (), meta)
 
 
-class Cast(torch.autograd.Function):
+class _Cast(torch.autograd.Function):
     """A ZeRO-3 parameter in its compute dtype, still not gathered. Autograd casts the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: ShardedTensor) -> LazyView:
+    def forward(ctx: Any, parameter: Sharded) -> torch.Tensor:
         return borrow(parameter, parameter.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
+
+
+def in_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    lowered = isinstance(tensor, Sharded) and tensor.dtype != tensor._meta.dtype
+    return _Cast.apply(tensor) if lowered else tensor

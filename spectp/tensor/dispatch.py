@@ -1,224 +1,224 @@
-"""The ATen level: finds the step for each op that meets a sharded tensor, and remembers it.
+"""The path of an op. It has two entrances, which both look a recipe up and run it.
 
-In order: a handler, the op's decomposition, a rule; or else gathering, which is always right.
+`call` stands above autograd, and takes the functions that have a rule there. Any other function is
+left to torch, which records it and breaks it into ATen ops. Those arrive at `run`, where an op
+without a rule gathers, which is always right.
 """
 
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.tensor import data_axis
-from spectp.tensor.aliases import note_write
-from spectp.tensor.arguments import Args, Kwargs, with_tensors, written_tensors
-from spectp.tensor.classes import LazyView, ShardedTensor
-from spectp.tensor.fallback import gathering_for, run_gathered
-from spectp.tensor.lazy_view import defer
-from spectp.tensor.redistribute import group_of, layout_of, settled
-from spectp.tensor.registry import Step, find_rule, find_step, new_memo, remember
-from spectp.tensor.rules import solve
-from spectp.tensor.steps import RuleStep, last_gather
+from spectp.spec.mesh import DP
+from spectp.tensor import data_axis, special_ops
+from spectp.tensor.arguments import (
+    Args,
+    Kwargs,
+    map_tensors,
+    tensor_arguments,
+    with_tensors,
+    writes_in_place,
+    written_tensors,
+)
+from spectp.tensor.boundaries import summed
+from spectp.tensor.fallback import run_gathered
+from spectp.tensor.keys import find
+from spectp.tensor.lazy_view import placeholders
+from spectp.tensor.recipes import OnShards, Recipe, Views
+from spectp.tensor.rules import RULES, Entry, Level, Relation, Rule, entry_for
+from spectp.tensor.shared_input import shared_input
+from spectp.tensor.view_solver import solve_view
+from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, stored
 
-aten = torch.ops.aten
-_steps: dict[Any, Step] = new_memo()
-_VIEW_ALIASES = {aten._unsafe_view.default: aten.view.default}
-_SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
-
-
-def signature(values: Iterable[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    """All that a step may depend on. Collects the tensors on the way."""
-    key: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind is int or value is None:
-            key.append(value)
-        elif isinstance(value, ShardedTensor):
-            tensors.append(value)
-            key.append(value._meta if kind is not LazyView else kind)
-        elif isinstance(value, torch.Tensor):
-            tensors.append(value)
-            key.append((value.shape, value.stride() if not value.is_sparse else None, value.dtype))
-        elif kind is list or kind is tuple:
-            key.append(signature(value, tensors))
-        else:
-            key.append(kind if kind is float or kind is complex else value)
-    return tuple(key)
-
-
-class _Watch(threading.local):
-    seen: list[Any] | None = None
-
-
-_watch = _Watch()
+_ATEN, _SHORTCUT = Level.ATEN, Level.SHORTCUT
+# These call other functions, or users' code, that must find __torch_function__ switched on.
+_REENTERED = {Tensor.backward, torch.autograd.grad, F.multi_head_attention_forward}
+# These compute nothing from their plain arguments, or hand one back.
+_PASSIVE = frozenset(
+    "__get__ __set__ __delete__ __hash__ to type_as view_as reshape_as expand_as broadcast_tensors "
+    "atleast_1d atleast_2d atleast_3d meshgrid register_hook register_post_accumulate_grad_hook "
+    "requires_grad_ retain_grad is_floating_point is_complex numel stride is_contiguous "
+    "element_size _has_compatible_shallow_copy_type".split()
+)
+_CASTS = {Tensor.to, Tensor.type_as, *(getattr(Tensor, name).__get__ for name in ("T", "mT"))}
+_SLICING = {
+    Tensor.__getitem__,
+    Tensor.narrow,
+    torch.narrow,
+    Tensor.tensor_split,
+    torch.tensor_split,
+}
 
 
-@contextmanager
-def watching() -> Iterator[list[Any]]:
-    """Yields a list of (step, tensors, result), one for each op that this thread dispatches."""
-    outer, _watch.seen = _watch.seen, []
-    try:
-        yield _watch.seen
-    finally:
-        _watch.seen = outer
-
-
-def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
-    tensors: list[Any] = []
-    key = (op, signature(args, tensors), (kwargs and signature(kwargs.items(), tensors)) or None)
-    step = _steps.get(key)
-    if step is None:
+@_torch.hidden_from_compiler
+def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
+    """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
+    if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
         with _torch.no_torch_function():
-            step = _prepare(op, args, kwargs, tensors)
-        if _torch.written_arguments(op):
-            step = Writing(step)
-        remember(_steps, key, step)
-    if op.is_view and torch.is_inference_mode_enabled() and not _is_inference(tensors[0]):
+            args, kwargs = map_tensors(data_axis.in_compute_dtype, args, kwargs)
+    entry = RULES.get(function)
+    if entry is not None and entry.level is not _ATEN:
+        is_recorded = is_grad_enabled() or _torch.is_intercepted()
+        is_shortcut = entry.level is _SHORTCUT
+        if not (is_recorded and (is_shortcut or _torch.under_functorch())):
+            recipe, shards, named = find(_function_recipe, function, args, kwargs, is_shortcut)
+            if recipe is not None and is_recorded:
+                return summed(recipe.record(args, kwargs))
+            if recipe is not None:
+                return recipe.run(args, kwargs, shards, named)
+    if function in _REENTERED:
+        results = _torch.without_override_check(function)(*args, **kwargs)
+        return _torch.tree_map_only(Sharded, summed, results)
+    with _torch.no_torch_function():
+        if _first_operand(function) is None:
+            return function(*args, **kwargs)
+        return summed(through_aten(native or function, args, kwargs))
+
+
+@_torch.hidden_from_compiler
+def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
+    """Below autograd."""
+    recipe, shards, named = find(_aten_recipe, op, args, kwargs)
+    if torch.is_inference_mode_enabled() and op.is_view and not _torch.is_inference(args[0]):
         # The view of a normal tensor is normal, or the two could not share a version counter.
         with torch.inference_mode(False), torch.no_grad():
-            result = step(op, args, kwargs, tensors)
-    else:
-        result = step(op, args, kwargs, tensors)
-    if _watch.seen is not None:
-        _watch.seen.append((step, tensors, result))
+            return recipe.run(args, kwargs, shards, named)
+    return recipe.run(args, kwargs, shards, named)
+
+
+@lru_cache(maxsize=4096)
+def _first_operand(function: Any) -> int | None:
+    """The position of the first argument that `function` only reads; None if it reads none."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    return None if name in _PASSIVE else int(writes_in_place(function))
+
+
+def through_aten(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Leaves `function` to torch, with plain gradients for plain operands."""
+    if not is_grad_enabled():
+        return function(*args, **kwargs)
+    tensors = tensor_arguments(args, kwargs)
+    for tensor in tensors:
+        if not isinstance(tensor, Sharded) and tensor.requires_grad:
+            args, kwargs = _with_shared_inputs(function, args, kwargs, tensors)
+            break
+    result = function(*args, **kwargs)
+    if function in _SLICING:
+        special_ops.note_slices(tensors[0], result)
     return result
 
 
-def _is_inference(tensor: torch.Tensor) -> bool:
-    with _torch.no_torch_function():
-        return tensor.is_inference()
+def _with_shared_inputs(
+    function: Any, args: Args, kwargs: Kwargs, tensors: list[Any]
+) -> tuple[Args, Kwargs]:
+    is_split = any(layout_of(tensor).on_tensor_axes for tensor in tensors)
+    if not is_split or "out" in kwargs or _torch.under_functorch():
+        return args, kwargs
+    pg, first = group_of(*tensors), len(tensor_arguments(args[: _first_operand(function) or 0], {}))
+    read = [t if isinstance(t, Sharded) else shared_input(t, pg) for t in tensors[first:]]
+    return with_tensors(args, kwargs, tensors[:first] + read)
 
 
-def announce_write(tensor: ShardedTensor) -> None:
-    """Tells whatever remembers `tensor` that it is about to change."""
-    last_gather.note_write(tensor)
-    note_write(tensor)
+def on_tensor_axes(tensors: list[Any]) -> bool:
+    """Are some of `tensors` split along the tensor axes of one mesh, and of no other mesh?"""
+    meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
+    return len(meshes) == 1 and any(layout_of(tensor).on_tensor_axes for tensor in tensors)
 
 
-class Writing:
-    """A step that writes."""
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
-
-    def __call__(self, op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-        for tensor in written_tensors(op, args, kwargs):
-            if isinstance(tensor, ShardedTensor):
-                announce_write(tensor)
-        return self.step(op, args, kwargs, tensors)
+def holds_its_value(tensor: Tensor) -> bool:
+    """Is it plain, or is its shard there to be used as it is?"""
+    if not isinstance(tensor, Sharded):
+        return tensor.layout is torch.strided and _torch.is_ordinary(tensor)
+    return not (tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).on(DP))
 
 
-def _prepare(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Step:
+def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
+    """Solves what the registry has answered. None if that cannot be done on these layouts."""
+    if not isinstance(answer, Relation):
+        return Recipe(answer) if callable(answer) else answer
+    tensors, is_aten = tensor_arguments(args, kwargs), level is _ATEN
+    if not isinstance(answer, Rule):
+        if len(tensors) > 1:  # a size or an index that only its data tells
+            return None
+        whole, results = placeholders(op, args[0], args[1:], kwargs)
+        if not is_aten and results is whole:
+            return Recipe(lambda tensor, *_, **__: tensor)
+        if not is_aten and not _torch.are_views_of(whole, results):
+            return None
+        solved = solve_view(answer, args[0]._meta, results)
+        return solved and Views(op, *solved, is_aten)
+    written = [] if level is Level.FUNCTION else written_tensors(op, args, kwargs)
+    if not answer.fits([tensor.shape for tensor in tensors]) or len(written) > 1:
+        return None
+    if not is_aten and not on_tensor_axes(tensors):
+        return None
+    target = next(i for i, t in enumerate(tensors) if t is written[0]) if written else None
+    recipe = OnShards(op, answer, tensors, target, is_aten)
+    if target is not None and (recipe.moves[target] is not None or recipe.solution.summed):
+        return None
+    if level is Level.FUNCTION and (recipe.is_idle or not all(map(holds_its_value, tensors))):
+        return Recipe(lambda *args, **kwargs: recipe.record(args, kwargs))
+    return recipe
+
+
+def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None:
+    answer, level = RULES[function]
+    if level is not _SHORTCUT:
+        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+    tensors = tensor_arguments(args, kwargs)
+    if (
+        "out" in kwargs
+        or not all(map(holds_its_value, tensors))
+        or any(_torch.is_traced(stored(t)) for t in tensors)
+    ):
+        return None
+    try:
+        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        return None  # bad arguments, for which torch has the words
+
+
+def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
+    tensors = tensor_arguments(args, kwargs)
     if "c10d" in op.namespace:
         raise ShardError(
             "torch.distributed's collectives do not take sharded tensors: pass them "
             "spectp.local_tensor(t) or spectp.full_tensor(t)"
         )
     if _torch.is_composite(op):
-        return _decompose
+        return Recipe(partial(_torch.decompose, op))
     if torch.Tag.inplace_view in op.tags:
-        return _change_view
-    if any(type(tensor) is LazyView for tensor in tensors):
-        return _run_on_lazy_views
-    if len({t._meta.pg.mesh for t in tensors if isinstance(t, ShardedTensor)}) > 1:
-        return run_gathered
-    if any(tensor.is_sparse for tensor in tensors):
-        return run_gathered
+        return Recipe(partial(special_ops.change_view, op))
+    if any(map(is_lazy, tensors)):
+        return Recipe(partial(special_ops.run_on_lazy_views, op))
+    meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
+    if len(meshes) > 1 or any(tensor.is_sparse for tensor in tensors):
+        return Recipe(partial(run_gathered, op))
     if any(map(data_axis.is_data_split, tensors)):
-        return partial(_run_on_data_axis, [])
-    return _choose(op, args, kwargs, tensors)
+        return Recipe(partial(_run_on_data_axis, op))
+    return _registered_recipe(op, args, kwargs)
 
 
-def _choose(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Step:
-    step = find_step(op, args, kwargs)
-    if step is not None:
-        return step
-    if op.is_view or op in _VIEW_ALIASES:
-        return _defer
-    rule, written = find_rule(op, args, kwargs), written_tensors(op, args, kwargs)
-    if rule is None or len(rule.inputs) != len(tensors) or len(written) > 1:
-        return run_gathered
-    if any(len(dims) != tensor.ndim for dims, tensor in zip(rule.inputs, tensors, strict=True)):
-        return run_gathered
-    target = next(i for i, t in enumerate(tensors) if t is written[0]) if written else None
-    pg = group_of(*tensors)
-    solution = solve(rule, tensors, target, pg)
-    if target is not None and (solution.inputs[target] != layout_of(written[0]) or solution.summed):
-        return run_gathered
-    casts = op is aten._to_copy.default  # autocast's copy of a weight is still that weight
-    return RuleStep(solution, tensors, pg, target, tensors[0]._meta.compute if casts else None)
+def _registered_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
+    return aten_recipe_from(entry_for(op), op, args, kwargs)
 
 
-def _defer(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    if op is aten.as_strided.default:
-        with _torch.no_torch_function():
-            base = _torch.view_base(args[0])
-            if base.numel() != args[0].numel() or not _torch.is_dense(args[0]._meta.placeholder()):
-                raise ShardError(
-                    "as_strided needs a sharded tensor's whole memory: clone() it first"
-                )
-    return defer(_VIEW_ALIASES.get(op, op), args, kwargs)
+def aten_recipe_from(entry: Entry | None, op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
+    recipe = entry and recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
+    otherwise = special_ops.defer_view if special_ops.is_view(op) else run_gathered
+    return recipe or Recipe(partial(otherwise, op))
 
 
-def _decompose(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    with _torch.no_torch_function():
-        return _torch.decompose(op, *args, **kwargs)
-
-
-def _change_view(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    """`t_`, `unsqueeze_` and their like: the tensor becomes the view."""
-    tensor, name = args[0], _torch.op_name(op).removesuffix("_")
-    twin = getattr(aten, name, None)
-    is_view = any(overload.is_view for overload in _torch.overloads(twin))
-    if twin is None or not is_view or not isinstance(tensor, ShardedTensor):
-        raise ShardError(
-            f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor"
-        )
-    with _torch.no_torch_function():
-        view = twin(*args, **kwargs)
-        _torch.restride_wrapper(tensor, view._meta.shape, view._meta.strides)
-    for name in ("_local", "_declared"):
-        vars(tensor).pop(name, None)
-    vars(tensor).update(vars(view))
-    if type(view) is LazyView:
-        tensor.__class__ = LazyView
-    return tensor
-
-
-def _run_on_lazy_views(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    if op.is_view or op in _VIEW_ALIASES:
-        return _defer(op, args, kwargs, tensors)
-    if any(type(tensor) is LazyView for tensor in written_tensors(op, args, kwargs)):
-        return run_gathered(op, args, kwargs, tensors)
-    with _torch.no_torch_function():
-        name = _torch.op_name(op)
-        if name in _SHAPE_ONLY or name.startswith("new_"):
-            meta = tensors[0]._meta
-            values = [torch.empty_like(meta.placeholder(), device=meta.device)]
-        else:
-            values = [_read(op, tensor) for tensor in tensors]
-        args, kwargs = with_tensors(args, kwargs, values)
-        return op(*args, **kwargs)
-
-
-def _read(op: _torch.Op, tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, LazyView) or isinstance(tensor._source, data_axis.Borrowed):
-        return settled(tensor)
-    with gathering_for(op):
-        return settled(tensor)
-
-
-def _run_on_data_axis(
-    on_shards: list[Step], op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]
-) -> Any:
+def _run_on_data_axis(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = tensor_arguments(args, kwargs)
     if data_axis.must_borrow(op, tensors, written_tensors(op, args, kwargs)):
         tensors = [data_axis.borrow(t) if data_axis.is_data_split(t) else t for t in tensors]
-        return _run_on_lazy_views(op, *with_tensors(args, kwargs, tensors), tensors)
-    if not on_shards:
-        with _torch.no_torch_function():
-            on_shards.append(_choose(op, args, kwargs, tensors))
-    return on_shards[0](op, args, kwargs, tensors)
+        args, kwargs = with_tensors(args, kwargs, tensors)
+        return special_ops.run_on_lazy_views(op, *args, **kwargs)
+    recipe, shards, named = find(_registered_recipe, op, args, kwargs)
+    return recipe.run(args, kwargs, shards, named)

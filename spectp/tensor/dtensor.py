@@ -11,10 +11,10 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP, TP
 from spectp.spec.specs import spec_of
-from spectp.tensor.boundaries import to_shard
+from spectp.tensor.bare_shards import to_shard
 from spectp.tensor.classes import SpecTensor
 from spectp.tensor.meta import TensorSpec, dense_strides
-from spectp.tensor.respec import placement
+from spectp.tensor.placement import placement
 
 _meshes: dict[tuple[ProcessGroup, str], Any] = {}
 

@@ -12,10 +12,10 @@ import torch
 from spectp import _torch
 from spectp.comm.records import logging_to, record_collectives
 from spectp.errors import ShardError
-from spectp.tensor.arguments import Args, Kwargs, with_tensors, written_tensors
-from spectp.tensor.classes import LazyView, ShardedTensor
-from spectp.tensor.lazy_view import Link, Source, follow
+from spectp.tensor.arguments import tensor_arguments, with_tensors, written_tensors
+from spectp.tensor.lazy_view import follow, source_and_chain
 from spectp.tensor.redistribute import gathered
+from spectp.tensor.wrapper import Sharded
 
 
 class Fallback(NamedTuple):
@@ -53,13 +53,10 @@ def gathering_for(op: object) -> Iterator[None]:
             log.append(Fallback(str(op), sum(record.nbytes for record in collectives), location))
 
 
-def _source_and_chain(tensor: ShardedTensor) -> tuple[Source, tuple[Link, ...]]:
-    return (tensor._source, tensor._chain) if isinstance(tensor, LazyView) else (Source(tensor), ())
-
-
-def run_gathered(op: _torch.Op, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, ShardedTensor)}
-    origins = {key: _source_and_chain(tensor) for key, tensor in sharded.items()}
+def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = tensor_arguments(args, kwargs)
+    sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Sharded)}
+    origins = {key: source_and_chain(tensor) for key, tensor in sharded.items()}
     with _torch.no_torch_function():
         with gathering_for(op):
             roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from spectp import _torch
-from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.layout import WHOLE
 from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.classes import LazyView, ShardedTensor, wrap
-from spectp.tensor.meta import Meta, describe
-from spectp.tensor.redistribute import gathered, shard_of
+from spectp.tensor.meta import Meta
+from spectp.tensor.redistribute import gathered, settled, shard_of
+from spectp.tensor.wrapper import CLASSES, Sharded, stored, wrap
 
 
 class Link(NamedTuple):
@@ -33,7 +33,7 @@ def follow(tensor: torch.Tensor, chain: tuple[Link, ...]) -> torch.Tensor:
 class Source:
     """The sharded data behind some lazy views."""
 
-    def __init__(self, tensor: ShardedTensor) -> None:
+    def __init__(self, tensor: Sharded) -> None:
         self.tensor = wrap(tensor._local, tensor._meta)  # `tensor` itself may be reshaped in place
 
     def read(self) -> torch.Tensor:
@@ -46,31 +46,39 @@ class Source:
 
     def view(self, chain: tuple[Link, ...]) -> torch.Tensor:
         with _torch.no_torch_function():
-            value = follow(self.read(), chain)
-        return value._source.view(value._chain) if isinstance(value, LazyView) else value
+            return settled(follow(self.read(), chain))
 
 
-def lazy(
-    source: Source, chain: tuple[Link, ...], like: torch.Tensor, meta: Meta, layout: Layout = WHOLE
-) -> LazyView:
-    """A view with the shape, strides and dtype of `like`, and the group and device of `meta`."""
-    meta = describe(
-        meta.pg, like.shape, like.stride(), like.dtype, meta.device, layout, meta.compute
-    )
-    view: LazyView = wrap(like, meta, LazyView)
-    del view._local
+def lazy(source: Source, chain: tuple[Link, ...], meta: Meta) -> Any:
+    view = wrap(None, meta.replace(is_lazy=True), CLASSES["LazyView"])
     view._source, view._chain = source, chain
     return view
 
 
-def defer(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
-    """The result of the view op `op`, as lazy views."""
-    base, rest = args[0], args[1:]
-    source, chain = (base._source, base._chain) if type(base) is LazyView else (Source(base), ())
-    shapes = op(base._meta.placeholder(), *rest, **kwargs)
+def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:
+    return (tensor._source, tensor._chain) if tensor._meta.is_lazy else (Source(tensor), ())
 
-    def view(like: torch.Tensor, index: int | None) -> LazyView:
-        return lazy(source, (*chain, Link(op, rest, kwargs, index)), like, base._meta)
+
+def placeholders(op: Any, base: Sharded, rest: Args, kwargs: Kwargs) -> tuple[torch.Tensor, Any]:
+    """A meta tensor like `base`, and what the view op `op` makes of it. Bad arguments raise."""
+    with _torch.shapes_only(stored(base)):
+        whole = base._meta.placeholder()
+        return whole, op(whole, *rest, **kwargs)
+
+
+def described(like: torch.Tensor, base: Meta, **changes: Any) -> Meta:
+    """The Meta of a view of `base` that has the shape, strides and dtype of `like`."""
+    return base.replace(shape=like.shape, strides=like.stride(), dtype=like.dtype, **changes)
+
+
+def defer(op: _torch.Op, base: Sharded, *rest: Any, **kwargs: Any) -> Any:
+    """The result of the view op `op`, as lazy views."""
+    source, chain = source_and_chain(base)
+    _, shapes = placeholders(op, base, rest, kwargs)
+
+    def view(like: torch.Tensor, index: int | None) -> torch.Tensor:
+        meta = described(like, base._meta, layout=WHOLE)
+        return lazy(source, (*chain, Link(op, rest, kwargs, index)), meta)
 
     if isinstance(shapes, torch.Tensor):
         return view(shapes, None)

@@ -6,10 +6,12 @@ ranks take the same path and meet in the same collectives.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, cmp_to_key, lru_cache
+from typing import Any
 
 import torch
 
+from spectp._torch import surely
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
@@ -39,9 +41,9 @@ class TensorSpec:
 
 
 class Meta:
-    """Made by `describe`, which returns one object for one description: compare by identity."""
+    """Immutable. `describe` returns one object for one description, so that keys hash quickly."""
 
-    __slots__ = ("compute", "device", "dtype", "layout", "local_shape", "pg", "shape", "strides")
+    _FIELDS = "pg shape strides dtype device layout compute is_traced is_lazy samples".split()
 
     def __init__(
         self,
@@ -52,42 +54,67 @@ class Meta:
         device: torch.device,
         layout: Layout,
         compute: ComputeSpec | None,
+        is_traced: bool,
+        is_lazy: bool = False,
+        samples: int = 1,
     ) -> None:
         self.pg, self.shape, self.strides = pg, torch.Size(shape), strides
         self.dtype, self.device, self.layout = dtype, device, layout
         self.compute = compute  # set on a weight and its views, which the solver leaves in place
+        self.is_traced, self.is_lazy = is_traced, is_lazy
+        self.samples = samples  # the batch size, where batch and length are folded into dim 0
         self.local_shape = torch.Size(layout.local_shape(shape, pg.mesh, pg.rank()))
 
-    @property
+    @cached_property
     def order(self) -> Order:
         return memory_order(self.shape, self.strides)
+
+    def replace(self, **changes: Any) -> "Meta":
+        return describe(*(changes.get(name, vars(self)[name]) for name in self._FIELDS))
+
+    def dense(self, shape: Sequence[int], layout: Layout) -> "Meta":
+        """That of a new contiguous tensor on the same group and device."""
+        strides = dense_strides(shape)
+        return self.replace(shape=shape, strides=strides, layout=layout, compute=None, samples=1)
 
     def placeholder(self) -> torch.Tensor:
         """A meta tensor with the whole tensor's shape and strides."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
-describe = lru_cache(maxsize=8192)(Meta)
+class _SymbolicMeta(Meta):
+    __hash__ = None  # type: ignore[assignment]  # its sizes belong to one trace: keep it out of keys
 
 
-@lru_cache(maxsize=4096)
-def memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Order:
+_interned = lru_cache(maxsize=8192)(Meta)
+
+
+def describe(*fields: Any) -> Meta:
+    try:
+        return _interned(*fields)
+    except TypeError:
+        return _SymbolicMeta(*fields)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     """Dims whose stride says nothing (one index, or expanded) stay where they are."""
-    telling = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
-    ranked = iter(sorted(telling, key=lambda dim: -strides[dim]))
-    return tuple(next(ranked) if dim in telling else dim for dim in range(len(shape)))
+    dims = range(len(shape))
+    telling = [dim for dim in dims if not (surely(shape[dim] <= 1) or surely(strides[dim] == 0))]
+    outer_first = cmp_to_key(lambda a, b: -1 if surely(strides[a] > strides[b]) else 0)
+    ranked = iter(sorted(telling, key=outer_first))
+    return tuple(next(ranked) if dim in telling else dim for dim in dims)
 
 
 def dense_strides(shape: Sequence[int], order: Order | None = None) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
-        strides[dim], step = step, step * max(1, shape[dim])
+        strides[dim], step = step, step if surely(shape[dim] == 0) else step * shape[dim]
     return tuple(strides)
 
 
 def in_order(tensor: torch.Tensor, order: Order | None) -> torch.Tensor:
     """`tensor` without gaps and in the given memory order; a copy only if it has to be."""
-    if order is None:
+    if order is None or list(order) == sorted(order):
         return tensor.contiguous()
     if tensor.permute(order).is_contiguous():
         return tensor

@@ -1,27 +1,36 @@
-"""Rules say how an op's dims relate, as einsum does; one solver derives the layouts from them.
+"""What can be said about an op, and the one registry where it is said.
 
-Dims that carry the same *factor* must be cut alike. None marks a dim that the op needs whole. If a
-split factor is missing from the outputs, each rank is left with a partial result.
+`spectp.ops` registers a function for each op. It gets the op and its arguments, and answers with
+
+* a `Rule`, `View` or `Reshape`: how the op's dims relate, for the solver and the planner;
+* a decomposition: a function of the same arguments that does the op in other ops;
+* a finished recipe; or None, if it has nothing to say about these arguments.
+
+The answer is remembered under the dispatcher's key. So it may depend on the tensors' shapes,
+strides, dtypes and layouts, and on the other arguments; of a float, only on whether it is zero.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from spectp.comm.process_group import ProcessGroup
-from spectp.spec.cut import Cut
-from spectp.spec.layout import Layout, Split
-from spectp.tensor.classes import ShardedTensor
+from spectp import _torch
 from spectp.tensor.meta import Order
-from spectp.tensor.redistribute import layout_of
 
+F = TypeVar("F", bound=Callable[..., Any])
 Dims = Sequence[Hashable | None]
 
 
 @dataclass
 class Rule:
+    """As in einsum, dims that carry the same *factor* must be cut alike; None must stay whole.
+
+    If a split factor is missing from the outputs, each rank is left with a partial result.
+    """
+
     inputs: Sequence[Dims]  # one for each tensor argument, in order
     outputs: Sequence[Dims]
     reduce: str = "sum"  # how partial results combine
@@ -32,102 +41,89 @@ class Rule:
     groups: dict[Hashable, int] | None = None  # sizes of factors that dims hold multiples of
     order: Order | None = None  # the outputs' memory order; contiguous by default
     local: Callable[..., Any] | None = None  # runs on the shards in place of the op
+    joins: int | None = None  # along this dim, the result is the inputs one after another
+    repeats: Sequence[int] | None = None  # along each dim, the result is the input so many times
+
+    def fits(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return [len(dims) for dims in self.inputs] == [len(shape) for shape in shapes]
 
 
 @dataclass
-class Solution:
-    inputs: list[Layout]
-    outputs: list[Layout]
-    rule: Rule
-    axes: frozenset[str] = frozenset()  # along which the ranks do different work
-    summed: tuple[str, ...] = ()  # along which the op leaves partial results
-    adds: bool = True  # is this the rank that adds the addend?
+class View:
+    """Each dim of the result is a dim of the input, or a slice of one, or new (None).
 
-
-def solve(
-    rule: Rule, tensors: Sequence[torch.Tensor], written: int | None, pg: ProcessGroup
-) -> Solution:
-    """Picks, for each axis, the factor to split that moves the least data.
-
-    An op that writes to `tensors[written]` has no choice: it follows that tensor.
+    A dim of the input that the result lacks must stay whole.
     """
-    layouts = [layout_of(tensor) for tensor in tensors]
-    sizes = _factor_sizes(rule, tensors)
-    kept = layouts[0].partial if rule.linear and written in (None, 0) else frozenset()
-    kept = kept.intersection(*(layout.partial for layout in layouts))
-    chosen: dict[str, tuple[Hashable, Cut]] = {}
-    for axis in sorted({split.axis for layout in layouts for split in layout.splits}):
-        if not all(pg.mesh.independent(axis, other) for other in (*chosen, *kept)):
-            continue
-        offers = []
-        for index in range(len(tensors)) if written is None else [written]:
-            split = layouts[index].on(axis)
-            factor = None if split is None else rule.inputs[index][split.dim]
-            if split is not None and factor in sizes:
-                cut = split.cut.coarsened(split.cut.size // sizes[factor] if sizes[factor] else 1)
-                recut = any(factor == other for other, _ in chosen.values())
-                if cut is not None and not (rule.needs_data and (recut or 0 in cut.sizes)):
-                    offers.append((factor, cut))
-        if offers:
-            chosen[axis] = min(offers, key=lambda offer: _cost(rule, tensors, axis, *offer))
 
-    def layout(dims: Dims, shape: Sequence[int] | None, partial: frozenset[str]) -> Layout:
-        splits = []
-        for axis, (factor, cut) in chosen.items():
-            if factor in dims:
-                dim = dims.index(factor)
-                scale = shape[dim] // cut.size if shape and cut.size else 1
-                splits.append(Split(axis, dim, cut.scaled(scale)))
-        return Layout.of(splits, partial)
+    dims: Sequence[int | None]
+    slices: Mapping[int, slice] = field(default_factory=dict)  # by dim of the input
+    divides: int | None = None  # the dim along which several results lie one after another
+    expands: bool = False  # new dims may have any size
 
-    inputs = [layout(dims, t.shape, kept) for dims, t in zip(rule.inputs, tensors, strict=True)]
-    summed = tuple(axis for axis, (factor, _) in chosen.items() if _is_summed(rule, factor))
-    scales = _output_scales(rule, tensors, sizes)
-    outputs = [
-        layout(dims, [sizes.get(f, 1) * scales.get(f, 1) for f in dims], kept.union(summed))
-        for dims in rule.outputs
-    ]
-    adds = all(pg.axis(axis).rank == chosen[axis][1].fullest for axis in summed)
-    return Solution(inputs, outputs, rule, frozenset(chosen), summed, adds)
+    def slices_of(self, shapes: Sequence[Sequence[int]]) -> list[Mapping[int, slice]]:
+        """For each result, given their shapes."""
+        if self.divides is None:
+            return [self.slices]
+        start, slices = 0, []
+        for shape in shapes:
+            length = shape[self.dims.index(self.divides)] if self.divides in self.dims else 1
+            slices.append({self.divides: slice(start, start + length)})
+            start += length
+        return slices  # type: ignore[return-value]
 
 
-def _factor_sizes(rule: Rule, tensors: Sequence[torch.Tensor]) -> dict[Hashable, int]:
-    """The factors that can be split. Where sizes disagree, the op gets whole dims and objects."""
-    seen: dict[Hashable, set[int]] = {}
-    for dims, tensor in zip(rule.inputs, tensors, strict=True):
-        for factor, size in zip(dims, tensor.shape, strict=True):
-            seen.setdefault(factor, set()).update([size] if dims.count(factor) == 1 else [-1, -2])
-    seen.pop(None, None)
-    sizes = {factor: min(found) for factor, found in seen.items() if len(found) == 1}
-    for factor, size in (rule.groups or {}).items():
-        if size and all(found % size == 0 for found in seen.get(factor, ())):
-            sizes[factor] = size
-    return sizes
+@dataclass
+class Reshape:
+    """The result has the input's elements, in their order."""
 
 
-def _output_scales(
-    rule: Rule, tensors: Sequence[torch.Tensor], sizes: dict[Hashable, int]
-) -> dict[Hashable, int]:
-    """A grouped factor is as wide in the output as in the input that `groups` is named after."""
-    source = 1 if rule.product else 0  # a convolution's weight; attention's query
-    dims = rule.inputs[source] if rule.groups else ()
-    grouped = (f for f in rule.groups or () if f in dims and f in sizes)
-    return {f: tensors[source].shape[dims.index(f)] // sizes[f] for f in grouped}
+Relation = Rule | View | Reshape
 
 
-def _is_summed(rule: Rule, factor: Hashable) -> bool:
-    return not any(factor in dims for dims in rule.outputs)
+class Level(enum.Enum):
+    """Where the dispatcher meets an op."""
+
+    ATEN = "below autograd"
+    FUNCTION = "above autograd, which then records the call on the shards"
+    SHORTCUT = "above autograd, but only when nothing would miss the ATen ops that it is made of"
 
 
-def _cost(
-    rule: Rule, tensors: Sequence[torch.Tensor], axis: str, factor: Hashable, cut: Cut
-) -> tuple[bool, bool, int]:
-    moves_weight, moved = False, 0
-    for dims, tensor in zip(rule.inputs, tensors, strict=True):
-        split = layout_of(tensor).on(axis)
-        if isinstance(tensor, ShardedTensor) and split is not None:
-            stays = dims[split.dim] == factor and (split.cut == cut or bool(rule.groups))
-            if not stays:
-                moves_weight |= rule.product and tensor._meta.compute is not None
-                moved += tensor._meta.shape.numel()
-    return moves_weight, _is_summed(rule, factor), moved
+class Entry(NamedTuple):
+    answer: Callable[..., Any]
+    level: Level
+
+
+RULES: dict[Any, Entry] = {}
+# For whole families of ATen ops: each takes an op, and gives its function or None.
+FAMILIES: list[Callable[[_torch.Op], Callable[..., Any] | None]] = []
+USER_RULES: list[str] = []  # a line for each call of `register_op`
+
+
+def rule_for(*ops: Any, shortcuts: Sequence[Any] = ()) -> Callable[[F], F]:
+    """Registers for ATen ops or torch functions. A packet stands for its overloads, bar `out=`.
+
+    `shortcuts` are functions and methods that mean the same, and take the same arguments.
+    """
+
+    def register(answer: F) -> F:
+        for op in ops:
+            for overload in _torch.overloads(op):
+                if all(position == 0 for position, _ in _torch.written_arguments(overload)):
+                    RULES[overload] = Entry(answer, Level.ATEN)
+            if not _torch.overloads(op):
+                RULES[op] = Entry(answer, Level.FUNCTION)
+        RULES.update(dict.fromkeys(shortcuts, Entry(answer, Level.SHORTCUT)))
+        return answer
+
+    return register
+
+
+def entry_for(op: Any) -> Entry | None:
+    families = FAMILIES if op not in RULES and isinstance(op, _torch.Op) else ()
+    if answer := next(filter(None, (family(op) for family in families)), None):
+        RULES[op] = Entry(answer, Level.ATEN)
+    return RULES.get(op)
+
+
+def methods(names: str) -> list[Any]:
+    return [getattr(torch.Tensor, name) for name in names.split()]

@@ -6,8 +6,8 @@ import torch
 
 from spectp.spec.specs import DistSpec, ReplicaSpec
 from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.placement import placement
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.respec import placement
 
 
 def assert_shard_equal(

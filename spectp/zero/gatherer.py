@@ -1,9 +1,10 @@
 """Gathers ZeRO-3's parameters when an op reads them, and keeps only the last few."""
 
+import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,20 +16,23 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import RankError
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
-from spectp.tensor.aliases import identity
-from spectp.tensor.classes import ShardedParameter
-from spectp.tensor.redistribute import assemble
+from spectp.tensor.wrapper import assemble
 from spectp.zero.partition import buckets, share_of, start_gather
 
 BUNDLE_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
 _KEPT_BUNDLES = 2
 
 
+def identity(value: object) -> tuple[int, object]:
+    """Equal only for the same object, even if a later one gets its id. It keeps nothing alive."""
+    return id(value), weakref.ref(value)
+
+
 class Gatherer:
     def __init__(
         self, parameters: Sequence[Any], pg: ProcessGroup, dtype: torch.dtype | None
     ) -> None:
-        self._pg, self._axis, self._dtype = pg, pg.axis(DP), dtype
+        self._pg, self._axis = pg, pg.axis(DP)
         self._buckets = list(buckets(parameters, lambda parameter: parameter, BUNDLE_ELEMENTS))
         self._shares: list[Any] = [[share_of(p, pg) for p in bucket] for bucket in self._buckets]
         # Large parameters apart from bundles, which serve many layers and must stay longer.
@@ -38,17 +42,14 @@ class Gatherer:
         self._last, self._history, self._task = -1, 0, -1
         for index, bucket in enumerate(self._buckets):
             for position, parameter in enumerate(bucket):
-                parameter._gatherer = _Handle(self, index, position)
-
-    def compute_dtype(self, parameter: ShardedParameter) -> torch.dtype:
-        stored = parameter._meta.dtype
-        return self._dtype if self._dtype and stored.is_floating_point else stored
+                parameter._gatherer = partial(self.read, index, position)
+                parameter._compute_dtype = dtype if parameter.is_floating_point() else None
 
     def _state(self, index: int) -> Any:
         return [(identity(p._local), _torch.version(p._local)) for p in self._buckets[index]]
 
     def _start(self, index: int) -> Callable[[], list[Tensor]]:
-        pieces = [p._local.to(self.compute_dtype(p)) for p in self._buckets[index]]
+        pieces = [p._local.to(p._compute_dtype or p._meta.dtype) for p in self._buckets[index]]
         return start_gather(pieces, self._shares[index], self._axis, f"weights {index}")
 
     def read(self, index: int, position: int, dtype: torch.dtype) -> Tensor:
@@ -107,18 +108,3 @@ class Gatherer:
                 f"{others} and rank {self._axis.ranks[0]} used different parameters. ShardedModel "
                 "needs the same on every data rank; ShardedDataParallel does not"
             )
-
-
-@dataclass
-class _Handle:
-    """What one parameter knows of the gatherer."""
-
-    gatherer: Gatherer
-    index: int
-    position: int
-
-    def __call__(self, dtype: torch.dtype) -> Tensor:
-        return self.gatherer.read(self.index, self.position, dtype)
-
-    def compute_dtype(self, parameter: ShardedParameter) -> torch.dtype:
-        return self.gatherer.compute_dtype(parameter)

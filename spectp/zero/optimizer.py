@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
-from spectp.plan.lazy import LazyTensor
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import conform, full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.data_axis import is_data_split
-from spectp.tensor.redistribute import assemble, layout_of, order_of
-from spectp.tensor.respec import install
+from spectp.tensor.placement import install
+from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.partition import Share, buckets, data_group, share_of, start_gather
 from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
 
@@ -63,7 +63,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _shadow_group(self, group: dict[str, Any]) -> dict[str, Any]:
         for parameter in group["params"]:
-            if isinstance(parameter, LazyTensor):
+            if isinstance(parameter, DeferredTensor):
                 raise ShardError(
                     "the model is lazy: call init_module before making a ShardedOptimizer"
                 )

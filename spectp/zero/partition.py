@@ -14,7 +14,7 @@ from spectp.errors import ShardError, expect
 from spectp.spec.cut import Cut, Run
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP
-from spectp.tensor.respec import group_of_tensors, placement, stored_layout
+from spectp.tensor.placement import group_of_tensors, placement, stored_layout
 
 T = TypeVar("T")
 _ROWS_A_RANK = 16  # with fewer, the remainder would unbalance the ranks
@@ -125,7 +125,7 @@ def scatter_means(wholes: Sequence[Tensor], shares: Sequence[Share], axis: Axis)
 
 def average_in_place(wholes: Sequence[Tensor], axis: Axis) -> None:
     flat = wholes[0] if len(wholes) == 1 else _flat(wholes)
-    mean = _mean(lambda parts: axis.all_reduce_(parts[0]), [flat], axis.size)
+    mean = _mean(lambda parts: axis.all_reduce(parts[0], overwrite=True), [flat], axis.size)
     for whole, piece in zip(wholes, _unflat(mean.view(-1), [w.shape for w in wholes]), strict=True):
         whole.copy_(piece)
 

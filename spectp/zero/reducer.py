@@ -23,8 +23,9 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import gradient_layout, local_tensor
 from spectp.tensor.data_axis import is_data_split
-from spectp.tensor.redistribute import assemble, order_of, shard_of
-from spectp.tensor.respec import can_have_gradient
+from spectp.tensor.placement import can_have_gradient
+from spectp.tensor.redistribute import shard_of
+from spectp.tensor.wrapper import assemble, order_of
 from spectp.zero.partition import Share, average_in_place, buckets, scatter_means, share_of
 
 BUCKET_ELEMENTS = 2**23

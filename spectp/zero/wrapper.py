@@ -8,16 +8,16 @@ from typing_extensions import Self
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.context import adopt_all
+from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError, expect
-from spectp.plan.context import adopt_all
-from spectp.plan.init_module import check_same_everywhere
-from spectp.plan.lazy import LazyTensor
-from spectp.plan.materialize import Placement, make_equal, place_parameters
+from spectp.runtime.init_module import check_same_everywhere
+from spectp.runtime.placing import Placement, make_equal, place_parameters
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split
-from spectp.tensor.respec import placement
+from spectp.tensor.placement import placement
 from spectp.zero.partition import data_group, share_of
 from spectp.zero.reducer import Policy, reducer_for
 
@@ -36,7 +36,7 @@ def join_group(
     adopt_all(module.modules())
     placements: dict[Any, Placement] = {}
     for parameter in module.parameters():
-        if synchronize and not isinstance(parameter, LazyTensor):
+        if synchronize and not isinstance(parameter, DeferredTensor):
             make_equal(local_tensor(parameter), pg.axis(DP))
         if isinstance(parameter, SpecParameter):
             (_, layout, compute), share = placement(parameter), share_of(parameter, pg)

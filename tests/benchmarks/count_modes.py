@@ -5,7 +5,7 @@ import torch
 
 import spectp
 from spectp.plan.plan import human_bytes
-from spectp.plan.simulation import simulate
+from spectp.planner.simulation import simulate
 
 SIZES = {
     "layers": 2,

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from common import TrainingStep, bert, decoding, llama, sharded, token_batch
 
 import spectp
-from spectp.plan.guards import _CheckInputs, _leave
+from spectp.runtime.guards import _CheckInputs, _leave
 
 
 def microseconds(run, number=1000):

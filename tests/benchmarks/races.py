@@ -18,7 +18,7 @@ import transformers
 from common import TrainingStep, bert, decoding, one_process, sharded, token_batch
 
 import spectp
-from spectp.ops import kernels
+from spectp.backends import cpu_kernels as kernels
 
 ROUNDS = int(os.environ.get("ROUNDS", "11"))  # twice as many for decoding
 ONE, THREADS = "one process", "one process, two threads"

@@ -11,11 +11,11 @@ from torch import nn
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.plan.guards import remove_hooks
-from spectp.plan.trace import call
+from spectp.planner.trace import call
+from spectp.runtime.guards import remove_hooks
 from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.respec import group_of_tensors
+from spectp.tensor.placement import group_of_tensors
 
 Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
 

@@ -8,7 +8,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from spectp import _torch
 from spectp.tensor.classes import ShardedParameter
-from spectp.tensor.redistribute import assemble, owning, shard_of
+from spectp.tensor.redistribute import owning, shard_of
+from spectp.tensor.wrapper import assemble
 
 
 @_torch.hidden_from_compiler

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
-from spectp.tensor.meta import dense_strides
 
 _LEAST_BYTES = 16 << 20  # the C library mostly reuses smaller blocks by itself
 _MOST_KEPT_BYTES = 128 << 20
@@ -26,7 +25,9 @@ _idle: deque[mmap.mmap] = deque(maxlen=3)  # two operands and their result
 
 def is_large(shape: Sequence[int], like: Tensor) -> bool:
     """Would a result of this shape, with `like`'s dtype and device, gain from `empty`?"""
-    return math.prod(shape) * like.itemsize >= _LEAST_BYTES and like.is_cpu
+    if not like.is_cpu or _torch.is_traced(like):  # a compiled graph plans its own memory
+        return False
+    return math.prod(shape) * like.itemsize >= _LEAST_BYTES
 
 
 def _block(nbytes: int) -> mmap.mmap:
@@ -45,7 +46,8 @@ def _block(nbytes: int) -> mmap.mmap:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
     """An uninitialised tensor. The strides must leave no gaps."""
-    nbytes, strides = math.prod(shape) * dtype.itemsize, strides or dense_strides(shape)
+    nbytes = math.prod(shape) * dtype.itemsize
+    strides = strides or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     try:
         block = _block(nbytes)
     except OSError:  # torch has the words for running out of memory
@@ -64,17 +66,20 @@ def out_for(shape: Sequence[int], like: Tensor) -> Tensor | None:
     return empty(shape, like.dtype)
 
 
-def repeater(op: Any, operands: list[Tensor], result: Tensor) -> Callable[..., Tensor] | None:
-    """`op` with such memory, for calls like the pointwise one that gave a large `result`."""
-    if not (
-        is_large(result.shape, result)
-        and isinstance(op, _torch.Op)
-        and torch.Tag.pointwise in op.tags
-        and result.is_floating_point()
-        and any(operand.dtype == result.dtype for operand in operands)  # not the default dtype
-    ):
-        return None
-    twin, description = _torch.out_overload(op), (result.shape, result.dtype, result.stride())
+def pointwise_kernel(op: _torch.Op) -> Callable[..., Tensor] | None:
+    """`op` with such memory, for calls that are alike. The first shows what they give."""
+    twin = _torch.out_overload(op) if torch.Tag.pointwise in op.tags else None
     if twin is None:
         return None
-    return lambda *args, **kwargs: twin(*args, **kwargs, out=empty(*description))
+    description: list[Any] = []
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if description:
+            return twin(*args, **kwargs, out=empty(*description))
+        result: Tensor = op(*args, **kwargs)
+        dtypes = {one.dtype for one in args if isinstance(one, Tensor)}
+        if result.is_floating_point() and result.dtype in dtypes:  # and so not the default dtype
+            description[:] = result.shape, result.dtype, result.stride()
+        return result
+
+    return kernel

@@ -1,4 +1,4 @@
-"""Makes a plan from a mode and the user's wishes. Nothing here changes the model."""
+"""Makes a plan from a mode and the user's overrides. Nothing here changes the model."""
 
 import os
 from collections.abc import Mapping
@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import nn
 
+from spectp.deferred.tensors import refuse_inside_lazy_context
 from spectp.errors import ShardError, expect
-from spectp.plan.auto import plan_by_dataflow
-from spectp.plan.draft import Draft
-from spectp.plan.lazy import refuse_inside_lazy_context
 from spectp.plan.plan import Plan
+from spectp.planner.auto import plan_by_dataflow
+from spectp.planner.draft import Draft
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
 
 MODES = ("auto", "row", "col", "2.5d")
-Wishes = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
+Overrides = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def check_arguments(module: nn.Module, mode: str, compute_spec: ComputeSpec | None) -> None:
@@ -42,7 +42,7 @@ def make_plan(
     depth: int | None = None,
     recursive: bool = True,
     example_inputs: Any = None,
-    plan: Wishes = None,
+    plan: Overrides = None,
     sequence_parallel: bool = False,
 ) -> Plan:
     """The plan that `init_module` would follow on `tp_degree` ranks, made in one process."""

@@ -1,7 +1,6 @@
 """Creates SpecTensors, and changes the spec or the data of one in place."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,23 +13,13 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DP, ROW
 from spectp.spec.specs import ComputeSpec
-from spectp.tensor import boundaries
-from spectp.tensor.classes import (
-    LazyView,
-    ShardedParameter,
-    ShardedTensor,
-    SpecParameter,
-    SpecTensor,
-    wrap,
-)
+from spectp.tensor import bare_shards, boundaries
 from spectp.tensor.meta import TensorSpec, in_order
-from spectp.tensor.redistribute import layout_of, meta_for, order_of, owning, shard_of
+from spectp.tensor.redistribute import owning, shard_of
+from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of, meta_for, order_of, wrap
 
-# Attributes that belong to one tensor object and are not copied to another.
-STATE = frozenset(
-    "_meta _local _declared _holders _gradient_hook _gatherer _source _chain _viewed _watchers "
-    "_made_without_gradients".split()
-)
+Placement = tuple[ProcessGroup | None, Layout, ComputeSpec | None]
+NOWHERE: Placement = (None, WHOLE, None)
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
@@ -42,9 +31,9 @@ def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
     return layout if lone_block or DP in layout.axes else layout.effective
 
 
-def placement(tensor: torch.Tensor) -> tuple[ProcessGroup | None, Layout, ComputeSpec | None]:
-    declared = getattr(tensor, "_declared", SpecTensor._declared)
-    if isinstance(tensor, ShardedTensor) and declared[0] is None:
+def placement(tensor: torch.Tensor) -> Placement:
+    declared = getattr(tensor, "_declared", NOWHERE)
+    if isinstance(tensor, Sharded) and declared[0] is None:
         return tensor._meta.pg, tensor._meta.layout, tensor._meta.compute
     return declared
 
@@ -53,15 +42,16 @@ def group_of_tensors(tensors: Iterable[torch.Tensor]) -> ProcessGroup | None:
     return next((pg for pg, _, _ in map(placement, tensors) if pg is not None), None)
 
 
-def as_spec_tensor(tensor: torch.Tensor, spec: TensorSpec | None) -> SpecTensor:
+def as_spec_tensor(tensor: torch.Tensor, spec: TensorSpec | None) -> Any:
     if spec is None:
-        return tensor if isinstance(tensor, SpecTensor) else tensor.as_subclass(SpecTensor)
+        kind = CLASSES["SpecTensor"]
+        return tensor if isinstance(tensor, kind) else tensor.as_subclass(kind)
     layout = spec.dist_spec.resolve(tensor.shape, spec.pg.mesh)
     result = boundaries.conform(tensor, stored_layout(layout, spec.pg), spec.pg)
     return _declare(result.view_as(result) if result is tensor else result, spec, layout)
 
 
-def from_shard(local: torch.Tensor, spec: TensorSpec, shape: Sequence[int]) -> SpecTensor:
+def from_shard(local: torch.Tensor, spec: TensorSpec, shape: Sequence[int]) -> Any:
     layout = spec.dist_spec.resolve(shape, spec.pg.mesh)
     expected = layout.local_shape(shape, spec.pg.mesh, spec.pg.rank())
     if local.shape != expected:
@@ -70,25 +60,24 @@ def from_shard(local: torch.Tensor, spec: TensorSpec, shape: Sequence[int]) -> S
             f"{tuple(shape)} has shape {expected}, not {tuple(local.shape)}"
         )
     return _declare(
-        boundaries.from_shard(local, stored_layout(layout, spec.pg), spec.pg), spec, layout
+        bare_shards.from_shard(local, stored_layout(layout, spec.pg), spec.pg), spec, layout
     )
 
 
-def _declare(tensor: torch.Tensor, spec: TensorSpec, layout: Layout) -> SpecTensor:
-    if isinstance(tensor, ShardedTensor):
-        meta = tensor._meta
-        if spec.compute_spec is not None:
-            local = tensor._local
-            tensor._meta = meta_for(local, meta.layout, meta.pg, meta.order, spec.compute_spec)
+def _declare(tensor: torch.Tensor, spec: TensorSpec, layout: Layout) -> Any:
+    if isinstance(tensor, Sharded):
+        tensor._meta = tensor._meta.replace(compute=spec.compute_spec or tensor._meta.compute)
         return tensor
-    replica = tensor.as_subclass(SpecTensor)
+    replica = tensor.as_subclass(CLASSES["SpecTensor"])
     replica._declared = spec.pg, layout, spec.compute_spec
     return replica
 
 
 def as_parameter(data: torch.Tensor, requires_grad: bool, spec: TensorSpec | None) -> Any:
-    plain = not isinstance(data, ShardedTensor)
-    parameter = _torch.make_subclass(SpecParameter, data.detach() if plain else torch.empty(0))
+    plain = not isinstance(data, Sharded)
+    parameter = _torch.make_subclass(
+        CLASSES["SpecParameter"], data.detach() if plain else torch.empty(0)
+    )
     pg, layout, compute = placement(data)
     if spec is not None:
         pg, compute = spec.pg, spec.compute_spec
@@ -98,10 +87,10 @@ def as_parameter(data: torch.Tensor, requires_grad: bool, spec: TensorSpec | Non
     return parameter.requires_grad_(requires_grad)
 
 
-def duplicate(tensor: SpecTensor) -> Any:
+def duplicate(tensor: Any) -> Any:
     with torch.no_grad():
-        value = boundaries.full_tensor(tensor) if type(tensor) is LazyView else tensor.clone()
-    twin = _torch.make_subclass(_replica_class(tensor), torch.empty(0))
+        value = boundaries.full_tensor(tensor) if is_lazy(tensor) else tensor.clone()
+    twin = _torch.make_subclass(_class_for(tensor), torch.empty(0))
     pg, layout, compute = placement(tensor)
     install(twin, boundaries.local_tensor(value), pg, layout, compute, order_of(value))
     return twin.requires_grad_(tensor.requires_grad)
@@ -111,12 +100,12 @@ def set_layout(
     tensor: torch.Tensor, pg: ProcessGroup, layout: Layout, compute: ComputeSpec | None
 ) -> None:
     """Lays `tensor` out anew, in place. A plain parameter becomes a SpecParameter."""
-    if not tensor.is_leaf or isinstance(tensor, LazyView):
+    if not tensor.is_leaf or is_lazy(tensor):
         raise ShardError(
             "only a leaf tensor's spec can be set in place; use redistribute(), which autograd sees"
         )
-    if not stored_layout(layout, pg) and not isinstance(tensor, ShardedTensor):
-        tensor.__class__ = _replica_class(tensor)
+    if not stored_layout(layout, pg) and not isinstance(tensor, Sharded):
+        tensor.__class__ = _class_for(tensor)
         tensor._declared = pg, layout, compute  # type: ignore[attr-defined]
         return
     grad = tensor.grad
@@ -139,8 +128,8 @@ def _take_value(
         install(tensor, local, pg, layout, compute, order_of(value))
 
 
-def _replica_class(tensor: torch.Tensor) -> type[SpecTensor]:
-    return SpecParameter if isinstance(tensor, nn.Parameter) else SpecTensor
+def _class_for(tensor: torch.Tensor, prefix: str = "Spec") -> Any:
+    return CLASSES[prefix + ("Parameter" if isinstance(tensor, nn.Parameter) else "Tensor")]
 
 
 def install(
@@ -152,43 +141,26 @@ def install(
     order: tuple[int, ...] | None = None,
 ) -> None:
     """Turns `tensor`, whatever it was, into the tensor whose shard is `local`."""
-    requires_grad, is_parameter = tensor.requires_grad, isinstance(tensor, nn.Parameter)
-    local, state = in_order(local, order), vars(tensor)
+    requires_grad, local, state = tensor.requires_grad, in_order(local, order), vars(tensor)
     if pg is not None and stored_layout(layout, pg):
         meta = meta_for(local, stored_layout(layout, pg), pg, order, compute)
-        contents = wrap(local, meta, ShardedParameter if is_parameter else ShardedTensor)
+        contents = wrap(local, meta, _class_for(tensor, "Sharded"))
     else:
-        contents = _torch.make_subclass(_replica_class(tensor), local)
+        contents = _torch.make_subclass(_class_for(tensor), local)
     with _torch.no_torch_function():
         _torch.swap_contents(tensor, contents)
         for name in ("_meta", "_local"):
             state.pop(name, None)
         state.update(vars(contents), _declared=(pg, layout, compute))
-        if "_gradient_hook" in state:
-            state.pop("_gradient_hook").remove()
+        boundaries.unhook_leaf(tensor)
         tensor.requires_grad_(requires_grad)
-
-
-def set_requires_grad(tensor: ShardedTensor, requires_grad: bool) -> None:
-    """A leaf's gradient is laid out like the leaf, whatever backward made of it."""
-    with _torch.no_torch_function():
-        torch.Tensor.requires_grad_(tensor, requires_grad)
-        tensor._made_without_gradients = False
-        if requires_grad and tensor.is_leaf and "_gradient_hook" not in vars(tensor):
-            hook = partial(_conform_gradient, boundaries.gradient_layout(tensor), tensor._meta.pg)
-            vars(tensor)["_gradient_hook"] = tensor.register_hook(hook)
 
 
 def can_have_gradient(tensor: torch.Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-@_torch.hidden_from_compiler
-def _conform_gradient(layout: Layout, pg: ProcessGroup, grad: torch.Tensor | None) -> Any:
-    return None if grad is None or grad.is_sparse else boundaries.conform(grad, layout, pg)
-
-
-def set_data(tensor: SpecTensor, value: torch.Tensor) -> None:
+def set_data(tensor: Any, value: torch.Tensor) -> None:
     """`tensor.data = value`. The tensor keeps its spec; a dim of a new size is cut evenly."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
@@ -197,8 +169,8 @@ def set_data(tensor: SpecTensor, value: torch.Tensor) -> None:
         layout = _fitted(layout, value.shape) if value.ndim == tensor.ndim else WHOLE
         tensor._declared = pg, layout, compute
     with torch.no_grad(), _torch.no_torch_function():
-        if pg is None or not isinstance(tensor, ShardedTensor):
-            whole = boundaries.full_tensor(value) if isinstance(value, ShardedTensor) else value
+        if pg is None or not isinstance(tensor, Sharded):
+            whole = boundaries.full_tensor(value) if isinstance(value, Sharded) else value
             _torch.set_data(tensor, whole)
         elif value.shape != tensor.shape:
             _take_value(tensor, value, pg, layout, compute)

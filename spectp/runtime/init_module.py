@@ -7,19 +7,19 @@ from torch import nn
 
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.context import adopt_all
+from spectp.deferred.tensors import DeferredTensor, refuse_inside_lazy_context
 from spectp.errors import RankError, ShardError, expect
-from spectp.plan.context import adopt_all
-from spectp.plan.guards import install_hooks, share_random_state
-from spectp.plan.lazy import LazyTensor, refuse_inside_lazy_context
-from spectp.plan.make import Wishes, make_plan
-from spectp.plan.materialize import place_parameters
 from spectp.plan.plan import Plan
+from spectp.planner.make import Overrides, make_plan
+from spectp.runtime.guards import install_hooks, share_random_state
+from spectp.runtime.placing import place_parameters
 from spectp.settings import guards_enabled
 from spectp.spec.mesh import DP, TP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.redistribute import layout_of
-from spectp.tensor.respec import group_of_tensors
+from spectp.tensor.placement import group_of_tensors
+from spectp.tensor.wrapper import layout_of
 
 
 def init_module(
@@ -30,7 +30,7 @@ def init_module(
     mode: str = "auto",
     recursive: bool = True,
     example_inputs: Any = None,
-    plan: Wishes = None,
+    plan: Overrides = None,
     sequence_parallel: bool = False,
     guards: bool | None = None,
 ) -> Plan:
@@ -85,7 +85,9 @@ def _check_parameters(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
             raise ShardError(
                 f"{name!r} is split on the data axis: call init_module before ShardedModel"
             )
-        known = type(parameter) is nn.Parameter or isinstance(parameter, SpecParameter | LazyTensor)
+        known = type(parameter) is nn.Parameter or isinstance(
+            parameter, SpecParameter | DeferredTensor
+        )
         if plan.layout(name) and not known:
             raise ShardError(
                 f"{name!r} is a {type(parameter).__name__}, which spectp cannot split: pass "

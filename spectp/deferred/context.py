@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from spectp.deferred.tensors import DeferredParameter, DeferredTensor, DeferringMode
 from spectp.errors import ShardError
-from spectp.plan.lazy import LazyMode, LazyParameter, LazyTensor
 from spectp.tensor.classes import SpecParameter
 
 
@@ -17,8 +17,8 @@ def adopt(module: nn.Module, name: str, parameter: Any) -> None:
     """Makes `parameter` a SpecParameter, in place, that knows `module` holds it."""
     if type(parameter) is nn.Parameter:
         parameter.__class__ = SpecParameter
-    elif type(parameter) is LazyTensor:
-        parameter.__class__ = LazyParameter
+    elif type(parameter) is DeferredTensor:
+        parameter.__class__ = DeferredParameter
     if isinstance(parameter, SpecParameter):
         parameter.note_holder(module)
 
@@ -56,7 +56,7 @@ class ShardInitContext:
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(self._dtype)
             if self._lazy:
-                stack.enter_context(LazyMode())
+                stack.enter_context(DeferringMode())
             stack.enter_context(register_module_parameter_registration_hook(adopt))
             self._stacks.append(stack.pop_all())
         return self

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from spectp.plan.trace import Event
-from spectp.plan.units import compact, first_along, varying
+from spectp.planner.trace import Event
+from spectp.planner.units import compact, first_along, varying
 from spectp.tensor.rules import Dims, Rule
 
 
@@ -41,13 +41,13 @@ class FactorSpace:
             size = 0 if dims[dim] is None else self._sizes[dims[dim]]
             if labels.shape[dim] < size:  # each stands for a group of heads
                 labels = labels.repeat_interleave(size // labels.shape[dim], dim)
-        return _rearranged(labels, dims, self.factors)
+        return rearranged(labels, dims, self.factors)
 
     def leave(self, labels: Tensor, index: int) -> Tensor:
-        return compact(_rearranged(labels, self.factors, self.rule.outputs[index]))
+        return compact(rearranged(labels, self.factors, self.rule.outputs[index]))
 
 
-def _rearranged(labels: Tensor, old: Dims, new: Dims) -> Tensor:
+def rearranged(labels: Tensor, old: Dims, new: Dims) -> Tensor:
     kept = [old.index(factor) for factor in new if factor is not None and factor in old]
     dropped = [dim for dim in range(len(old)) if dim not in kept]
     shape = [labels.shape[old.index(f)] if f is not None and f in old else 1 for f in new]

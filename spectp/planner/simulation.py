@@ -8,12 +8,13 @@ from torch import nn
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
-from spectp.plan.lazy import make_real
-from spectp.plan.materialize import lazy_attributes
+from spectp.deferred.materialize import deferred_attributes
+from spectp.deferred.tensors import make_real
 from spectp.plan.plan import Plan
-from spectp.plan.trace import call
+from spectp.planner.trace import call
 from spectp.tensor.boundaries import local_tensor
-from spectp.tensor.respec import install
+from spectp.tensor.placement import install
+from spectp.tensor.wrapper import is_lazy, stored
 
 
 class Cost(NamedTuple):
@@ -42,8 +43,8 @@ def count_step(model: nn.Module, inputs: Any) -> Cost:
     saved: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        local = local_tensor(tensor) if hasattr(tensor, "_local") else tensor
-        if not hasattr(tensor, "_source") and _torch.storage_id(local) not in weights:
+        local = stored(tensor)
+        if not is_lazy(tensor) and _torch.storage_id(local) not in weights:
             saved[_torch.storage_id(local)] = local.untyped_storage().nbytes()
         return tensor
 
@@ -66,7 +67,7 @@ def simulate(model: nn.Module, plan: Plan, inputs: Any) -> Cost:
         shard = torch.empty(shape, dtype=parameter.dtype, device="meta")
         vars(parameter).pop("slot", None)
         install(parameter, shard, pg, plan.layout(name), plan[name].compute)
-    for tensor in lazy_attributes(model):
+    for tensor in deferred_attributes(model):
         make_real(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     inputs = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
     with _GuessingValues():

@@ -17,13 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.plan import movement
-from spectp.plan.factors import FactorSpace
-from spectp.plan.trace import Event, Trace, Value
-from spectp.plan.units import WHOLE_UNIT, Units, first_along, varying
+from spectp.planner import movement
+from spectp.planner.factors import FactorSpace
+from spectp.planner.trace import Event, Trace, Value
+from spectp.planner.units import WHOLE_UNIT, Units, first_along, varying
 from spectp.tensor.rules import Rule
 
-_MAX_READINGS = 8
+_MAX_PASSES = 8
 _NEEDS_ONLY_SHAPE = ("new_empty", "new_zeros", "new_ones", "new_full", "sym_size", "_assert")
 
 
@@ -32,7 +32,7 @@ class ParamDim(NamedTuple):
     dim: int
 
 
-class Following(NamedTuple):
+class Constraint(NamedTuple):
     follower: ParamDim
     indices: Tensor  # the follower's index at each position
     labels: Tensor  # and the region's label there
@@ -53,7 +53,7 @@ class Flow:
 
 
 @dataclass
-class Reading:
+class Analysis:
     """One pass over a trace. `failed` gives, for each source that is ruled out, the reason."""
 
     parts: int
@@ -61,7 +61,7 @@ class Reading:
     failed: dict[ParamDim, str]
     units: Units = field(default_factory=Units)
     sources: dict[ParamDim, Tensor] = field(default_factory=dict)
-    followings: list[Following] = field(default_factory=list)
+    constraints: list[Constraint] = field(default_factory=list)
     ties: list[tuple[ParamDim, ParamDim]] = field(default_factory=list)
     closed: set[ParamDim] = field(default_factory=set)
     reached: set[str] = field(default_factory=set)
@@ -113,24 +113,19 @@ class Reading:
         return replace(flow, labels=None, source=None)
 
     def _through(self, event: Event, flows: list[Flow]) -> Sequence[Flow]:
-        name, rule = movement.name_of(event), event.rule
+        name, rule = event.name, event.rule
         plain = Flow(learned=True, closings=max(flow.closings for flow in flows))
         if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
             return []
-        if name == "view_as_complex":
-            flows = [
-                self._join_along(
-                    flows[0], [len(event.outputs[0].shape)], "it is one complex number"
-                )
-            ]
         if movement.is_movement(event):
-            return self._moved(event, flows[0])
-        if name == "cat" and (joined := self._joined(event, flows)) is not None:
-            return [joined]
-        if rule is None or [len(d) for d in rule.inputs] != [len(v.shape) for v in event.inputs]:
+            cause = f"{name} needs its output whole"
+            return self._moved(event, self._join_along(flows[0], movement.whole_dims(event), cause))
+        if not isinstance(rule, Rule) or not rule.fits([value.shape for value in event.inputs]):
             for flow in flows:
                 self._need_whole(flow, f"{name or event.op} needs its output whole")
             return [plain] * len(event.outputs)
+        if rule.joins is not None and (joined := self._joined(event, flows, rule.joins)):
+            return [joined]
         if name == "embedding":
             self.tables.update(key.name for key in flows[0].indices)
         return self._by_rule(event, rule, flows, plain)
@@ -144,10 +139,9 @@ class Reading:
             for i, one in enumerate(labels)
         ]
 
-    def _joined(self, event: Event, flows: list[Flow]) -> Flow | None:
+    def _joined(self, event: Event, flows: list[Flow], dim: int) -> Flow | None:
         kept = [(f, v.shape) for f, v in zip(flows, event.inputs, strict=True) if 0 not in v.shape]
         pieces = [flow.labels for flow, _ in kept if flow.labels is not None]
-        dim = (*event.arguments[0], 0)[1] % len(event.outputs[0].shape)
         if len(pieces) < len(kept) or not any(piece.shape[dim] > 1 for piece in pieces):
             return None
         self._tie_sources([flow for flow, _ in kept])
@@ -158,7 +152,7 @@ class Reading:
         self.ties += [(sources[0], other) for other in sources[1:] if other != sources[0]]
 
     def _by_rule(self, event: Event, rule: Rule, flows: list[Flow], plain: Flow) -> list[Flow]:
-        name = movement.name_of(event) or getattr(event.op, "__name__", "an op")
+        name = event.name or getattr(event.op, "__name__", "an op")
         space = FactorSpace(rule, event)
         sources = {flow.source.name for flow in flows if flow.source and flow.labels is not None}
         flows = [self._enter(space, index, flow, name) for index, flow in enumerate(flows)]
@@ -198,7 +192,7 @@ class Reading:
         if flow.labels is not None and flow.source is not None:
             for key, indices in (item for other in others for item in other.indices.items()):
                 if set(varying(indices)) & set(varying(flow.labels)):
-                    self.followings.append(Following(key, indices, flow.labels, flow.source))
+                    self.constraints.append(Constraint(key, indices, flow.labels, flow.source))
 
     def _weighted(self, space: FactorSpace, flows: list[Flow], weight: Flow, plain: Flow) -> Flow:
         """A product of activations and one weight closes a region, passes one on, or opens one."""
@@ -338,13 +332,13 @@ def _count(labels: Tensor | None) -> int:
     return 0 if labels is None else len(labels.unique())
 
 
-def analyse(trace: Trace, shapes: dict[str, tuple[int, ...]], parts: int) -> Reading:
+def analyse(trace: Trace, shapes: dict[str, tuple[int, ...]], parts: int) -> Analysis:
     failed: dict[ParamDim, str] = {}
     feeds_heads: set[str] = set()
-    for _ in range(_MAX_READINGS):
+    for _ in range(_MAX_PASSES):
         known = len(failed)
-        reading = Reading(parts, shapes, failed, feeds_heads=feeds_heads)
-        reading.read(trace)
+        analysis = Analysis(parts, shapes, failed, feeds_heads=feeds_heads)
+        analysis.read(trace)
         if len(failed) == known:
             break
-    return reading
+    return analysis

@@ -102,11 +102,11 @@ class Draft:
             for prefix, module in self.modules.items()
             for key in self.own(module)
         }
-        for glob, wish in entries.items():
-            is_spec = isinstance(wish, ShardSpec | ReplicaSpec)
-            if not isinstance(glob, str) or not (is_spec or wish in ("col", "row", "replicate")):
+        for glob, choice in entries.items():
+            is_spec = isinstance(choice, ShardSpec | ReplicaSpec)
+            if not isinstance(glob, str) or not (is_spec or choice in ("col", "row", "replicate")):
                 raise ShardError(
-                    f"plan entry {glob!r}: {wish!r} is not 'col', 'row', 'replicate' or a spec"
+                    f"plan entry {glob!r}: {choice!r} is not 'col', 'row', 'replicate' or a spec"
                 )
             prefixes = tuple(
                 f"{name}." if name else "" for name in self.modules if _matches(name, glob)
@@ -123,16 +123,16 @@ class Draft:
                     f"plan entry {glob!r} matches nothing: no module or parameter "
                     f"has such a name{hint}"
                 )
-            if is_spec or wish == "replicate":
+            if is_spec or choice == "replicate":
                 for module, key in matched:
-                    self._give(glob, self.own(module)[key], wish if is_spec else ReplicaSpec())
+                    self._give(glob, self.own(module)[key], choice if is_spec else ReplicaSpec())
                 continue
             note = f"plan entry {glob!r}"
-            applied = [self.apply_mode(module, wish, note) for module in dict(matched)]
+            applied = [self.apply_mode(module, choice, note) for module in dict(matched)]
             if not any(applied):
                 raise ShardError(
-                    f"plan entry {glob!r} matches only modules that have no {wish!r} mode, such as "
-                    f"{type(matched[0][0]).__name__}. Give a ShardSpec, or use "
+                    f"plan entry {glob!r} matches only modules that have no {choice!r} mode, such "
+                    f"as {type(matched[0][0]).__name__}. Give a ShardSpec, or use "
                     "spectp.register_module"
                 )
 

@@ -1,4 +1,4 @@
-"""Tensors that have a shape, a dtype and a device, and a recipe in place of data."""
+"""Tensors that have a shape, a dtype and a device, and a record of ops in place of data."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from spectp import _torch
+from spectp.deferred import tape
+from spectp.deferred.tape import Cell, Node, Slot
 from spectp.errors import ShardError
-from spectp.plan import tape
-from spectp.plan.tape import Cell, Node, Slot
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, written_tensors
 from spectp.tensor.classes import SpecParameter
 
@@ -23,13 +23,13 @@ _NOT_YET = (
 )
 
 
-class LazyTensor(torch.Tensor):
+class DeferredTensor(torch.Tensor):
     __torch_function__ = _torch.disabled_torch_function
     slot: Slot
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _record(func, args, kwargs or {}, building=LazyMode.depth > 0)
+        return _record(func, args, kwargs or {}, building=DeferringMode.depth > 0)
 
     @property
     def data(self) -> torch.Tensor:
@@ -37,13 +37,13 @@ class LazyTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not isinstance(value, LazyTensor):
+        if not isinstance(value, DeferredTensor):
             value = deferred(value.detach, value, value.device)
         _torch.set_data(self, value)
         self.slot = value.slot
 
     def _value(self) -> torch.Tensor:
-        if LazyMode.depth == 0 and _is_weight(self):
+        if DeferringMode.depth == 0 and _is_weight(self):
             raise ShardError(_NOT_YET)
         return tape.evaluate(self.slot)
 
@@ -68,26 +68,26 @@ class LazyTensor(torch.Tensor):
         return twin
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"DeferredTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
-class LazyParameter(LazyTensor, SpecParameter):
+class DeferredParameter(DeferredTensor, SpecParameter):
     def note_holder(self, module: nn.Module) -> None:
         super().note_holder(module)
         self.slot.cell.is_weight = True
 
 
-class LazyMode(_torch.TorchDispatchMode):
-    """Makes every new tensor lazy."""
+class DeferringMode(_torch.TorchDispatchMode):
+    """Defers every new tensor."""
 
     depth = 0
 
     def __enter__(self) -> Any:
-        LazyMode.depth += 1
+        DeferringMode.depth += 1
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        LazyMode.depth -= 1
+        DeferringMode.depth -= 1
         super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,28 +96,28 @@ class LazyMode(_torch.TorchDispatchMode):
 
 @contextmanager
 def still_building() -> Iterator[None]:
-    """Lazy weights may be read and computed with, as in `LazyMode`, but new tensors are real."""
-    LazyMode.depth += 1
+    """Deferred weights may be read and computed with, as in the context, but new tensors are real."""
+    DeferringMode.depth += 1
     try:
         yield
     finally:
-        LazyMode.depth -= 1
+        DeferringMode.depth -= 1
 
 
 def refuse_inside_lazy_context() -> None:
-    if LazyMode.depth:
+    if DeferringMode.depth:
         raise ShardError("plan and split the model after the lazy ShardInitContext, not inside it")
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
     is_parameter = isinstance(tensor, nn.Parameter)
-    return isinstance(tensor, LazyTensor) and (is_parameter or tensor.slot.cell.is_weight)
+    return isinstance(tensor, DeferredTensor) and (is_parameter or tensor.slot.cell.is_weight)
 
 
-def _wrap(slot: Slot) -> LazyTensor:
+def _wrap(slot: Slot) -> DeferredTensor:
     like = slot.like
-    tensor: LazyTensor = _torch.make_wrapper(
-        LazyTensor,
+    tensor: DeferredTensor = _torch.make_wrapper(
+        DeferredTensor,
         like.shape,
         like.stride(),
         like.storage_offset(),
@@ -134,7 +134,7 @@ def _new_slot(like: torch.Tensor, device: torch.device, is_weight: bool = False)
 
 def deferred(
     load: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
-) -> LazyTensor:
+) -> DeferredTensor:
     """A lazy tensor with the value of `load()`, which is copied unless `like` is meta."""
     with _torch.no_dispatch_modes():
         slot = _new_slot(torch.empty(like.shape, dtype=like.dtype, device="meta"), device)
@@ -157,7 +157,7 @@ def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generat
     originals = {}
 
     def value(tensor: torch.Tensor) -> torch.Tensor:
-        real = tape.evaluate(tensor.slot) if isinstance(tensor, LazyTensor) else tensor
+        real = tape.evaluate(tensor.slot) if isinstance(tensor, DeferredTensor) else tensor
         originals[id(real)] = tensor
         return real
 
@@ -167,14 +167,14 @@ def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generat
     result = op(*real_args, **real_kwargs)
     for real in written_tensors(op, real_args, real_kwargs):
         target = originals[id(real)]
-        if isinstance(target, LazyTensor) and target.slot.cell.real is None:
+        if isinstance(target, DeferredTensor) and target.slot.cell.real is None:
             _record(aten.copy_.default, (target, real), {}, building=True)
     return originals.get(id(result), result)
 
 
 def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
     tensors, written = tensor_arguments(args, kwargs), written_tensors(op, args, kwargs)
-    lazies = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
+    lazies = [tensor for tensor in tensors if isinstance(tensor, DeferredTensor)]
     device = torch.device(
         kwargs.get("device")
         or max((t.device for t in tensors), key=lambda d: d.type != "cpu", default="cpu")
@@ -184,19 +184,19 @@ def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if device.type == "meta" or (tensors and not lazies and not is_random):
         args, kwargs = map_tensors(
-            lambda t: t.slot.like if isinstance(t, LazyTensor) else t, args, kwargs
+            lambda t: t.slot.like if isinstance(t, DeferredTensor) else t, args, kwargs
         )
         return op(*args, **kwargs)
     generator = (kwargs.get("generator") or tape.default_generator(device)) if is_random else None
     weights = any(map(_is_weight, lazies))
     reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-    meets_data = any(not isinstance(t, LazyTensor) and t.ndim for t in tensors) and not written
+    meets_data = any(not isinstance(t, DeferredTensor) and t.ndim for t in tensors) and not written
     if not building and weights and (reads_values or meets_data):
         raise ShardError(_NOT_YET)
     if (
         reads_values
         or kwargs.get("generator") is not None  # a generator of the user's must really advance
-        or not all(isinstance(tensor, LazyTensor) for tensor in written)
+        or not all(isinstance(tensor, DeferredTensor) for tensor in written)
         or any(tensor.slot.cell.real is not None for tensor in lazies)
         or (not building and meets_data)
     ) and not op.is_view:
@@ -219,7 +219,7 @@ def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
 
 
 def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.slot.like.detach() if isinstance(tensor, LazyTensor) else tensor.to("meta")
+    return tensor.slot.like.detach() if isinstance(tensor, DeferredTensor) else tensor.to("meta")
 
 
 def _append(
@@ -232,7 +232,7 @@ def _append(
     is_weight: bool,
 ) -> Any:
     written, name = written_tensors(op, args, kwargs), _torch.op_name(op)
-    read = [t for t in tensor_arguments(args, kwargs) if isinstance(t, LazyTensor)]
+    read = [t for t in tensor_arguments(args, kwargs) if isinstance(t, DeferredTensor)]
     replaces = []
     if name in _OVERWRITING and args[0].slot.fills_cell:
         replaces, read = [args[0].slot.cell], read[1:]
@@ -240,7 +240,7 @@ def _append(
         read = []
     made: list[Slot | None] = []
 
-    def lazy(like: torch.Tensor) -> LazyTensor:
+    def lazy(like: torch.Tensor) -> DeferredTensor:
         made.append(slot := _new_slot(like, device, is_weight))
         return _wrap(slot)
 
@@ -252,7 +252,7 @@ def _append(
         result = None if shapes is None else tuple(written)
     created = [slot.cell for slot in made if slot is not None]
     arguments = map_tensors(
-        lambda t: t.slot if isinstance(t, LazyTensor) else t.clone(), args, kwargs
+        lambda t: t.slot if isinstance(t, DeferredTensor) else t.clone(), args, kwargs
     )
     node = Node(op, arguments, [tensor.slot.cell for tensor in read], made, replaces + created)
     for cell in {*created, *(tensor.slot.cell for tensor in written)}:

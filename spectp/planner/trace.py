@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
+from spectp.deferred import tape
+from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import expect
-from spectp.plan import tape
-from spectp.plan.lazy import LazyTensor
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -26,8 +26,7 @@ from spectp.tensor.arguments import (
     written_tensors,
 )
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.registry import FUNCTION_RULES, find_rule
-from spectp.tensor.rules import Rule
+from spectp.tensor.rules import Level, Relation, entry_for
 
 _SMALL = 1 << 16  # a missing tensor of up to this many elements is replaced by a real one
 
@@ -41,17 +40,29 @@ class Value(NamedTuple):
 
 class Event(NamedTuple):
     op: Any
-    arguments: tuple[Args, Kwargs]  # without the tensors
     inputs: list[Value]
     outputs: list[Value]
-    rule: Rule | None
+    rule: Relation | None
     in_place: bool
+
+    @property
+    def name(self) -> str:
+        return _torch.op_name(self.op) if isinstance(self.op, _torch.Op) else ""
 
 
 @dataclass
 class Trace:
     parameters: dict[int, str] = field(default_factory=dict)  # names by value id
     events: list[Event] = field(default_factory=list)
+
+
+def _relation(op: Any, args: Args, kwargs: Kwargs, level: Level | None = None) -> Relation | None:
+    """What the dispatcher's registry says of the op's dims."""
+    entry = entry_for(op)
+    if entry is None or level not in (None, entry.level):
+        return None
+    answer = entry.answer(op, *args, **kwargs)
+    return answer if isinstance(answer, Relation) else None
 
 
 class _Recorder(_torch.TorchDispatchMode):
@@ -70,13 +81,12 @@ class _Recorder(_torch.TorchDispatchMode):
             self._values[tensor] = self._count
         return Value(self._values[tensor], tuple(tensor.shape))
 
-    def note(self, op: Any, args: Args, kwargs: Kwargs, rule: Rule | None, run: Any) -> Any:
+    def note(self, op: Any, args: Args, kwargs: Kwargs, rule: Relation | None, run: Any) -> Any:
         inputs = [self.value(tensor) for tensor in tensor_arguments(args, kwargs)]
         result = run()
         outputs = [self.value(tensor, new=True) for tensor in tensors_in([result])]
         in_place = isinstance(op, _torch.Op) and bool(_torch.written_arguments(op))
-        arguments = map_tensors(lambda _: None, args, kwargs)
-        self.trace.events.append(Event(op, arguments, inputs, outputs, rule, in_place))
+        self.trace.events.append(Event(op, inputs, outputs, rule, in_place))
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,7 +95,7 @@ class _Recorder(_torch.TorchDispatchMode):
             return self.run(op, args, kwargs)
         with _torch.no_torch_function_or_modes():
             return self.note(
-                op, args, kwargs, find_rule(op, args, kwargs), lambda: self.run(op, args, kwargs)
+                op, args, kwargs, _relation(op, args, kwargs), lambda: self.run(op, args, kwargs)
             )
 
     def hollow_like(self, like: torch.Tensor) -> torch.Tensor:
@@ -104,7 +114,7 @@ class _Recorder(_torch.TorchDispatchMode):
         for tensor in written:
             if (owner := self.protected.pop(_torch.storage_id(tensor), None)) is not None:
                 self.backups.append((owner, owner.detach().clone()))
-        args, kwargs = map_tensors(_stand_in_if_lazy, args, kwargs)
+        args, kwargs = map_tensors(_stand_in_if_deferred, args, kwargs)
         tensors = tensor_arguments(args, kwargs)
         if not any(map(self.is_hollow, tensors)) or torch.Tag.data_dependent_output in getattr(
             op, "tags", ()
@@ -141,14 +151,15 @@ class _Composites(TorchFunctionMode):
         if function is F.multi_head_attention_forward:
             with self:
                 return _torch.without_override_check(function)(*args, **kwargs)
-        rule = FUNCTION_RULES[function](*args, **kwargs) if function in FUNCTION_RULES else None
+        rule = _relation(function, args, kwargs, Level.FUNCTION)
         if rule is None and function is not F.cross_entropy:
             return function(*args, **kwargs)
 
         def run() -> Any:
-            if rule and rule.local and any(map(recorder.is_hollow, tensor_arguments(args, kwargs))):
+            local = getattr(rule, "local", None)
+            if local and any(map(recorder.is_hollow, tensor_arguments(args, kwargs))):
                 with _torch.no_dispatch_modes():
-                    return recorder.run(rule.local, args, kwargs)
+                    return recorder.run(local, args, kwargs)
             return function(*args, **kwargs)
 
         recorder.paused = True
@@ -158,9 +169,9 @@ class _Composites(TorchFunctionMode):
             recorder.paused = False
 
 
-def _stand_in_if_lazy(tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in_if_deferred(tensor: torch.Tensor) -> torch.Tensor:
     """A lazy buffer's value, unless that takes random draws, which could mean the whole model's."""
-    if not isinstance(tensor, LazyTensor):
+    if not isinstance(tensor, DeferredTensor):
         return tensor
     if any(node.generator for node in tape.needed([tensor.slot.cell])):
         return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -168,7 +179,7 @@ def _stand_in_if_lazy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_missing(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, LazyTensor | ShardedTensor) or tensor.is_meta
+    return isinstance(tensor, DeferredTensor | ShardedTensor) or tensor.is_meta
 
 
 @contextmanager
@@ -211,8 +222,8 @@ def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
     weightless = any(map(_is_missing, root.parameters()))
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, LazyTensor) and not isinstance(tensor, nn.Parameter):
-            return _stand_in_if_lazy(tensor)
+        if isinstance(tensor, DeferredTensor) and not isinstance(tensor, nn.Parameter):
+            return _stand_in_if_deferred(tensor)
         if _is_missing(tensor):
             if not tensor.is_floating_point():
                 return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")

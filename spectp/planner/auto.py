@@ -9,12 +9,12 @@ from torch import nn
 
 from spectp.errors import ShardError
 from spectp.layers.modes import modes_of
-from spectp.plan.balance import Choice, choose_cuts
-from spectp.plan.dataflow import ParamDim, Reading, analyse
-from spectp.plan.draft import Decision, Draft
-from spectp.plan.examples import guesses, self_describing
 from spectp.plan.plan import UNREACHED
-from spectp.plan.trace import Trace, trace
+from spectp.planner.balance import Choice, choose_cuts
+from spectp.planner.dataflow import Analysis, ParamDim, analyse
+from spectp.planner.draft import Decision, Draft
+from spectp.planner.examples import guesses, self_describing
+from spectp.planner.trace import Trace, trace
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL
 
@@ -53,11 +53,11 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
             stacklevel=4,
         )
     with torch.device("cpu"):
-        reading = analyse(Trace() if isinstance(traced, str) else traced, shapes, parts)
-        choices = choose_cuts(reading, least)
-    draft.matrices = reading.matrices
+        analysis = analyse(Trace() if isinstance(traced, str) else traced, shapes, parts)
+        choices = choose_cuts(analysis, least)
+    draft.matrices = analysis.matrices
     tables, matrices = _by_module_type(draft)
-    tables, matrices = tables - reading.reached | reading.tables, matrices | reading.matrices
+    tables, matrices = tables - analysis.reached | analysis.tables, matrices | analysis.matrices
     for name, parameter in draft.parameters.items():
         choice = choices.get(name)
         if choice is None and (parameter.ndim < 2 or parameter.numel() < least):
@@ -67,30 +67,30 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
         elif on_grid:
             _on_grid(draft, name, choice, matrices.get(name, (0, 1) if name in tables else None))
         elif choice is not None:
-            closes = name in reading.matrices and reading.matrices[name][0] == choice.dim
+            closes = name in analysis.matrices and analysis.matrices[name][0] == choice.dim
             role = "col" if choice.is_source else "row" if closes else "split"
             note = "also a lookup table" if name in tables and role == "col" else ""
             draft.split(name, choice.dim, role, note, choice.cut)
         elif name in tables:
             draft.split(name, 0, "row")
         elif name in matrices:
-            cause = reading.failed.get(ParamDim(name, matrices[name][1]), "")
-            whole = _serves_a_region(reading, name)
+            cause = analysis.failed.get(ParamDim(name, matrices[name][1]), "")
+            whole = _serves_a_region(analysis, name)
             draft.split(name, None if whole else matrices[name][1], "col+gather", cause)
         else:
             draft.decisions[name] = Decision(note="no product or lookup uses it")
     if not isinstance(traced, str):
-        _mark_unreached(draft, reading.reached)
+        _mark_unreached(draft, analysis.reached)
 
 
-def _serves_a_region(reading: Reading, name: str) -> bool:
+def _serves_a_region(analysis: Analysis, name: str) -> bool:
     """Shared key/value heads and adapters: narrow, and gathering them would cost every layer."""
-    inner, outer = reading.matrices.get(name, (0, 0))
-    shape = reading.shapes[name]
+    inner, outer = analysis.matrices.get(name, (0, 0))
+    shape = analysis.shapes[name]
     return (
-        ParamDim(name, outer) in reading.failed
+        ParamDim(name, outer) in analysis.failed
         and 2 * shape[outer] <= shape[inner]
-        and name in reading.feeds_heads
+        and name in analysis.feeds_heads
     )
 
 

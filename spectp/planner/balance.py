@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spectp.plan.dataflow import Following, ParamDim, Reading
-from spectp.plan.units import WHOLE_UNIT, compact, varying
+from spectp.planner.dataflow import Analysis, Constraint, ParamDim
+from spectp.planner.units import WHOLE_UNIT, compact, varying
 from spectp.spec.cut import Cut, even_sizes
 
 _FINE_UNITS_A_RANK = 8
@@ -29,43 +29,43 @@ class Choice(NamedTuple):
 @dataclass
 class _Region:
     sources: list[ParamDim] = field(default_factory=list)
-    followings: list[Following] = field(default_factory=list)
+    constraints: list[Constraint] = field(default_factory=list)
     units: Tensor = field(default_factory=lambda: torch.empty(0))
     size: int = 0  # elements of all its parameters
     is_fine: bool = False
     takes_turns: bool = True
 
 
-def _regions(reading: Reading, least: int) -> list[_Region]:
-    leader = {source: source for source in reading.sources}
+def _regions(analysis: Analysis, least: int) -> list[_Region]:
+    leader = {source: source for source in analysis.sources}
 
     def find(source: ParamDim) -> ParamDim:
         while leader[source] != source:
             leader[source] = source = leader[leader[source]]
         return source
 
-    for first, second in reading.ties:
+    for first, second in analysis.ties:
         leader[find(second)] = find(first)
     regions: dict[ParamDim, _Region] = defaultdict(_Region)
-    for source in reading.sources:
-        if source not in reading.failed:
+    for source in analysis.sources:
+        if source not in analysis.failed:
             regions[find(source)].sources.append(source)
     followed: dict[ParamDim, list[_Region]] = defaultdict(list)
-    for following in reading.followings:
-        if (region := regions.get(find(following.source))) is not None:
-            region.followings.append(following)
-            followed[following.follower].append(region)
+    for constraint in analysis.constraints:
+        if (region := regions.get(find(constraint.source))) is not None:
+            region.constraints.append(constraint)
+            followed[constraint.follower].append(region)
     for sharing in followed.values():
         if any(region is not sharing[0] for region in sharing):  # one bias table for all layers
             for region in sharing:
                 region.takes_turns = False
     for region in regions.values():
-        atoms = [reading.sources[source] for source in region.sources]
-        units = reading.units.find(torch.cat(atoms)).unique()
+        atoms = [analysis.sources[source] for source in region.sources]
+        units = analysis.units.find(torch.cat(atoms)).unique()
         region.units = units[units != WHOLE_UNIT]
-        names = {key.name for key in (*region.sources, *(f.follower for f in region.followings))}
-        region.size = sum(prod(reading.shapes[name]) for name in names)
-        many = len(region.units) >= _FINE_UNITS_A_RANK * reading.parts
+        names = {key.name for key in (*region.sources, *(f.follower for f in region.constraints))}
+        region.size = sum(prod(analysis.shapes[name]) for name in names)
+        many = len(region.units) >= _FINE_UNITS_A_RANK * analysis.parts
         region.is_fine = many and len(atoms[0]) <= 2 * len(region.units)
     return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
 
@@ -111,27 +111,27 @@ def _cut(owners: Tensor, parts: int) -> Cut:
     return Cut.from_runs(parts, zip(ranks.tolist(), lengths.tolist(), strict=True))
 
 
-def choose_cuts(reading: Reading, least: int) -> dict[str, Choice]:
+def choose_cuts(analysis: Analysis, least: int) -> dict[str, Choice]:
     """The cut of every parameter in a region of at least `least` elements."""
-    regions, parts = _regions(reading, least), reading.parts
+    regions, parts = _regions(analysis, least), analysis.parts
     choices: dict[str, Choice] = {}
     for region, count in zip(regions, _deal(regions, parts), strict=True):
         ranks = torch.arange(parts).repeat_interleave(torch.tensor(count))
 
         def owners(labels: Tensor, region: _Region = region, ranks: Tensor = ranks) -> Tensor:
-            places = torch.searchsorted(region.units, reading.units.find(labels).contiguous())
+            places = torch.searchsorted(region.units, analysis.units.find(labels).contiguous())
             return ranks[places.clamp(max=len(ranks) - 1)]
 
         for source in region.sources:
-            cut = _cut(owners(reading.sources[source]), parts)
+            cut = _cut(owners(analysis.sources[source]), parts)
             choices.setdefault(source.name, Choice(source.dim, cut, is_source=True))
         followers: dict[ParamDim, Tensor] = {}
-        for follower, indices, labels, _ in region.followings:
+        for follower, indices, labels, _ in region.constraints:
             owner = compact(owners(labels))
             follows = set() < set(varying(owner)) <= set(varying(indices))
             if follows and follower.name not in choices:
                 indices, owner = torch.broadcast_tensors(indices, owner)
-                size = reading.shapes[follower.name][follower.dim]
+                size = analysis.shapes[follower.name][follower.dim]
                 found = followers.get(follower, torch.zeros(size, dtype=torch.int64))
                 found = found.index_put((indices,), owner)
                 if torch.equal(found[indices], owner):

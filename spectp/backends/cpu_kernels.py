@@ -1,0 +1,187 @@
+"""Picks the kernel for a product of shards, among those that torch ships.
+
+On AMD processors, torch's default for float32 (MKL) takes a slow path. There, oneDNN multiplies
+matrices about twice as fast, and the kernels behind `embedding_bag` multiply a single row, as in
+decoding, at the speed of memory. `torch.backends.mkldnn.enabled = False` turns all this off.
+
+In a compiled graph, on any processor, a single row is multiplied and summed elementwise. Inductor
+makes that one loop over the weight, fused with what comes before and after it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp import _torch
+from spectp.backends import cpu_memory
+
+Linear = Callable[..., Tensor]  # takes what F.linear takes
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, the set-up costs more than the kernel saves
+
+
+@cache
+def _default_is_slow() -> bool:
+    description = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and description.exists()
+        and "AuthenticAMD" in description.read_text()
+    )
+
+
+@lru_cache(maxsize=64)
+def _one_bag(rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A bag that holds every row of a table: its indices, its offset, and each row's bag."""
+    with torch.inference_mode(False):
+        zeros = torch.zeros(rows, dtype=torch.int64, device="cpu")
+        return torch.arange(rows, device="cpu"), zeros[:1], zeros
+
+
+def _dot_with_rows(shape: tuple[int, ...]) -> Linear:
+    indices, offset, bags = _one_bag(shape[-1])
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = _torch.dot_with_rows(x.view(1, -1), weight, indices, offset, bags, 0)
+        return (result if bias is None else result.add_(bias)).resize_(shape)
+
+    return linear
+
+
+def _sum_of_rows(shape: tuple[int, ...], rows: int) -> Linear:
+    indices, offset, _ = _one_bag(rows)
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = torch.embedding_bag(weight.t(), indices, offset, False, 0, False, x.view(-1))[0]
+        return (result if bias is None else result.add_(bias)).resize_(shape)
+
+    return linear
+
+
+def _multiply_and_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
+def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
+    """A kernel that beats `F.linear` on operands with these shapes and strides, if there is one."""
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if not (
+        _torch.surely(weight.numel() >= _LEAST_ELEMENTS)
+        and all(t.is_cpu and t.dtype == x.dtype and _torch.surely(t.numel() > 0) for t in operands)
+        and x.shape[-1:] == weight.shape[1:]
+        and (weight.is_contiguous() or weight.t().is_contiguous())
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+    ):
+        return None
+    is_row = _torch.surely(x.numel() == x.shape[-1])
+    if is_row and _torch.is_traced(x) and x.dtype in _FLOATS and weight.is_contiguous():
+        return _multiply_and_sum
+    if x.dtype != torch.float32 or not _default_is_slow():
+        return None
+    if not is_row or not x.is_contiguous() or _torch.is_traced(x):
+        return _torch.onednn_linear
+    shape = (*x.shape[:-1], len(weight))
+    return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())
+
+
+def _large_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's default kernel, writing to the memory for large results."""
+    width = len(weight)
+    result = cpu_memory.empty((*x.shape[:-1], width), x.dtype)
+    rows, table = x.flatten(0, -2), result.flatten(0, -2)
+    # MKL loses a quarter of its speed on wide results of odd widths, as uneven shards have.
+    step = 1024 if width % 16 else width
+    for start in range(0, width, step):
+        part = slice(start, start + step)
+        if bias is None:
+            torch.mm(rows, weight[part].t(), out=table[:, part])
+        else:
+            torch.addmm(bias[part], rows, weight[part].t(), out=table[:, part])
+    return result
+
+
+def _linear(operands: Sequence[Any], is_large: bool) -> Linear:
+    faster, default = _faster_linear(*operands), _large_linear if is_large else F.linear
+    if faster is None:
+        return default
+    return lambda *operands: (faster if _torch.onednn_enabled() else default)(*operands)
+
+
+def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
+    applies = a.ndim == b.ndim == 2 and _torch.onednn_enabled()
+    return _faster_linear(a, b.t(), bias) if applies else None
+
+
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    linear = _for_matrices(a, b)
+    return torch.mm(a, b) if linear is None else linear(a, b.t())
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    linear = None if scales else _for_matrices(a, b, bias)
+    return torch.addmm(bias, a, b, **scales) if linear is None else linear(a, b.t(), bias)
+
+
+_PRODUCTS = {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm}
+
+
+def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] | None) -> Any:
+    """What to call in place of `op`, on shards like `operands`.
+
+    `shard_shape` is that of the result, if it is known and the result stays split.
+    """
+    is_large = shard_shape is not None and any(
+        cpu_memory.is_large(shard_shape, operand) for operand in operands
+    )
+    if op is F.linear:
+        return _linear(operands, is_large)
+    if op in _PRODUCTS:
+        return _PRODUCTS[op]
+    return (is_large and isinstance(op, _torch.Op) and cpu_memory.pointwise_kernel(op)) or op
+
+
+def gradient_mm(a: Tensor, b: Tensor) -> Tensor:
+    linear = _for_matrices(a, b)
+    if linear is None:
+        return torch.mm(a, b, out=cpu_memory.out_for((a.shape[0], b.shape[1]), a))
+    return linear(a, b.t())
+
+
+class _LargeTable(torch.autograd.Function):
+    """`F.embedding`, with the table's gradient in the memory for large results."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding_idx = table.shape, padding_idx
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        out = None if _torch.is_batched(grad) else cpu_memory.out_for(ctx.shape, grad)
+        of_table = grad.new_zeros(ctx.shape) if out is None else out.zero_()
+        of_table.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1]))
+        if ctx.padding_idx is not None:
+            of_table[ctx.padding_idx] = 0
+        return None, of_table, None
+
+
+def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+    is_ordinary = not (_torch.under_functorch() or _torch.in_forward_ad())
+    if table.requires_grad and is_ordinary and cpu_memory.is_large(table.shape, table):
+        return _LargeTable.apply(ids, table, padding_idx)
+    return F.embedding(ids, table, padding_idx)
+
+
+def settings() -> tuple[bool, bool]:
+    """All that the choices depend on, besides the operands."""
+    return _default_is_slow(), _torch.onednn_enabled()

@@ -1,0 +1,52 @@
+"""Makes a model's deferred buffers, and reads a deferred weight's shard straight from a file."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.deferred import tape
+from spectp.deferred.tensors import DeferredTensor, make_real
+from spectp.spec.layout import Layout
+
+
+class SliceReader:
+    """A lazy tensor's source that can deliver one rank's shard without reading the rest."""
+
+    def __call__(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def shard(self, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+        raise NotImplementedError
+
+
+def deferred_attributes(module: nn.Module) -> Iterator[Any]:
+    """Lazy buffers, and lazy tensors that modules keep in ordinary attributes."""
+    for sub in module.modules():
+        for leaf in _torch.tree_leaves(list(vars(sub).values())):
+            if isinstance(leaf, DeferredTensor) and not isinstance(leaf, nn.Parameter):
+                yield leaf
+
+
+def materialize_attributes(module: nn.Module) -> None:
+    for tensor in deferred_attributes(module):
+        make_real(tensor)
+
+
+def read_directly(tensor: DeferredTensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor | None:
+    nodes = tape.needed([tensor.slot.cell])
+    copies = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+    if not isinstance(nodes[0].op, SliceReader) or any(node.op not in copies for node in nodes[1:]):
+        return None
+    slots = [tensor.slot, *(slot for node in nodes for slot in node.slots)]
+    if not all(
+        s.fills_cell and s.like.is_contiguous() and s.like.shape == tensor.shape for s in slots
+    ):
+        return None
+    shard = nodes[0].op.shard(layout, pg)
+    for node in nodes[1:]:
+        shard = node.op(shard, **node.arguments[1])
+    return shard

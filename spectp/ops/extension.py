@@ -1,0 +1,101 @@
+"""`register_op`: users' rules go into the same registry as ours."""
+
+import inspect
+import marshal
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.errors import ShardError
+from spectp.ops.patterns import pattern_rule
+from spectp.tensor import dispatch
+from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.keys import RECIPES, find
+from spectp.tensor.rules import RULES, USER_RULES, Entry, Level, entry_for
+from spectp.tensor.wrapper import Sharded
+
+
+def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[..., Any]:
+    """Teaches spectp to run `op` on shards, so that it no longer gathers.
+
+        register_op(torch.ops.my.scale_rows, "rows cols, rows -> rows cols")
+
+    The pattern has one term for each tensor argument and each result. Dims of one name are cut
+    alike, `_` is a dim that must stay whole, `...` stands for broadcast dims, and the op must *sum*
+    over a dim that no result has. `op` is a torch function, an operator or a custom op. For a plain
+    Python function, call the function that is returned.
+
+    Without a pattern this is a decorator for a handler, which gets the op's arguments as they are,
+    sharded ones included, and returns its result.
+    """
+    if not callable(op):
+        raise ShardError(f"register_op takes a function or an operator, not {op!r}")
+    if pattern is None:
+        return partial(_register_handler, op)
+    rule = pattern_rule(pattern, product=True)
+    _register(op, pattern, lambda key: lambda *args, **kwargs: _on_shards(rule, *args, **kwargs))
+
+    def sharded_op(*args: Any, **kwargs: Any) -> Any:
+        tensors = tensor_arguments(args, kwargs)
+        if any(isinstance(tensor, Sharded) for tensor in tensors):
+            return dispatch.call(op, args, kwargs)
+        if torch.overrides.has_torch_function(tensors):  # the planner is tracing
+            return torch.overrides.handle_torch_function(op, tensors, *args, **kwargs)
+        return op(*args, **kwargs)
+
+    # The compiler would trace into a Python function, and past its pattern.
+    return op if _torch.overloads(op) else torch.compiler.allow_in_graph(sharded_op)
+
+
+def _on_shards(rule: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (answer := rule(op, *args, **kwargs)) is not None:
+        answer.local = op
+        named = (factor for dims in answer.inputs for factor in dims if factor is not None)
+        answer.product = any(all(f not in dims for dims in answer.outputs) for f in named)
+    return answer
+
+
+def _register(op: Any, description: str, answer_for: Callable[[Any], Any]) -> None:
+    overloads = _torch.overloads(op)
+    for key in (op, *overloads, *(overload.overloadpacket for overload in overloads)):
+        RULES[key] = Entry(answer_for(key), Level.FUNCTION)
+    if any(overload.namespace == "aten" for overload in overloads):
+        for key in [key for key, entry in RULES.items() if entry.level is Level.SHORTCUT]:
+            del RULES[key]  # it might pass the user's op by
+    USER_RULES.append(f"{overloads or getattr(op, '__qualname__', '')}: {description}")
+    RECIPES.clear()
+
+
+def _register_handler(op: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    running, unnamed = threading.local(), partial(handler)  # torch's names say what an op writes
+
+    def answer_for(key: Any) -> Any:
+        make = partial(dispatch.aten_recipe_from, entry_for(key))
+
+        def as_before(op: Any, args: Any, kwargs: Any) -> Any:
+            if not isinstance(op, _torch.Op):
+                return dispatch.through_aten(op, args, kwargs)
+            recipe, shards, named = find(make, op, args, kwargs)
+            return recipe.run(args, kwargs, shards, named)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if vars(running):  # the handler has called its own op, which arrives below autograd
+                return as_before(key, args, kwargs)
+            running.is_set = True
+            try:
+                result = dispatch.through_aten(unnamed, args, kwargs)
+                return (
+                    dispatch.through_aten(key, args, kwargs) if result is NotImplemented else result
+                )
+            finally:
+                del running.is_set
+
+        return lambda *_, **__: run
+
+    code = getattr(inspect.unwrap(handler), "__code__", None)
+    _register(op, marshal.dumps(code).hex() if code else repr(handler), answer_for)
+    return handler

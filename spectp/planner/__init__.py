@@ -1,0 +1,1 @@
+"""Traces a model and works out its plan."""

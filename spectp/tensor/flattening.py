@@ -1,0 +1,127 @@
+"""How a sharded tensor enters and leaves a compiled graph: as its shard, and a description.
+
+The compiler compares descriptions to decide whether a graph can be used again, and may keep them
+on disk. So they hold only values, and where they can, they say how a dim is cut without saying how
+long it is: then one graph serves every batch size and length.
+"""
+
+import zlib
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spectp import _torch, backends
+from spectp.comm.process_group import GROUPS
+from spectp.spec.cut import Cut
+from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
+from spectp.spec.mesh import DEPTH, ROW, Mesh
+from spectp.tensor import data_axis
+from spectp.tensor.boundaries import conform
+from spectp.tensor.lazy_view import Link, Source, lazy
+from spectp.tensor.meta import Meta, describe
+from spectp.tensor.rules import USER_RULES
+from spectp.tensor.wrapper import CLASSES, Sharded, stored, wrap
+
+
+def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
+    cuts = {"even": Cut.even(size, mesh.span(axis)[1])}
+    if axis in (DEPTH, ROW) and (split := batch_splits(size, mesh).on(axis)):
+        cuts["batch"] = split.cut
+    return cuts
+
+
+def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
+    """With `is_final`, a cut that has no such description is fixed to its present sizes."""
+    splits, mesh = [], meta.pg.mesh
+    for axis, dim, cut in meta.layout.splits:
+        named = _by_name(meta.shape[dim], axis, mesh) if _torch.surely(cut.repeat == 1) else {}
+        runs = cut.runs
+        how = next((name for name, known in named.items() if known == cut), None)
+        if how is None and is_final:
+            runs = tuple((owner, int(length)) for owner, length in runs)
+        splits.append((axis, dim, how or (runs, not named)))
+    return meta.pg.key, tuple(splits), tuple(sorted(meta.layout.partial)), meta.compute
+
+
+_remembered = lru_cache(maxsize=4096)(_described)  # the compiler's guards ask on every call
+
+
+def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
+    group, cuts, partial, _ = description
+    mesh, splits = GROUPS[group].mesh, []
+    for axis, dim, how in cuts:
+        if isinstance(how, str):
+            cut = _by_name(shape[dim], axis, mesh)[how]
+        else:
+            cut = Cut.from_runs(mesh.span(axis)[1], how[0])
+            cut = cut.tiled(shape[dim] // cut.size) if how[1] else cut
+        _torch.require(cut.size == shape[dim])
+        splits.append(Split(axis, dim, cut))
+    return Layout.of(splits, partial)
+
+
+def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
+    meta = tensor._meta
+    if not meta.is_traced and not meta.is_lazy:
+        return ["_local"], (_remembered(meta, False), tensor._compute_dtype)
+    is_final = _torch.is_functionalized(stored(tensor))
+    description = _described(meta, is_final)
+    if not meta.is_lazy:
+        return ["_local"], (description, tensor._compute_dtype)
+    chain = [(link.op.name(), *link[1:]) for link in tensor._chain]
+    chain = _torch.tree_map_only(torch.SymInt, int, chain) if is_final else chain
+    return ["_root"], (description, meta.dtype, getattr(tensor._source, "dtype", None), chain)
+
+
+def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, strides: Any) -> Any:
+    (data,), (description, dtype, *view) = inner.values(), context
+    pg, layout, traced = (
+        GROUPS[description[0]],
+        _layout(description, shape),
+        _torch.is_traced(stored(data)),
+    )
+    fields = pg, tuple(shape), tuple(strides), dtype if view else data.dtype, data.device
+    meta = describe(*fields, layout, description[-1], traced, False, 1)
+    if not traced and _torch.in_function_forward():
+        _torch.map_incoming_gradients(_coercible)
+    if view:
+        source = data_axis.Borrowed(data, view[0]) if view[0] else Source(data)
+        chain = tuple(Link(_torch.op_named(name), *rest) for name, *rest in view[1])
+        return lazy(source, chain, meta)
+    for size, expected in zip(data.shape, meta.local_shape, strict=True) if traced else ():
+        _torch.require(size == expected)  # the compiler gives the shard symbols of its own
+    tensor = wrap(data, meta, cls)
+    if dtype is not None:
+        tensor._compute_dtype = dtype
+    return tensor
+
+
+def _coercible(grad: torch.Tensor) -> torch.Tensor:
+    """A sharded result may get a plain gradient. torch can only convert one of our classes."""
+    return grad if isinstance(grad, Sharded) else grad.as_subclass(CLASSES["SpecTensor"])
+
+
+def coerce_gradient(grad: torch.Tensor, context: Any) -> torch.Tensor:
+    """`grad` in the layout that the compiled backward was traced with; None stands for plain."""
+    if context is not None:
+        return conform(grad, _layout(context[0], grad.shape), GROUPS[context[0][0]])
+    if isinstance(grad, Sharded):
+        return conform(grad, WHOLE, grad._meta.pg)
+    return grad.as_subclass(torch.Tensor)
+
+
+@cache
+def _source_checksum() -> int:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
+
+
+def cache_key(tensor: Any) -> str:
+    """For the compiler's disk cache, which all ranks share: whatever shapes this rank's graph."""
+    meta, shard = tensor._meta, stored(tensor)
+    own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
+    kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
+    settings = data_axis.in_model(), backends.settings(), USER_RULES, _source_checksum()
+    return repr((own, kind, settings))

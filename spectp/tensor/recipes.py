@@ -1,0 +1,251 @@
+"""A recipe is an op worked out for one key: how its inputs move, what runs, and what comes out.
+
+Eager mode keeps recipes and runs them again. The compiler runs the same code once, on its
+stand-ins, and its graph is left with the ops on the shards and the collectives.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import _torch, backends
+from spectp.comm.collectives import all_reduce_over
+from spectp.spec.layout import Layout
+from spectp.tensor import data_axis
+from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
+from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.boundaries import summed
+from spectp.tensor.fallback import gathering_for
+from spectp.tensor.meta import Meta, in_order
+from spectp.tensor.redistribute import shard_of
+from spectp.tensor.rules import Rule
+from spectp.tensor.shared_input import shared_shard
+from spectp.tensor.solver import solve
+from spectp.tensor.wrapper import CLASSES, Sharded, layout_of, meta_for, stored, wrap
+
+
+class Recipe:
+    """As it is, a decomposition: the op in other ops, on the whole tensors."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        """Outside autograd. `shards` and `named` are the arguments with shards for wrappers."""
+        return self.record(args, kwargs)
+
+    def record(self, args: Args, kwargs: Kwargs) -> Any:
+        """Above autograd, with gradients, autocast or a dispatch mode."""
+        with _torch.no_torch_function():
+            return self.function(*args, **kwargs)
+
+
+class _Partials(threading.local):
+    are_kept = False
+
+
+_partials = _Partials()
+
+
+@contextmanager
+def keeping_partials() -> Iterator[None]:
+    """ATen ops inside leave their sums partial, for a caller that reduces them its own way."""
+    _partials.are_kept = True
+    try:
+        yield
+    finally:
+        _partials.are_kept = False
+
+
+def _keeps_partials() -> bool:
+    # In backward, partial gradients add up on their way to a boundary, which reduces them once.
+    return _partials.are_kept or (_torch.in_backward() and not torch.is_grad_enabled())
+
+
+class OnShards(Recipe):
+    """Brings the inputs to the layouts that solve a Rule, and calls the op on the shards."""
+
+    def __init__(
+        self, op: Any, rule: Rule, tensors: Sequence[Any], written: int | None, is_aten: bool
+    ) -> None:
+        metas = [tensor._meta for tensor in tensors if isinstance(tensor, Sharded)]
+        self.op, self.rule, self.written, self.is_aten = op, rule, written, is_aten
+        self.pg, self.is_traced = metas[0].pg, metas[0].is_traced
+        if not is_aten:
+            tensors = [data_axis.borrow(t) if data_axis.is_data_split(t) else t for t in tensors]
+        self.solution = solution = solve(rule, tensors, written, self.pg)
+        pairs = list(zip(tensors, solution.inputs, strict=True))
+        self.moves = [None if layout_of(t) == layout else layout for t, layout in pairs]
+        self._gathers = any(layout_of(t) and layout_of(t) != layout for t, layout in pairs)
+        shapes = [layout.local_shape(t.shape, self.pg.mesh, self.pg.rank()) for t, layout in pairs]
+        self.is_idle = not is_aten and any(
+            any(_torch.surely(own == 0) and whole > 0 for own, whole in zip(shape, t.shape))  # noqa: B905
+            for shape, t in zip(shapes, tensors, strict=True)
+        )
+        # Optimizers multiply in half precision (Muon), and must round once, as one process does.
+        is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
+        is_product = is_aten and rule.product and not any(meta.compute for meta in metas)
+        self._widens = is_half and is_product and bool(solution.summed)
+        self._is_direct = (
+            solution.adds and not self._widens and self.moves.count(None) == len(pairs)
+        )
+        # Autocast's copy of a weight is still that weight.
+        self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
+        self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
+        self._results: dict[tuple[int, bool], tuple[Meta, tuple[int, ...]]] = {}
+        self.function = rule.local or backends.kernel_for(
+            op, [stored(tensor) for tensor in tensors], self._shard_shape(shapes)
+        )
+
+    def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:
+        if self.is_traced or not self.solution.outputs[0].splits:
+            return None
+        pairs = zip(self.rule.inputs, shapes, strict=True)
+        sizes = {factor: size for pair in pairs for factor, size in zip(*pair, strict=True)}
+        return [1 if factor is None else sizes.get(factor, 1) for factor in self.rule.outputs[0]]
+
+    def run(self, args: Args, kwargs: Kwargs, shards: Any, named: Kwargs) -> Any:
+        if not self._is_direct:
+            moved = self._moved(tensor_arguments(args, kwargs))
+            if self._widens and not _keeps_partials():
+                shards, named = with_tensors(args, kwargs, [shard.float() for shard in moved])
+                with _torch.no_torch_function():
+                    return self._finish(self.op(*shards, **named)).to(moved[0].dtype)
+            shards, named = with_tensors(args, kwargs, moved)
+        if self.written is not None:
+            target = tensor_arguments(args, kwargs)[self.written] if self.written else args[0]
+            with _torch.tracking_versions():
+                self.function(*shards, **named)
+            if not self.is_aten:
+                torch.autograd.graph.increment_version(target)
+            return target
+        result = self.function(*shards, **named)
+        if isinstance(result, Tensor):
+            return self._finish(result)
+        return tuple(None if out is None else self._finish(out, i) for i, out in enumerate(result))
+
+    def _moved(self, tensors: list[Any]) -> list[Tensor]:
+        rule, shards = self.rule, []
+        with gathering_for(self.op) if self._gathers and not rule.product else nullcontext():
+            for tensor, move in zip(tensors, self.moves, strict=True):
+                if move is None:
+                    shards.append(stored(tensor))
+                elif rule.product and isinstance(tensor, Sharded):
+                    shards.append(shared_shard(tensor, move, self.pg))
+                else:
+                    shards.append(shard_of(tensor, move, self.pg))
+        if rule.addend is not None and not self.solution.adds:
+            shards[rule.addend] = torch.zeros_like(shards[rule.addend])
+        return shards
+
+    def _finish(self, local: Tensor, index: int = 0) -> Tensor:
+        axes, reduce = self.solution.summed, self.rule.reduce
+        reduced = bool(axes) and not (self.is_aten and reduce == "sum" and _keeps_partials())
+        if reduced:
+            local = all_reduce_over(local, self.pg, axes, reduce)
+            if len(axes) == len(self.solution.outputs[index].axes):
+                return local
+        if known := self._results.get((index, reduced)):
+            meta, strides = known
+            if (
+                local.dtype is meta.dtype
+                and local.stride() == strides
+                and local.shape == meta.local_shape
+            ):
+                return wrap(local, meta)
+        layout = self.solution.outputs[index]
+        layout = layout.without(*axes) if reduced else layout
+        if not layout:
+            return local
+        local = in_order(local, self.rule.order)
+        meta = meta_for(local, layout, self.pg, self.rule.order, self._compute)
+        meta = meta.replace(samples=self._samples) if local.ndim == 2 else meta
+        if not self.is_traced:
+            self._results[index, reduced] = meta, local.stride()
+        return wrap(local, meta)
+
+    def record(self, args: Args, kwargs: Kwargs) -> Any:
+        """Autograd sees the call on bare shards, so that its backward runs on them too."""
+        rule, solution, pg = self.rule, self.solution, self.pg
+        pairs = zip(tensor_arguments(args, kwargs), solution.inputs, strict=True)
+        shards = [to_shard(t, layout, pg, solution.axes - layout.axes) for t, layout in pairs]
+        if rule.addend is not None and not solution.adds:
+            addend = shards[rule.addend]
+            shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)
+        if self.is_idle:
+            result = self._idle(args, kwargs, shards)
+        else:
+            args, kwargs = with_tensors(args, kwargs, shards)
+            result = self.function(*args, **kwargs)
+        if isinstance(result, Tensor):
+            result = from_shard(result, solution.outputs[0], pg, rule.order)
+            return result if _partials.are_kept else summed(result)
+        outputs = zip(result, solution.outputs, strict=True)
+        return tuple(summed(from_shard(out, layout, pg, rule.order)) for out, layout in outputs)
+
+    def _idle(self, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
+        """The result on a rank with no share of the work, where many kernels would fail.
+
+        It depends on every input, because this rank must still join the collectives of backward.
+        """
+        dtype = computing_dtype(next((s for s in shards if s.is_floating_point()), shards[0]))
+
+        def placeholder(tensor: Tensor) -> Tensor:
+            kind = dtype if tensor.is_floating_point() else tensor.dtype
+            return torch.empty(tensor.shape, dtype=kind, device="meta")
+
+        with _torch.shapes_only(shards[0]):
+            args, kwargs = map_tensors(placeholder, args, kwargs)
+            shapes = (self.rule.local or self.op)(*args, **kwargs)
+        zero = sum(shard.flatten()[:0].sum() for shard in shards if shard.requires_grad)
+
+        def zeros(like: Tensor, layout: Layout) -> Tensor:
+            shape = layout.local_shape(like.shape, self.pg.mesh, self.pg.rank())
+            return (shards[0].new_zeros(shape, dtype=like.dtype) + zero).to(like.dtype)
+
+        if isinstance(shapes, Tensor):
+            return zeros(shapes, self.solution.outputs[0])
+        return tuple(map(zeros, shapes, self.solution.outputs))
+
+
+class Views(Recipe):
+    """A view op that every rank can apply to its own shard."""
+
+    def __init__(self, op: Any, metas: list[Meta], local: Any, is_aten: bool) -> None:
+        self.function, self._local, self._metas, self._is_aten = op, local or op, metas, is_aten
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        if self._is_aten:
+            with _torch.tracking_versions():
+                local = self._local(*shards, **named)
+            if isinstance(local, Tensor):
+                return wrap(local, self._metas[0])
+            return list(map(wrap, local, self._metas))
+        # torch is not told of a shortcut's views, so they get their base's version counter here.
+        views, kind = [], CLASSES["ShardedTensor"]
+        for meta in self._metas:
+            view = _torch.alias_of_wrapper(args[0], kind, meta.shape, meta.strides)
+            if view is None:
+                return self.record(args, kwargs)
+            view._meta = meta
+            views.append(view)
+        local = self._local(*shards, **named)
+        if isinstance(local, Tensor):
+            view._local = local
+            return view
+        for view, one in zip(views, local, strict=True):
+            view._local = one
+        return tuple(views)
+
+
+def computing_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a product would use `tensor`, given autocast."""
+    device = tensor.device.type
+    lowered = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if lowered and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype

@@ -1,0 +1,78 @@
+"""Lets the uses of one input, such as q, k and v, share their collectives.
+
+Before a tensor meets split weights it passes an identity node, Megatron's `f`. The partial
+gradients of all its uses add up there, and are reduced once. If the uses must gather the tensor,
+they share that copy too. All that is remembered hangs on the tensor or on that node.
+"""
+
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.spec.layout import Layout
+from spectp.tensor.boundaries import conform, gradient_layout, hook_leaf, needs_grad
+from spectp.tensor.redistribute import shard_of
+from spectp.tensor.wrapper import Sharded, is_lazy, stored
+
+
+class _SumGradients(torch.autograd.Function):
+    """Forward: nothing. Backward: the sum of all uses' gradients, in the input's own layout."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
+        ctx.layout, ctx.pg, ctx.copies = gradient_layout(tensor), pg, []
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        ctx.copies.clear()  # every use has had its turn
+        return conform(grad, ctx.layout, ctx.pg), None
+
+
+class _Uses:
+    """Owned by the input, which autograd does not save: forward's copies go when the input does."""
+
+    def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: Any) -> None:
+        self.alias, self.state = _SumGradients.apply(tensor, pg), state
+        self.copies: list[Any] = []
+        self.alias.grad_fn.uses = weakref.ref(self)
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, ()  # an empty value that even a `weights_only` load accepts
+
+
+def shared_input(tensor: Any, pg: ProcessGroup) -> torch.Tensor:
+    """`tensor`, about to meet sharded ones. Call it with `__torch_function__` off."""
+    if not needs_grad(tensor) or isinstance(tensor.grad_fn, _SumGradients._backward_cls):
+        return tensor
+    data = stored(tensor)
+    is_traced = _torch.is_traced(data)
+    if tensor.is_leaf and not is_traced:  # a node that it owned would keep it alive for ever
+        hook_leaf(tensor, pg)
+        return tensor
+    state = _torch.version(tensor), tensor.grad_fn, is_traced or data.data_ptr()
+    uses = vars(tensor).get("_uses")
+    if not uses or uses.state != state:
+        uses = tensor._uses = _Uses(tensor, pg, state)
+    return uses.alias
+
+
+def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+    """`shard_of`, done once a pass for all the uses of a shared input, or of its reshapes."""
+    with _torch.no_torch_function():
+        base = _torch.view_base(tensor)
+        node: Any = base.grad_fn
+        is_shared = isinstance(node, _SumGradients._backward_cls) and not is_lazy(tensor)
+        if not is_shared or base.numel() != tensor.numel():
+            return shard_of(tensor, layout, pg)
+    meta = tensor._meta
+    key = meta.shape, meta.strides, layout, _torch.version(tensor._local)
+    # By backward, the input may be alive on some ranks only.
+    owner = node if _torch.in_backward() else node.uses()
+    if not owner.copies or owner.copies[0] != key:
+        owner.copies[:] = key, shard_of(tensor, layout, pg)
+    return owner.copies[1]

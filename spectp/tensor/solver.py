@@ -1,0 +1,150 @@
+"""Turns a Rule and its arguments' layouts into the layouts that the op runs in."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from spectp._torch import surely
+from spectp.comm.process_group import ProcessGroup
+from spectp.spec.cut import Cut
+from spectp.spec.layout import WHOLE, Layout, Split
+from spectp.tensor.rules import Dims, Rule
+from spectp.tensor.wrapper import Sharded, layout_of
+
+
+@dataclass
+class Solution:
+    inputs: list[Layout]
+    outputs: list[Layout]
+    axes: frozenset[str] = frozenset()  # along which the ranks do different work
+    summed: tuple[str, ...] = ()  # along which the op leaves partial results
+    adds: bool = True  # is this the rank that adds the addend?
+
+
+def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: ProcessGroup) -> Solution:
+    """Picks, for each axis, the factor to split that moves the least data.
+
+    An op that writes to `tensors[written]` has no choice: it follows that tensor.
+    """
+    layouts = [layout_of(tensor) for tensor in tensors]
+    if rule.repeats is not None:
+        return _repeated(layouts[0], rule.repeats, len(rule.repeats) - tensors[0].ndim)
+    if rule.joins is not None and (joined := _joined(tensors, rule.joins)) is not None:
+        return joined
+    sizes = _factor_sizes(rule, tensors)
+    kept = layouts[0].partial if rule.linear and written in (None, 0) else frozenset()
+    kept = kept.intersection(*(layout.partial for layout in layouts))
+    chosen: dict[str, tuple[Hashable, Cut]] = {}
+    for axis in sorted({split.axis for layout in layouts for split in layout.splits}):
+        if not all(pg.mesh.independent(axis, other) for other in (*chosen, *kept)):
+            continue
+        offers = []
+        for index in range(len(tensors)) if written is None else [written]:
+            split = layouts[index].on(axis)
+            factor = None if split is None else rule.inputs[index][split.dim]
+            if split is not None and factor in sizes:
+                is_grouped = factor in (rule.groups or ()) and sizes[factor]
+                cut = (
+                    split.cut.coarsened(split.cut.size // sizes[factor])
+                    if is_grouped
+                    else split.cut
+                )
+                recut = any(factor == other for other, _ in chosen.values())
+                if cut is not None and not (rule.needs_data and (recut or 0 in cut.sizes)):
+                    offers.append((factor, cut))
+        if offers:
+            chosen[axis] = min(offers, key=lambda offer: _cost(rule, tensors, axis, *offer))
+
+    def layout(dims: Dims, partial: frozenset[str], like: int) -> Layout:
+        """A grouped factor is as wide as in the input `like`."""
+        splits = []
+        for axis, (factor, cut) in chosen.items():
+            if factor in dims:
+                if factor in (rule.groups or ()) and factor in rule.inputs[like] and cut.size:
+                    cut = cut.scaled(
+                        tensors[like].shape[rule.inputs[like].index(factor)] // cut.size
+                    )
+                splits.append(Split(axis, dims.index(factor), cut))
+        return Layout.of(splits, partial)
+
+    inputs = [layout(dims, kept, index) for index, dims in enumerate(rule.inputs)]
+    summed = tuple(axis for axis, (factor, _) in chosen.items() if _is_summed(rule, factor))
+    # Results are grouped like a convolution's weight, or like attention's query.
+    outputs = [layout(dims, kept.union(summed), int(rule.product)) for dims in rule.outputs]
+    adds = rule.addend is None or all(pg.coordinate(a) == chosen[a][1].fullest for a in summed)
+    return Solution(inputs, outputs, frozenset(chosen), summed, adds)
+
+
+def _factor_sizes(rule: Rule, tensors: Sequence[Tensor]) -> dict[Hashable, int]:
+    """The factors that can be split. Where sizes disagree, the op gets whole dims and objects."""
+    seen: dict[Hashable, list[int]] = {}
+    for dims, tensor in zip(rule.inputs, tensors, strict=True):
+        for factor, size in zip(dims, tensor.shape, strict=True):
+            seen.setdefault(factor, []).extend([size] if dims.count(factor) == 1 else [-1, -2])
+    seen.pop(None, None)
+    sizes = {f: all_[0] for f, all_ in seen.items() if all(surely(n == all_[0]) for n in all_)}
+    for factor, size in (rule.groups or {}).items():
+        if size and all(found % size == 0 for found in seen.get(factor, ())):
+            sizes[factor] = size
+    return sizes
+
+
+def _is_summed(rule: Rule, factor: Hashable) -> bool:
+    return not any(factor in dims for dims in rule.outputs)
+
+
+def _cost(
+    rule: Rule, tensors: Sequence[Tensor], axis: str, factor: Hashable, cut: Cut
+) -> tuple[bool, bool, int]:
+    moves_weight, moved = False, 0
+    for dims, tensor in zip(rule.inputs, tensors, strict=True):
+        split = layout_of(tensor).on(axis)
+        if isinstance(tensor, Sharded) and split is not None:
+            stays = dims[split.dim] == factor and (split.cut == cut or bool(rule.groups))
+            if not stays:
+                moves_weight |= rule.product and tensor._meta.compute is not None
+                moved += tensor._meta.shape.numel()
+    return moves_weight, _is_summed(rule, factor), moved
+
+
+def _repeated(layout: Layout, repeats: Sequence[int], new_dims: int) -> Solution:
+    splits = (
+        Split(axis, dim + new_dims, cut.tiled(repeats[dim + new_dims]))
+        for axis, dim, cut in layout.splits
+    )
+    return Solution([layout], [Layout.of(splits, layout.partial)])
+
+
+def _joined(tensors: Sequence[Any], dim: int) -> Solution | None:
+    """Along a split dim, every piece stays where it is: the result has segment after segment."""
+    along = [tensor for tensor in tensors if dim in layout_of(tensor).dims]
+    if not along:
+        return None
+    leader = max(along, key=lambda tensor: tensor.numel())
+    lead = layout_of(leader).summed
+    joined = [tensor for tensor in tensors if tensor.ndim == leader.ndim]
+    rest = [tensor.shape[:dim] + tensor.shape[dim + 1 :] for tensor in joined]
+    if rest.count(rest[0]) < len(rest):
+        return None
+
+    def piece(tensor: Tensor, split: Split) -> Split:
+        own = layout_of(tensor).on(split.axis)
+        if split.dim != dim:
+            return split
+        if own is not None and own.dim == dim:
+            return own
+        return split._replace(cut=Cut.even(tensor.shape[dim], split.cut.parts))
+
+    inputs = [
+        Layout.of(piece(t, split) for split in lead.splits) if t.ndim == leader.ndim else WHOLE
+        for t in tensors
+    ]
+    output = Layout.of(
+        split._replace(cut=Cut.concatenated([piece(tensor, split).cut for tensor in joined]))
+        if split.dim == dim
+        else split
+        for split in lead.splits
+    )
+    return Solution(inputs, [output])

@@ -1,0 +1,84 @@
+"""The ATen ops that no rule can describe: those on lazy views, and views that are not ordinary."""
+
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.errors import ShardError
+from spectp.spec.layout import Layout
+from spectp.tensor import data_axis
+from spectp.tensor.arguments import tensor_arguments, tensors_in, with_tensors, written_tensors
+from spectp.tensor.fallback import gathering_for, run_gathered
+from spectp.tensor.lazy_view import defer
+from spectp.tensor.redistribute import settled
+from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of
+
+aten = torch.ops.aten
+_SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
+
+
+def is_view(op: _torch.Op) -> bool:
+    return op.is_view or op is aten._unsafe_view.default
+
+
+def defer_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.as_strided.default:
+        is_part = _torch.view_base(tensor).numel() != tensor.numel()
+        if is_part or not _torch.is_dense(tensor._meta.placeholder()):
+            raise ShardError("as_strided needs a sharded tensor's whole memory: clone() it first")
+    return defer(op if op.is_view else aten.view.default, tensor, *args, **kwargs)
+
+
+def change_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`t_`, `unsqueeze_` and their like: the tensor becomes the view."""
+    twin: Any = getattr(aten, _torch.op_name(op).removesuffix("_"), None)
+    if not isinstance(tensor, Sharded) or not any(one.is_view for one in _torch.overloads(twin)):
+        raise ShardError(
+            f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor"
+        )
+    view = twin(tensor, *args, **kwargs)
+    _torch.restride_wrapper(tensor, view._meta.shape, view._meta.strides)
+    vars(tensor).pop("_declared", None)
+    vars(tensor).update(vars(view))
+    if is_lazy(view):
+        tensor.__class__ = CLASSES["LazyView"]
+    return tensor
+
+
+def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+    if is_view(op):
+        return defer_view(op, *args, **kwargs)
+    if any(map(is_lazy, written_tensors(op, args, kwargs))):
+        return run_gathered(op, *args, **kwargs)
+    name = _torch.op_name(op)
+    if name in _SHAPE_ONLY or name.startswith("new_"):
+        meta = args[0]._meta
+        values = [torch.empty_like(meta.placeholder(), device=meta.device)]
+    else:
+        values = [_read(op, tensor) for tensor in tensor_arguments(args, kwargs)]
+    args, kwargs = with_tensors(args, kwargs, values)
+    return op(*args, **kwargs)
+
+
+def _read(op: _torch.Op, tensor: Any) -> torch.Tensor:
+    if not is_lazy(tensor) or isinstance(tensor._source, data_axis.Borrowed):
+        return settled(tensor)
+    with gathering_for(op):
+        return settled(tensor)
+
+
+def note_slices(source: torch.Tensor, results: Any) -> None:
+    """Leaves `source`'s layout with the nodes of its slices, whose gradients must return to it."""
+    layout = layout_of(source)
+    for result in tensors_in([results]) if source.requires_grad else ():
+        node, end = result.grad_fn, source.grad_fn
+        while layout_of(result) != layout and node and node is not end and node.next_functions:
+            node.metadata[__name__] = layout
+            node = node.next_functions[0][0]
+
+
+def sliced_layout() -> Layout | None:
+    """In a slice's backward: what `note_slices` has left there."""
+    node = _torch.running_node()
+    return node and node.metadata.get(__name__)

@@ -1,0 +1,95 @@
+"""A sharded tensor's state: a wrapper with the whole shape, around a shard and its Meta.
+
+The public classes build on this one, and on the dispatcher, which in turn makes their instances.
+So they stand above it, in `classes.py`, and are found here by name.
+"""
+
+from typing import Any
+
+import torch
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.specs import ComputeSpec
+from spectp.tensor.meta import Meta, Order, dense_strides, describe, in_order, memory_order
+
+CLASSES: dict[str, Any] = {}
+
+
+class Sharded(torch.Tensor):
+    _meta: Meta
+    _local: torch.Tensor
+
+    # Answered here because each would otherwise be a trip through __torch_function__.
+    shape = property(lambda self: self._meta.shape)
+    dtype = property(lambda self: self._meta.dtype)
+    device = property(lambda self: self._meta.device)
+    ndim = property(lambda self: len(self._meta.shape))
+
+    def dim(self) -> int:
+        return len(self._meta.shape)
+
+    def size(self, dim: Any = None) -> Any:
+        return self._meta.shape if dim is None else self._meta.shape[dim]
+
+
+def wrap(local: Any, meta: Meta, cls: type | None = None) -> Any:
+    cls = cls or CLASSES["ShardedTensor"]
+    tensor = _torch.make_wrapper(
+        cls, meta.shape, meta.strides, None, None, meta.dtype, torch.strided, meta.device
+    )
+    tensor._meta, tensor._local = meta, local
+    return tensor
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor._meta.layout if isinstance(tensor, Sharded) else WHOLE
+
+
+def group_of(*tensors: Any) -> ProcessGroup:
+    return next(t._meta.pg for t in tensors if isinstance(t, Sharded))
+
+
+def order_of(tensor: torch.Tensor) -> Order:
+    if isinstance(tensor, Sharded):
+        return tensor._meta.order
+    return memory_order(tensor.shape, tensor.stride())
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, Sharded) and tensor._meta.is_lazy
+
+
+def stored(tensor: Any) -> torch.Tensor:
+    """The plain tensor that holds this rank's data: for a lazy view, that of its source."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    return (tensor._source.tensor if tensor._meta.is_lazy else tensor)._local  # type: ignore[attr-defined]
+
+
+def meta_for(
+    local: torch.Tensor,
+    layout: Layout,
+    pg: ProcessGroup,
+    order: Order | None = None,
+    compute: ComputeSpec | None = None,
+) -> Meta:
+    sizes = {split.dim: split.cut.size for split in layout.splits}
+    shape = tuple([sizes.get(dim, size) for dim, size in enumerate(local.shape)])
+    strides, traced = dense_strides(shape, order), _torch.is_traced(local)
+    return describe(
+        pg, shape, strides, local.dtype, local.device, layout, compute, traced, False, 1
+    )
+
+
+def assemble(
+    local: torch.Tensor,
+    layout: Layout,
+    pg: ProcessGroup,
+    order: Order | None = None,
+    compute: ComputeSpec | None = None,
+) -> torch.Tensor:
+    """The tensor whose shard is `local`: sharded, or plain if `layout` splits nothing."""
+    local = in_order(local, order)
+    return wrap(local, meta_for(local, layout, pg, order, compute)) if layout else local
