@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -368,6 +369,20 @@ def shapes_only(like: torch.Tensor) -> Iterator[None]:
     fake_mode = maybe_get_fake_mode(like) if is_traced(like) else None
     with no_dispatch_modes(), no_torch_function_or_modes(), fake_mode or nullcontext():
         yield
+
+
+class UnflattenMethod(classmethod):  # type: ignore[type-arg]
+    """A `__tensor_unflatten__` that `Module.to` and its like do not find.
+
+    They would swap a parameter that has one for a new object: that drops its hooks and attributes,
+    and fails while a graph or a weak reference holds it. Without one, they assign to `.data`.
+    """
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        callers = islice(_callers(), 6) if instance is not None else ()
+        if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in callers):
+            raise AttributeError("__tensor_unflatten__")
+        return super().__get__(instance, owner)
 
 
 def _callers() -> Iterator[types.FrameType]:

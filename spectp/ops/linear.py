@@ -51,6 +51,8 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
         or not dispatch.on_tensor_axes(operands)
         or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
         or not (x.ndim > 1 and weight.dtype.is_floating_point)
+        or any(_torch.surely(size == 0) for size in x.shape)
+        or any(0 in split.cut.sizes for split in weight._meta.layout.splits)
         or any(vector.shape != weight.shape[:1] for vector in bias)
     ):
         return _in_steps
@@ -58,7 +60,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
     inputs: list[Dims] = [[*rows, "in"], ["out", "in"], ["out"]]
     rule = Rule(inputs[: len(operands)], [[*rows, "out"]], addend=2 if bias else None, product=True)
     layer = _Layer(rule, operands)
-    return layer if layer.moves.count(None) == len(operands) and not layer.is_idle else _in_steps
+    return layer if layer.moves.count(None) == len(operands) else _in_steps
 
 
 class _Layer(OnShards):

@@ -67,7 +67,7 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
         is_shortcut = entry.level is _SHORTCUT
         if not (is_recorded and (is_shortcut or _torch.under_functorch())):
             recipe, shards, named = find(_function_recipe, function, args, kwargs, is_shortcut)
-            if recipe is not None and is_recorded:
+            if recipe is not None and (is_recorded or type(recipe) is Recipe):
                 return summed(recipe.record(args, kwargs))
             if recipe is not None:
                 return recipe.run(args, kwargs, shards, named)
