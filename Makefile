@@ -19,7 +19,7 @@ $(VENV)/.bench: $(VENV)/.ready
 override TEXT := $(value TEXT)
 export TEXT
 demo: $(VENV)/.ready
-	$(BIN)/python docs/examples/finetune_bert.py $${TEXT:+"--text=$$TEXT"}
+	$(BIN)/python docs/examples/finetune_bert.py $${TEXT:+"--text=$$TEXT"} $(if $(filter-out 0,$(COMPILE)),--compile)
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import islice
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
@@ -347,6 +348,13 @@ def is_functionalized(tensor: torch.Tensor) -> bool:
 
 def compiler_is_running() -> bool:
     return torch._guards.CompileContext.try_get() is not None
+
+
+def any_thread_compiles() -> bool:
+    """Backward is compiled on its first call, outside dynamo."""
+    files = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
+    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
+    return any(frame.f_code.co_filename.endswith(files) for frame in frames)
 
 
 def surely(condition: Any) -> bool:

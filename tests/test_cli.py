@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import tiny_models
@@ -53,6 +54,24 @@ def test_generate(saved, capfd):
     assert main(["generate", saved[0], "--tp", "2", "w5 w9", "--max-new-tokens", "6"]) == 0
     streamed, speed = capfd.readouterr().out.splitlines()
     assert (streamed.strip(), "a second" in speed) == (text, True)
+
+
+def test_generate_compiled(saved, capfd, monkeypatch):
+    tokens = saved[1].generate(torch.tensor([[5, 9]]), max_new_tokens=6)[0, 2:]
+    arguments = "generate", saved[0], "--compile", "w5 w9", "--max-new-tokens", 6
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=announcing))
+    assert main([*map(str, arguments), "--json"]) == 0
+    output = capfd.readouterr()
+    assert json.loads(output.out)["text"] == " ".join(f"w{token}" for token in tokens)
+    assert output.err.count("one graph") == 2
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert main(list(map(str, arguments))) == 1
+    assert "needs a C++ compiler" in capfd.readouterr().err
+
+
+def announcing(graph, inputs):
+    print("one graph", file=sys.stderr)
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
 def test_checkpoint(capfd, tmp_path):

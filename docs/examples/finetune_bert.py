@@ -35,10 +35,12 @@ def masked_batches(name, text, steps):
         }
 
 
-def train(name, batches, label):
+def train(name, batches, label, compiled):
     """An ordinary training loop. One line of it knows about spectp."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(name).train()
     spectp.init_module(model)
+    if compiled:
+        model.compile(fullgraph=True)
 
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
@@ -61,6 +63,7 @@ def main():
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--compile", action="store_true", help="run both under torch.compile")
     options = parser.parse_args()
     if min(options.ranks, options.steps) < 1:
         parser.error("--ranks and --steps must be at least 1")
@@ -68,10 +71,16 @@ def main():
     batches = list(masked_batches(options.model, read_text(options.text), options.steps))
 
     ranks = spectp.spawn(
-        train, options.ranks, options.model, batches, f"{options.ranks} ranks", threads=1
+        train,
+        options.ranks,
+        options.model,
+        batches,
+        f"{options.ranks} ranks",
+        options.compile,
+        threads=1,
     )
     ((expected, alone, whole, _),) = spectp.spawn(
-        train, 1, options.model, batches, "one process", threads=1
+        train, 1, options.model, batches, "one process", options.compile, threads=1
     )
 
     losses, together, _, transport = ranks[0]

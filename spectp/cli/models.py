@@ -1,7 +1,10 @@
 """The commands that take a model: plan, verify and generate."""
 
+import functools
 import json
 import os
+import shutil
+import sys
 import time
 from argparse import Namespace
 from typing import Any
@@ -122,6 +125,28 @@ def verify(options: Namespace) -> Result:
     return Result({"ok": True, "difference": difference}, text)
 
 
+def _compile_decoding(model: Any, arguments: dict[str, Any]) -> None:
+    """The prompt is read once, in eager mode; one graph then serves every token."""
+    eager, compiled = model.forward, torch.compile(model.forward, dynamic=False)
+
+    @functools.wraps(eager)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        ids = kwargs.get("input_ids")
+        return (compiled if ids is None or ids.shape[1] == 1 else eager)(*args, **kwargs)
+
+    model.forward = forward
+    arguments["cache_implementation"] = "static"
+    if torch.distributed.get_rank() == 0:
+        status("compiling")
+    calls = iter(range(2))
+
+    def after_three_tokens(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return ids.new_full(ids.shape[:1], next(calls, None) is None, dtype=torch.bool)
+
+    # Stopped early rather than asked for less, so that the cache has its final size.
+    model.generate(**arguments, stopping_criteria=[after_three_tokens])
+
+
 def _generate_on_rank(options: Namespace) -> dict[str, Any]:
     transformers, model = _transformers(), _load(options)
     if not model.can_generate() or model.main_input_name != "input_ids":
@@ -150,17 +175,15 @@ def _generate_on_rank(options: Namespace) -> dict[str, Any]:
         if streams
         else None
     )
-    sampling = {"temperature": options.temperature} if options.temperature else {}
+    arguments = {**inputs.to(model.device), "max_new_tokens": options.max_new_tokens}
+    arguments |= {"num_beams": 1, "do_sample": bool(options.temperature)}
+    arguments |= {"temperature": options.temperature} if options.temperature else {}
+    if options.compile:
+        _compile_decoding(model, arguments)
     torch.manual_seed(options.seed)
     start = time.perf_counter()
-    tokens = model.generate(
-        **inputs.to(model.device),
-        max_new_tokens=options.max_new_tokens,
-        num_beams=1,
-        do_sample=bool(sampling),
-        streamer=streamer,
-        **sampling,
-    )[0, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
+    tokens = model.generate(**arguments, streamer=streamer)[0]
+    tokens = tokens[1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
     speed = len(tokens) / (time.perf_counter() - start)
     return {
         "text": tokenizer.decode(tokens, skip_special_tokens=True),
@@ -170,5 +193,11 @@ def _generate_on_rank(options: Namespace) -> dict[str, Any]:
 
 
 def generate(options: Namespace) -> Result:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if options.compile and shutil.which(compiler) is None:
+        raise ShardError(
+            f"--compile needs a C++ compiler, and {compiler!r} was not found: install it, name "
+            "another in CXX, or leave --compile out"
+        )
     data = _on_ranks(_generate_on_rank, options)
     return Result(data, f"[{data['tokens']} tokens, {data['tokens_per_second']:.1f} a second]")

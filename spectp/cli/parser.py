@@ -17,6 +17,7 @@ from spectp.spec.mesh import MAX_RANKS
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 _DTYPES = ("float32", "bfloat16", "float16")
+_PROMPT = "What is gravity?"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--output", metavar="FILE", help="save the plan")
     _model_command(commands, models.verify, "start the ranks and compare with one process")
     generate = _model_command(commands, models.generate, "continue a prompt on several ranks")
-    generate.add_argument("prompt")
+    # With nargs="?", argparse would not find a prompt that follows an option.
+    generate.add_argument("prompt", default=_PROMPT, help=f"default: {_PROMPT}").required = False
+    generate.add_argument("--compile", action="store_true", help="decode with torch.compile")
     generate.add_argument("--max-new-tokens", type=_count, default=64)
     generate.add_argument(
         "--temperature", type=float, default=0.0, help="above 0, sample (default: greedy)"

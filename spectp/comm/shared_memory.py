@@ -119,7 +119,8 @@ class SharedMemory:
             if hopeless:
                 self._watch.raise_news(str(call))
             if time.monotonic() > deadline:
-                self._watch.raise_stall(self._channel, self._ranks, self._timeout, str(call))
+                self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), True)
+                deadline = time.monotonic() + self._timeout
 
     def _messages(self, length: int) -> list[bytes]:
         starts = [at + CALL_BYTES for at in self._headers[~self._rounds & 1]]

@@ -60,8 +60,8 @@ class TorchTransport:
                 news_since = news_since or now  # what a rank sent before it left may yet arrive
                 if now - news_since > _GRACE_SECONDS:
                     self._watch.raise_news(str(call))
-            elif now > deadline:
-                self._watch.raise_stall(self._channel, self._ranks, self._timeout, str(call))
+            elif now > deadline:  # no patience: the backend's own timeout follows shortly
+                self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), False)
         try:
             work.wait()
         except RuntimeError:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from spectp import _torch
 from spectp.errors import RankError
 
 POLL_SECONDS = 0.2
@@ -33,7 +34,7 @@ class Watch:
         self.entered: dict[str, int] = {}  # collectives begun, by channel
         self._gone: list[int] = []
         self._alarm: str | None = None
-        self._answers: dict[int, int] = {}
+        self._answers: dict[int, dict[str, int]] = {}
         self._sending = threading.Lock()
         self._peers = _connect_all(control)
         # A forked DataLoader worker would keep the connections of a dead rank open.
@@ -56,21 +57,29 @@ class Watch:
             doing,
         )
 
-    def raise_stall(
-        self, channel: str, ranks: Sequence[int], seconds: float, doing: str
-    ) -> NoReturn:
+    def check_stall(
+        self, channel: str, ranks: Sequence[int], seconds: float, doing: str, patient: bool
+    ) -> None:
+        """Raises, unless some rank is compiling and the caller is `patient` enough for that."""
         others = [rank for rank in ranks if rank != self.rank]
         self._answers.clear()
-        self._send(others, {"ask": channel})
+        self._send(list(self._peers), {"ask": channel})
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while len(self._answers) < len(others) and time.monotonic() < deadline:
+        while len(self._answers) < len(self._peers) and time.monotonic() < deadline:
             time.sleep(0.01)
-        behind = [r for r in others if self._answers.get(r, -1) < self.entered[channel]]
+        answers = dict(self._answers)
+        compiling = [rank for rank, answer in answers.items() if answer["compiling"]]
+        if compiling and patient:
+            return
+        behind = [
+            r for r in others if answers.get(r, {}).get("entered", -1) < self.entered[channel]
+        ]
+        state = "is still compiling" if compiling else "stalled"
         self._give_up(
             self._alarm
-            or f"{' and '.join(f'rank {rank}' for rank in behind or others)} stalled: no sign of "
-            f"it in a collective for {seconds:g} s. Every rank must run the same ops on sharded "
-            "tensors; if it is only slow, raise ProcessGroup(timeout=) or SPECTP_TIMEOUT",
+            or f"{' and '.join(f'rank {rank}' for rank in compiling or behind or others)} {state}: "
+            f"no sign of it in a collective for {seconds:g} s. Every rank must run the same ops on "
+            "sharded tensors; if it is only slow, raise ProcessGroup(timeout=) or SPECTP_TIMEOUT",
             doing,
         )
 
@@ -105,9 +114,10 @@ class Watch:
 
     def _receive(self, rank: int, message: dict[str, Any]) -> None:
         if "ask" in message:
-            self._send([rank], {"entered": self.entered.get(message["ask"], 0)})
+            entered = self.entered.get(message["ask"], 0)
+            self._send([rank], {"entered": entered, "compiling": _torch.any_thread_compiles()})
         elif "entered" in message:
-            self._answers[rank] = message["entered"]
+            self._answers[rank] = message
         elif self._alarm is None:
             self._alarm = message["alarm"]
 

@@ -191,7 +191,9 @@ class ShardedTensor(Sharded, SpecTensor):
         return dispatch.run(func, args, kwargs or {})
 
     __tensor_flatten__ = _torch.hidden_from_compiler(flattening.flatten)
-    __tensor_unflatten__: Any = _torch.UnflattenMethod(_torch.hidden_from_compiler(flattening.unflatten))
+    __tensor_unflatten__: Any = _torch.UnflattenMethod(
+        _torch.hidden_from_compiler(flattening.unflatten)
+    )
     _stable_hash_for_caching = flattening.cache_key
 
     def __coerce_tangent_metadata__(self) -> torch.Tensor:

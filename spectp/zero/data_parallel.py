@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from spectp.comm.process_group import ProcessGroup
+from spectp import _torch
+from spectp.comm.collectives import Along, transfer
+from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
@@ -17,6 +19,10 @@ from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
 from spectp.zero.wrapper import Wrapper, join_group
 
 M = TypeVar("M", bound=nn.Module)
+_from_first_rank = _torch.define_composite(  # an op, so that a compiled forward has no break
+    "from_first_data_rank(Tensor values, str group) -> Tensor",
+    lambda values, group: transfer("broadcast", values, Along(GROUPS[group], DP)),
+)
 
 
 def data_parallel(module: M, pg: ProcessGroup | None = None) -> M:
@@ -54,6 +60,7 @@ class ShardedDataParallel(Wrapper):
         pg = join_group(module, optimizers[0].pg, synchronize=sync_models_at_startup, split=False)  # type: ignore[union-attr]
         super().__init__(module, pg, Policy(scatters=True, bucket=reduce_buffer_size))
         self._broadcast_buffers, self._started = broadcast_buffers, False
+        self._group = pg.key
         reducer_for(pg).manage(module.parameters(), self._policy)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +73,7 @@ class ShardedDataParallel(Wrapper):
         """Gives every data rank the first one's buffers."""
         shards = (local_tensor(buffer).data for buffer in self.module.buffers())
         for bucket in buckets(shards if self.pg.mesh.dp > 1 else (), lambda t: t, BUCKET_ELEMENTS):
-            flat = self.pg.axis(DP).broadcast_(torch.cat([buffer.flatten() for buffer in bucket]))
+            flat = _from_first_rank(torch.cat([buffer.flatten() for buffer in bucket]), self._group)
             for buffer, piece in zip(bucket, flat.split([b.numel() for b in bucket]), strict=True):
                 buffer.copy_(piece.view_as(buffer))
 
