@@ -3,7 +3,7 @@
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import islice
 from traceback import walk_stack
@@ -321,11 +321,17 @@ _ours = torch.library.Library("spectp", "DEF")
 
 def define_effect(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op that compiled graphs run exactly once, in the order in which it was traced."""
+    op = define_op(schema, kernel, fake)
+    _ours._register_effectful_op(op.name(), EffectType.ORDERED)
+    return op
+
+
+def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An op that compiled graphs call as it is. Autograd passes it by."""
     name = _ours.define(schema)
     _ours.impl(name, hidden_from_compiler(kernel), "CompositeExplicitAutograd")
     _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)
-    _ours._register_effectful_op(f"spectp::{name}", EffectType.ORDERED)
     return getattr(torch.ops.spectp, name).default
 
 
@@ -372,10 +378,16 @@ def require(condition: Any) -> None:
 
 
 @contextmanager
-def shapes_only(like: torch.Tensor) -> Iterator[None]:
-    """For ops on meta tensors with sizes from `like`: no mode sees them, no graph records them."""
-    fake_mode = maybe_get_fake_mode(like) if is_traced(like) else None
-    with no_dispatch_modes(), no_torch_function_or_modes(), fake_mode or nullcontext():
+def shapes_only(like: torch.Tensor, sizes: Any) -> Iterator[None]:
+    """For ops on meta tensors, which no mode should see, with `sizes` from `like`'s trace, if any.
+
+    Arithmetic on symbolic sizes must be traced. The ops are then left in the graph as dead code.
+    """
+    is_symbolic = is_traced(like) and any(isinstance(n, torch.SymInt) for n in tree_leaves(sizes))
+    with (
+        no_torch_function_or_modes(),
+        maybe_get_fake_mode(like) if is_symbolic else no_dispatch_modes(),
+    ):
         yield
 
 

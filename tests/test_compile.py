@@ -249,8 +249,8 @@ def test_zero(stage):
         optimizer = zero.ShardedOptimizer(model.parameters(), pg=pg, lr=0.1)
         model = zero.ShardedDataParallel(model, optimizer) if stage == 2 else model
     if stage == 3:
-        for block in model.children():
-            block.compile(**OPTIONS)
+        for name, block in model.named_children():
+            setattr(model.module, name, compiled(block))
     fast, reference = (
         model if stage == 3 else compiled(model),
         torch.optim.SGD(plain.parameters(), 0.1),
@@ -279,7 +279,7 @@ def test_zero_3_computes_in_its_dtype():
     plain, x = nn.Sequential(mlp()), torch.randn(4, 6)
     model = zero.ShardedModel(copy.deepcopy(plain), compute_dtype=torch.bfloat16)
     with graphs(1):
-        next(model.children()).compile(**OPTIONS)
+        model.module[0] = compiled(model.module[0])
         for net in (model, plain):
             (result := net(x)).float().square().sum().backward()
             assert result.dtype == (torch.float32 if net is plain else torch.bfloat16)

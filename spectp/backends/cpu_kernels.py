@@ -71,6 +71,14 @@ def _multiply_and_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return (result if bias is None else result + bias).to(x.dtype)
 
 
+# Inductor takes torch's op for this only with a frozen weight.
+_onednn_in_graph = _torch.define_op(
+    "onednn_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
+    _torch.onednn_linear,
+    lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]),
+)
+
+
 def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
     """A kernel that beats `F.linear` on operands with these shapes and strides, if there is one."""
     operands = (x, weight) if bias is None else (x, weight, bias)
@@ -87,7 +95,9 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
         return _multiply_and_sum
     if x.dtype != torch.float32 or not _default_is_slow():
         return None
-    if not is_row or not x.is_contiguous() or _torch.is_traced(x):
+    if _torch.is_traced(x):
+        return _onednn_in_graph
+    if not is_row or not x.is_contiguous():
         return _torch.onednn_linear
     shape = (*x.shape[:-1], len(weight))
     return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())

@@ -1,5 +1,6 @@
 """Matrix products: mm and its kin, einsum, and the grouped product of expert layers."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.ops.weighted import find_weight, finish
 from spectp.tensor import dispatch
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.rules import Dims, Rule, rule_for
+from spectp.tensor.rules import RULES, Dims, Entry, Level, Rule, rule_for
 
 aten = torch.ops.aten
 
@@ -94,3 +95,15 @@ def _grouped_rule(
         return None
     inputs: list[Dims] = [[None, "k"], [None, "k", "n"], [None]]
     return Rule(inputs, [[None, "n"]], product=True, local=_grouped_on_shards)
+
+
+def register_optional_ops() -> None:
+    """Those of libraries that are loaded by now. Compiled expert layers use this one."""
+    op = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    if op is not None and op not in RULES:
+        RULES[op] = RULES[op.default] = Entry(_grouped_as_it_is, Level.FUNCTION)
+
+
+def _grouped_as_it_is(op: Any, *args: Any) -> Rule | None:
+    rule = _grouped_rule(op, *args)
+    return rule and replace(rule, local=op)

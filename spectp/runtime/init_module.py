@@ -10,6 +10,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.deferred.tensors import DeferredTensor, refuse_inside_lazy_context
 from spectp.errors import RankError, ShardError, expect
+from spectp.ops.products import register_optional_ops
 from spectp.plan.plan import Plan
 from spectp.planner.make import Overrides, make_plan
 from spectp.runtime.guards import install_hooks, share_random_state
@@ -45,6 +46,7 @@ def init_module(
     (or SPECTP_GUARDS=0) drops the checks that ranks have the same weights, inputs and random state.
     """
     refuse_inside_lazy_context()
+    register_optional_ops()
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     own = group_of_tensors(module.parameters()) if isinstance(module, nn.Module) else None
     pg = pg or own or ProcessGroup()

@@ -50,7 +50,11 @@ def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Ten
     if not isinstance(tensor, Sharded):
         if not layout:
             return tensor
-    elif not (meta := tensor._meta).is_lazy and (meta.layout, meta.pg.mesh) == (layout, pg.mesh):
+    elif (
+        layout
+        and not (meta := tensor._meta).is_lazy
+        and (meta.layout, meta.pg.mesh) == (layout, pg.mesh)
+    ):
         return tensor
     with _torch.no_torch_function():
         if needs_grad(tensor):

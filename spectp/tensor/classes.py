@@ -195,9 +195,7 @@ class ShardedTensor(Sharded, SpecTensor):
         _torch.hidden_from_compiler(flattening.unflatten)
     )
     _stable_hash_for_caching = flattening.cache_key
-
-    def __coerce_tangent_metadata__(self) -> torch.Tensor:
-        return boundaries.summed(self)
+    __coerce_tangent_metadata__ = flattening.expected_gradient
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         with _torch.no_torch_function():

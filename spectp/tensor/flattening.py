@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from spectp import _torch, backends
-from spectp.comm.process_group import GROUPS
+from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.spec.cut import Cut
-from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
+from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import DEPTH, ROW, Mesh
 from spectp.tensor import data_axis
-from spectp.tensor.boundaries import conform
+from spectp.tensor.boundaries import full_tensor, gradient_layout
 from spectp.tensor.lazy_view import Link, Source, lazy
 from spectp.tensor.meta import Meta, describe
+from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import USER_RULES
-from spectp.tensor.wrapper import CLASSES, Sharded, stored, wrap
+from spectp.tensor.wrapper import CLASSES, Sharded, layout_of, meta_for, stored, wrap
 
 
 def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
@@ -103,13 +104,30 @@ def _coercible(grad: torch.Tensor) -> torch.Tensor:
     return grad if isinstance(grad, Sharded) else grad.as_subclass(CLASSES["SpecTensor"])
 
 
+def _wrapped(local: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+    """Also where `layout` splits nothing: torch expects a wrapper's gradient to be a wrapper."""
+    return wrap(local, meta_for(local, layout, pg))
+
+
+def expected_gradient(result: Sharded) -> torch.Tensor:
+    """A stand-in for `result`'s gradient, to trace backward with."""
+    layout, pg = gradient_layout(result), result._meta.pg
+    if layout == result._meta.layout and not result._meta.is_lazy:
+        return result
+    shape = layout.local_shape(result.shape, pg.mesh, pg.rank())
+    return _wrapped(stored(result).new_empty(shape, dtype=result.dtype), layout, pg)
+
+
 def coerce_gradient(grad: torch.Tensor, context: Any) -> torch.Tensor:
-    """`grad` in the layout that the compiled backward was traced with; None stands for plain."""
-    if context is not None:
-        return conform(grad, _layout(context[0], grad.shape), GROUPS[context[0][0]])
-    if isinstance(grad, Sharded):
-        return conform(grad, WHOLE, grad._meta.pg)
-    return grad.as_subclass(torch.Tensor)
+    """`grad` in the layout that backward was traced with; a context of None stands for plain."""
+    if context is None:
+        return full_tensor(grad)
+    layout, pg = _layout(context[0], grad.shape), GROUPS[context[0][0]]
+    return _wrapped(
+        shard_of(grad if layout_of(grad) else full_tensor(grad), layout, pg).contiguous(),
+        layout,
+        pg,
+    )
 
 
 @cache

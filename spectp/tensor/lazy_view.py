@@ -61,7 +61,7 @@ def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:
 
 def placeholders(op: Any, base: Sharded, rest: Args, kwargs: Kwargs) -> tuple[torch.Tensor, Any]:
     """A meta tensor like `base`, and what the view op `op` makes of it. Bad arguments raise."""
-    with _torch.shapes_only(stored(base)):
+    with _torch.shapes_only(stored(base), (*base.shape, *base._meta.strides, rest, kwargs)):
         whole = base._meta.placeholder()
         return whole, op(whole, *rest, **kwargs)
 

@@ -198,7 +198,7 @@ class OnShards(Recipe):
             kind = dtype if tensor.is_floating_point() else tensor.dtype
             return torch.empty(tensor.shape, dtype=kind, device="meta")
 
-        with _torch.shapes_only(shards[0]):
+        with _torch.shapes_only(shards[0], [[*t.shape] for t in tensor_arguments(args, kwargs)]):
             args, kwargs = map_tensors(placeholder, args, kwargs)
             shapes = (self.rule.local or self.op)(*args, **kwargs)
         zero = sum(shard.flatten()[:0].sum() for shard in shards if shard.requires_grad)
