@@ -372,6 +372,15 @@ def surely(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def always(condition: Any) -> bool:
+    """`bool`, except that it is false where it depends on a symbolic size. It adds no guard."""
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def require(condition: Any) -> None:
     """Tells the compiler a fact about symbolic sizes."""
     torch._check(condition)

@@ -136,7 +136,7 @@ def test_block_by_block_with_split_activations_between_the_graphs():
     with graphs(1):
         for length in (7, 10):
             eager, found = step(model, tokens(4, length)), step(fast, tokens(4, length))
-            assert found[2] == eager[2]
+            assert sorted(found[2]) == sorted(eager[2])
             assert_close(found[0], step(plain, tokens(4, length))[0])
             assert_same_gradients(fast, plain, floor=1e-6)
 

@@ -83,14 +83,14 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     """A kernel that beats `F.linear` on operands with these shapes and strides, if there is one."""
     operands = (x, weight) if bias is None else (x, weight, bias)
     if not (
-        _torch.surely(weight.numel() >= _LEAST_ELEMENTS)
-        and all(t.is_cpu and t.dtype == x.dtype and _torch.surely(t.numel() > 0) for t in operands)
+        not _torch.always(weight.numel() < _LEAST_ELEMENTS)
+        and all(t.is_cpu and t.dtype == x.dtype and not _torch.always(t.numel() == 0) for t in operands)
         and x.shape[-1:] == weight.shape[1:]
         and (weight.is_contiguous() or weight.t().is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     ):
         return None
-    is_row = _torch.surely(x.numel() == x.shape[-1])
+    is_row = _torch.always(x.numel() == x.shape[-1])
     if is_row and _torch.is_traced(x) and x.dtype in _FLOATS and weight.is_contiguous():
         return _multiply_and_sum
     if x.dtype != torch.float32 or not _default_is_slow():

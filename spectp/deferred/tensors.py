@@ -96,7 +96,7 @@ class DeferringMode(_torch.TorchDispatchMode):
 
 @contextmanager
 def still_building() -> Iterator[None]:
-    """Deferred weights may be read and computed with, as in the context, but new tensors are real."""
+    """Deferred weights may be read and computed with, but new tensors are real."""
     DeferringMode.depth += 1
     try:
         yield

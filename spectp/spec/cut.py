@@ -16,8 +16,7 @@ Run = tuple[int, int]  # (owner, length)
 
 def even_sizes(size: int, parts: int) -> tuple[int, ...]:
     """`size` in `parts` pieces, the longer ones first; some are empty if `size < parts`."""
-    sizes = [(size + parts - 1 - rank) // parts for rank in range(parts - 1)]
-    return (*sizes, size - sum(sizes))  # symbolic sizes, too, add up to exactly `size`
+    return tuple((size + parts - 1 - rank) // parts for rank in range(parts))
 
 
 def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
@@ -68,7 +67,8 @@ class Cut:
 
     @classmethod
     def even(cls, size: int, parts: int, repeat: int = 1) -> "Cut":
-        return cls.from_segments([even_sizes(size // repeat, parts)], repeat)
+        cut = cls.from_segments([even_sizes(size // repeat, parts)], repeat)
+        return cut.of_size(size // repeat * repeat)
 
     @classmethod
     def concatenated(cls, cuts: Sequence["Cut"]) -> "Cut":
@@ -78,9 +78,15 @@ class Cut:
     def period(self) -> int:
         return sum(length for _, length in self.runs)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.period * self.repeat
+
+    def of_size(self, size: int) -> "Cut":
+        """Tells a new cut its size. The compiler cannot see that symbolic lengths add up to it."""
+        if type(size) is not int:
+            vars(self).update(size=size, period=size // self.repeat)
+        return self
 
     @property
     def all_runs(self) -> tuple[Run, ...]:
@@ -147,13 +153,20 @@ class Cut:
 
     def scaled(self, factor: int) -> "Cut":
         """Every index becomes `factor` neighbours."""
-        return Cut.from_runs(self.parts, ((o, n * factor) for o, n in self.runs), self.repeat)
+        runs = ((owner, length * factor) for owner, length in self.runs)
+        return Cut.from_runs(self.parts, runs, self.repeat).of_size(self.size * factor)
+
+    @property
+    def unit(self) -> "Cut":
+        """One period."""
+        return Cut(self.parts, self.runs).of_size(self.period)
 
     def tiled(self, times: int) -> "Cut":
-        return Cut.from_runs(self.parts, self.runs, self.repeat * times)
+        return Cut.from_runs(self.parts, self.runs, self.repeat * times).of_size(self.size * times)
 
     def coarsened(self, factor: int) -> "Cut | None":
         """The inverse of `scaled`, or None if some `factor` neighbours have several owners."""
         if any(length % factor for _, length in self.runs):
             return None
-        return Cut.from_runs(self.parts, ((o, n // factor) for o, n in self.runs), self.repeat)
+        runs = ((owner, length // factor) for owner, length in self.runs)
+        return Cut.from_runs(self.parts, runs, self.repeat).of_size(self.size // factor)

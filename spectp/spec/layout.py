@@ -99,8 +99,9 @@ def batch_splits(size: int, mesh: Mesh) -> Layout:
     """Dim 0 cut depth x q ways, as a grid cuts its batch."""
     sizes, q = even_sizes(size, (mesh.depth or 1) * mesh.side), mesh.side
     layers = [sizes[start : start + q] for start in range(0, len(sizes), q)]
-    depth = Cut.from_segments([[sum(layer) for layer in layers]])
-    return Layout.of([Split(DEPTH, 0, depth), Split(ROW, 0, Cut.from_segments(layers))]).effective
+    depth = Cut.from_segments([[sum(layer) for layer in layers]]).of_size(size)
+    rows = Cut.from_segments(layers).of_size(size)
+    return Layout.of([Split(DEPTH, 0, depth), Split(ROW, 0, rows)]).effective
 
 
 def intersect(

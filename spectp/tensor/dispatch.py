@@ -58,6 +58,9 @@ _SLICING = {
 @_torch.hidden_from_compiler
 def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
+    if function in _REENTERED:
+        results = _torch.without_override_check(function)(*args, **kwargs)
+        return _torch.tree_map_only(Sharded, summed, results)
     if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
         with _torch.no_torch_function():
             args, kwargs = map_tensors(data_axis.in_compute_dtype, args, kwargs)
@@ -71,9 +74,6 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
                 return summed(recipe.record(args, kwargs))
             if recipe is not None:
                 return recipe.run(args, kwargs, shards, named)
-    if function in _REENTERED:
-        results = _torch.without_override_check(function)(*args, **kwargs)
-        return _torch.tree_map_only(Sharded, summed, results)
     with _torch.no_torch_function():
         if _first_operand(function) is None:
             return function(*args, **kwargs)

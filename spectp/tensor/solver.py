@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -54,7 +55,9 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
                 recut = any(factor == other for other, _ in chosen.values())
                 if cut is not None and not (rule.needs_data and (recut or 0 in cut.sizes)):
                     offers.append((factor, cut))
-        if offers:
+        if offers and offers.count(offers[0]) == len(offers):
+            chosen[axis] = offers[0]
+        elif offers:
             chosen[axis] = min(offers, key=lambda offer: _cost(rule, tensors, axis, *offer))
 
     def layout(dims: Dims, partial: frozenset[str], like: int) -> Layout:
@@ -105,7 +108,7 @@ def _cost(
             stays = dims[split.dim] == factor and (split.cut == cut or bool(rule.groups))
             if not stays:
                 moves_weight |= rule.product and tensor._meta.compute is not None
-                moved += tensor._meta.shape.numel()
+                moved += prod(tensor.shape)
     return moves_weight, _is_summed(rule, factor), moved
 
 
@@ -122,7 +125,7 @@ def _joined(tensors: Sequence[Any], dim: int) -> Solution | None:
     along = [tensor for tensor in tensors if dim in layout_of(tensor).dims]
     if not along:
         return None
-    leader = max(along, key=lambda tensor: tensor.numel())
+    leader = max(along, key=lambda tensor: tensor.shape[dim])
     lead = layout_of(leader).summed
     joined = [tensor for tensor in tensors if tensor.ndim == leader.ndim]
     rest = [tensor.shape[:dim] + tensor.shape[dim + 1 :] for tensor in joined]

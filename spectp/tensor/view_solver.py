@@ -102,7 +102,7 @@ def _reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | N
         return (
             Split(split.axis, dim, Cut.from_runs(cut.parts, [(owner, new[dim])])) if new else None
         )
-    flat = Cut.from_runs(cut.parts, cut.runs).scaled(inner)
+    flat = cut.unit.scaled(inner)
     for dim in reversed(range(len(new))):  # the innermost dim that holds whole periods
         step = prod(new[dim + 1 :])
         if new[dim] * step % flat.size == 0:
