@@ -84,7 +84,9 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     operands = (x, weight) if bias is None else (x, weight, bias)
     if not (
         not _torch.always(weight.numel() < _LEAST_ELEMENTS)
-        and all(t.is_cpu and t.dtype == x.dtype and not _torch.always(t.numel() == 0) for t in operands)
+        and all(
+            t.is_cpu and t.dtype == x.dtype and not _torch.always(t.numel() == 0) for t in operands
+        )
         and x.shape[-1:] == weight.shape[1:]
         and (weight.is_contiguous() or weight.t().is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))

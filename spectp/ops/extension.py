@@ -62,11 +62,7 @@ def _on_shards(rule: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _register(op: Any, description: str, answer_for: Callable[[Any], Any]) -> None:
     overloads = _torch.overloads(op)
     for key in (op, *overloads, *(overload.overloadpacket for overload in overloads)):
-        RULES[key] = Entry(answer_for(key), Level.FUNCTION)
-    if any(overload.namespace == "aten" for overload in overloads):
-        for key in [key for key, entry in RULES.items() if entry.level is Level.SHORTCUT]:
-            del RULES[key]  # it might pass the user's op by
-    USER_RULES.append(f"{overloads or getattr(op, '__qualname__', '')}: {description}")
+        RULES[key], USER_RULES[key] = Entry(answer_for(key), Level.FUNCTION), description
     RECIPES.clear()
 
 

@@ -27,7 +27,7 @@ from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import conform, full_tensor
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.rules import Dims, Rule, rule_for
+from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import stored, wrap
 
@@ -48,6 +48,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     if (
         weight._meta.compute != _PLAIN_1D
+        or users_rule_aten()
         or not dispatch.on_tensor_axes(operands)
         or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
         or not (x.ndim > 1 and weight.dtype.is_floating_point)

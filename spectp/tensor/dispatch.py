@@ -30,7 +30,7 @@ from spectp.tensor.fallback import run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
 from spectp.tensor.recipes import OnShards, Recipe, Views
-from spectp.tensor.rules import RULES, Entry, Level, Relation, Rule, entry_for
+from spectp.tensor.rules import RULES, Entry, Level, Relation, Rule, entry_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
 from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, stored
@@ -173,6 +173,7 @@ def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None
     tensors = tensor_arguments(args, kwargs)
     if (
         "out" in kwargs
+        or users_rule_aten()
         or not all(map(holds_its_value, tensors))
         or any(_torch.is_traced(stored(t)) for t in tensors)
     ):

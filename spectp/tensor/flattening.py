@@ -141,5 +141,6 @@ def cache_key(tensor: Any) -> str:
     meta, shard = tensor._meta, stored(tensor)
     own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
     kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
-    settings = data_axis.in_model(), backends.settings(), USER_RULES, _source_checksum()
+    rules = [(getattr(op, "__qualname__", str(op)), rule) for op, rule in USER_RULES.items()]
+    settings = data_axis.in_model(), backends.settings(), rules, _source_checksum()
     return repr((own, kind, settings))

@@ -96,7 +96,7 @@ class Entry(NamedTuple):
 RULES: dict[Any, Entry] = {}
 # For whole families of ATen ops: each takes an op, and gives its function or None.
 FAMILIES: list[Callable[[_torch.Op], Callable[..., Any] | None]] = []
-USER_RULES: list[str] = []  # a line for each call of `register_op`
+USER_RULES: dict[Any, str] = {}  # what `register_op` was told, by op
 
 
 def rule_for(*ops: Any, shortcuts: Sequence[Any] = ()) -> Callable[[F], F]:
@@ -123,6 +123,11 @@ def entry_for(op: Any) -> Entry | None:
     if answer := next(filter(None, (family(op) for family in families)), None):
         RULES[op] = Entry(answer, Level.ATEN)
     return RULES.get(op)
+
+
+def users_rule_aten() -> bool:
+    """If so, whatever stands for ATen ops must leave them to torch, or it might pass theirs by."""
+    return any(getattr(op, "namespace", None) == "aten" for op in USER_RULES)
 
 
 def methods(names: str) -> list[Any]:

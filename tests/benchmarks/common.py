@@ -135,15 +135,20 @@ class TrainingStep:
         return loss.item()
 
 
-def dtensor_step(ids):
+def dtensor_step(ids, prepare=lambda model: model):
     from torch.distributed.tensor.parallel import loss_parallel
 
-    step = TrainingStep(bert_on_dtensor(), ids)
+    step = TrainingStep(prepare(bert_on_dtensor()), ids)
     return step, loss_parallel()(step.__call__)
 
 
-def decoding(model, tokens=32):
-    options = {
+def compiled(model, **options):
+    model.forward = torch.compile(model.forward, dynamic=False, **options)
+    return model
+
+
+def decoding(model, tokens=32, **options):
+    options |= {
         "min_new_tokens": tokens,
         "max_new_tokens": tokens,
         "do_sample": False,

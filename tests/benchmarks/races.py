@@ -1,27 +1,28 @@
-"""spectp beside its peers: `races.py [RACE ...]`. With no names it runs and publishes all."""
+"""spectp beside its peers: `races.py [RACE ...]`. Each race's rows are published as it ends."""
 
 import glob
-import importlib.util
 import math
 import os
 import statistics
 import sys
 import tempfile
 from datetime import date
-from importlib.metadata import version
+from functools import partial
 from unittest import mock
 
 import common
 import torch
 import torch.distributed as dist
 import transformers
-from common import TrainingStep, bert, decoding, one_process, sharded, token_batch
+from common import TrainingStep, bert, compiled, decoding, one_process, sharded, token_batch
 
 import spectp
 from spectp.backends import cpu_kernels as kernels
+from spectp.tensor.keys import RECIPES
 
-ROUNDS = int(os.environ.get("ROUNDS", "11"))  # twice as many for decoding
+ROUNDS = int(os.environ.get("ROUNDS", "11"))
 ONE, THREADS = "one process", "one process, two threads"
+THREADS_COMPILED = f"{THREADS}, compiled"
 SAME_KERNELS = "spectp, torch's default kernels"
 
 
@@ -39,10 +40,32 @@ def ours(run):
     return {"spectp": run} | ({SAME_KERNELS: plainly} if kernels._default_is_slow() else {})
 
 
+def ours_compiled(load, use):
+    def with_default_kernels(graph, inputs):
+        with mock.patch.object(kernels, "_faster_linear", lambda *_: None):
+            with mock.patch.dict(RECIPES, clear=True):
+                return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    systems = {"spectp": use(compiled(sharded(load())))}
+    if os.environ.get("KERNELS", "1") != "0":
+        systems[SAME_KERNELS] = use(compiled(sharded(load()), backend=with_default_kernels))
+    return systems
+
+
 def train(folder):
     ids = token_batch(4)
     peers = baselines(TrainingStep(bert(), ids)) | {"DTensor": common.dtensor_step(ids)[1]}
     return peers | ours(TrainingStep(sharded(bert()), ids))
+
+
+def train_compiled(folder):
+    ids = token_batch(4)
+    peers = {
+        ONE: one_process(TrainingStep(bert(), ids)),
+        THREADS_COMPILED: one_process(TrainingStep(compiled(bert()), ids), threads=2),
+        "DTensor, compiled": common.dtensor_step(ids, compiled)[1],
+    }
+    return peers | ours_compiled(bert, lambda model: TrainingStep(model, ids))
 
 
 def zero(folder):
@@ -54,27 +77,48 @@ def zero(folder):
     return peers | {"spectp": TrainingStep(spectp.zero.ShardedModel(bert()), own)}
 
 
+def _on_deepspeed(model):
+    import deepspeed
+
+    engine = deepspeed.init_inference(model, tensor_parallel={"tp_size": 2}, dtype=model.dtype)
+    torch.set_num_threads(1)
+    return engine.module
+
+
 def _decoders(load):
-    systems = baselines(decoding(load()))
-    if importlib.util.find_spec("deepspeed"):
-        import deepspeed
-
-        engine = deepspeed.init_inference(
-            load(), tensor_parallel={"tp_size": 2}, dtype=torch.float32
-        )
-        torch.set_num_threads(1)
-        systems["DeepSpeed"] = decoding(engine.module)
-    return systems | ours(decoding(sharded(load())))
+    peers = baselines(decoding(load())) | {"DeepSpeed": decoding(_on_deepspeed(load()))}
+    return peers | ours(decoding(sharded(load())))
 
 
-def decode(folder):
-    return _decoders(common.llama)
+def _compiled_decoders(load):
+    static = partial(decoding, cache_implementation="static")
+    peers = {
+        ONE: one_process(decoding(load())),
+        THREADS_COMPILED: one_process(static(compiled(load())), threads=2),
+        "DeepSpeed": decoding(_on_deepspeed(load())),
+        "DeepSpeed, compiled": static(compiled(_on_deepspeed(load()))),
+    }
+    return peers | ours_compiled(load, static)
 
 
-def smol(folder):
-    return _decoders(
-        lambda: transformers.AutoModelForCausalLM.from_pretrained(common.SMOL, dtype=torch.float32)
-    )
+def _smol(dtype):
+    return partial(transformers.AutoModelForCausalLM.from_pretrained, common.SMOL, dtype=dtype)
+
+
+def host(folder, prepare=lambda model: model):
+    """A model of negligible width: what is left is the Python time that a GPU would have to hide."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
+    thin = partial(common.llama, 32, 32, vocab_size=128, use_cache=False, **sizes)
+
+    def passes(model):
+        ids = torch.arange(4).unsqueeze(0)
+        for _ in range(10):
+            model.zero_grad()
+            (loss := model(ids, labels=ids).loss).backward()
+        return loss.item()
+
+    split = prepare(sharded(thin().train()))
+    return {ONE: partial(passes, thin().train()), "spectp": partial(passes, split)}
 
 
 def checkpoint(folder):
@@ -99,29 +143,49 @@ def checkpoint(folder):
     return {"DCP": with_dcp, "spectp": with_spectp}
 
 
-# The race, what it does, the system to beat, and by how much.
+LLAMA, SMOL, BERT = "16-layer Llama, 32 tokens", "SmolLM2-135M, 32 tokens", "BERT-base step"
+THIN = "32 thin layers, 10 passes"
+# The race, what it does, the system to beat (None: the best of the others), and by how much.
 RACES = {
-    "train": (train, "BERT-base step", "DTensor", 1.3),
-    "decode": (decode, "16-layer Llama, 32 tokens", "DeepSpeed", 1.1),
-    "smol": (smol, "SmolLM2-135M, 32 tokens", ONE, 1.25),
-    "zero": (zero, "BERT-base step, ZeRO-3", "FSDP2", 1.6),
+    "train": (train, BERT, "DTensor", 1.3),
+    "decode": (lambda _: _decoders(common.llama), LLAMA, "DeepSpeed", 1.1),
+    "smol": (lambda _: _decoders(_smol(torch.float32)), SMOL, ONE, 1.25),
+    "zero": (zero, f"{BERT}, ZeRO-3", "FSDP2", 1.6),
     "checkpoint": (checkpoint, "BERT-base + AdamW, save and load", "DCP", 1.2),
+    "host": (host, THIN, ONE, 0.28),
+    "train_compiled": (train_compiled, f"{BERT}, compiled", None, 1.25),
+    "decode_compiled": (
+        lambda _: _compiled_decoders(common.llama),
+        f"{LLAMA}, compiled",
+        None,
+        1.3,
+    ),
+    "smol_compiled": (
+        lambda _: _compiled_decoders(_smol(torch.bfloat16)),
+        f"{SMOL}, bfloat16, compiled",
+        None,
+        1.2,
+    ),
+    "host_compiled": (partial(host, prepare=compiled), f"{THIN}, compiled", ONE, 1.0),
 }
+HEAD = ("system", "ms", "x one process", "against the peer (range)", "target")
 
 
 def run(name, folder):
-    make, _, peer, _ = RACES[name]
-    rounds = ROUNDS * (2 if name in ("decode", "smol") else 1)
-    results, seconds = common.take_turns(make(folder), rounds)
-    if dist.get_rank() == 0 and peer in results:
-        for found, wanted in zip(results["spectp"], results[peer], strict=True):
+    torch._dynamo.config.recompile_limit = 64  # the systems share their forward's code
+    results, seconds = common.take_turns(RACES[name][0](folder), ROUNDS)
+    if dist.get_rank() == 0 and ONE in results:
+        for found, wanted in zip(results["spectp"], results[ONE], strict=True):
+            if name == "smol_compiled":  # bfloat16 may round a near tie the other way, later on
+                found, wanted = found[0][:24], wanted[0][:24]
             assert found == wanted or math.isclose(found, wanted, rel_tol=1e-3)
     return seconds
 
 
 def rows_of(name, seconds):
-    _, title, peer, target = RACES[name]
-    peer = peer if peer in seconds else ONE
+    peer, target = RACES[name][2:]
+    others = [system for system in seconds if not system.startswith("spectp") and system != ONE]
+    peer = peer or min(others, key=lambda system: statistics.median(seconds[system]))
     for system, times in seconds.items():
         middle, least, most = common.speed_up(seconds, system, peer)
         over_one = f"{common.speed_up(seconds, system, ONE)[0]:.2f}" if ONE in seconds else ""
@@ -133,53 +197,21 @@ def rows_of(name, seconds):
         verdict = (
             f"{target}: {'met' if middle >= target else '**missed**'}" if system == "spectp" else ""
         )
-        yield title, system, f"{statistics.median(times) * 1e3:.0f}", over_one, over_peer, verdict
-        title = ""
-
-
-def draw(timings):
-    import matplotlib.pyplot as plt
-
-    figure, panels = plt.subplots(
-        len(timings),
-        figsize=(8, 8),
-        layout="constrained",
-        height_ratios=[*map(len, timings.values())],
-    )
-    for panel, (name, seconds) in zip(panels, timings.items(), strict=True):
-        medians = [statistics.median(times) * 1e3 for times in seconds.values()]
-        colours = ["#1f6fb2" if system.startswith("spectp") else "#a8a8a8" for system in seconds]
-        panel.bar_label(panel.barh(list(seconds), medians, color=colours), fmt="%.0f ms", padding=3)
-        panel.set_title(f"{RACES[name][1]} (shorter is better)", loc="left", fontsize=10)
-        panel.set(xticks=[], xlim=(0, 1.15 * max(medians)))
-        panel.invert_yaxis()
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(common.DOCS / "benchmarks.png", dpi=90)
+        yield system, f"{statistics.median(times) * 1e3:.0f}", over_one, over_peer, verdict
 
 
 def main(names):
-    timings, before = {}, set(glob.glob("/dev/shm/deepspeed_*"))
+    before = set(glob.glob("/dev/shm/deepspeed_*"))
+    processor = torch.cpu.get_capabilities()["cpu_name"]
+    setting = f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {ROUNDS} rounds"
     for name in names or RACES:
         with tempfile.TemporaryDirectory() as folder:
-            timings[name] = common.on_ranks(run, name, folder)[0]
-        print(*rows_of(name, timings[name]), sep="\n", flush=True)
+            seconds = common.on_ranks(run, name, folder)[0]
+        title = f"**{RACES[name][1]}.** {setting}, {date.today()}."
+        rows = common.table(HEAD, rows_of(name, seconds))
+        common.publish("benchmarks.md", name, f"{title}\n\n{rows}")
     for path in set(glob.glob("/dev/shm/deepspeed_*")) - before:  # DeepSpeed leaves these behind
         os.remove(path)
-    if not names:
-        packages = [
-            p for p in ("torch", "transformers", "deepspeed") if importlib.util.find_spec(p)
-        ]
-        processor = torch.cpu.get_capabilities()["cpu_name"]
-        machine = f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores"
-        setting = f"{machine}; {', '.join(f'{p} {version(p)}' for p in packages)}; {date.today()}."
-        setting += f" `ROUNDS={ROUNDS} make bench`."
-        chart = "![The same times as bars](benchmarks.png)"
-        head = ("race", "system", "ms", "x one process", "against the peer (range)", "target")
-        rows = [row for name, seconds in timings.items() for row in rows_of(name, seconds)]
-        common.publish(
-            "benchmarks.md", "races", f"{setting}\n\n{common.table(head, rows)}\n\n{chart}"
-        )
-        draw(timings)
 
 
 if __name__ == "__main__":
