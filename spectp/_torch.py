@@ -143,6 +143,11 @@ def op_name(op: Op) -> str:
     return op._schema.name.partition("::")[2]
 
 
+def unwrapped_op(op: Any) -> Any:
+    """What calling an operator comes down to; any other function as it is."""
+    return op._op if type(op) is Op else op
+
+
 def op_named(name: str) -> Op:
     return torch._library.utils.lookup_op(name)
 
@@ -302,9 +307,23 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
-def requires_grad(tensor: torch.Tensor) -> bool:
-    with no_torch_function():
-        return raw_requires_grad(tensor)
+def own_property(name: str) -> Any:
+    """A tensor's attribute, without the trip through `__torch_function__`."""
+    native = getattr(_C.TensorBase, name)
+
+    def directly(method: Any) -> Any:
+        def access(*args: Any) -> Any:
+            with no_torch_function():
+                return method(*args)
+
+        return never_compiled_alone(access)
+
+    return property(*map(directly, (native.__get__, native.__set__, native.__delete__)))
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python half, which is there for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def onednn_linear(
@@ -344,7 +363,7 @@ def define_composite(schema: str, kernel: Callable[..., Any]) -> Any:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Is this one of the compiler's stand-ins, which have no data and may have symbolic sizes?"""
-    return type(tensor) is not torch.Tensor and isinstance(tensor, FakeTensor | FunctionalTensor)
+    return type(tensor) is not torch.Tensor and isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
 def is_functionalized(tensor: torch.Tensor) -> bool:

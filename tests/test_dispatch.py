@@ -181,7 +181,7 @@ def test_a_user_s_pattern_guides_the_planner():
     with rules_restored(), torch.no_grad():
         spectp.register_op(gate, "... d, d -> ... d")
         known = spectp.register_op(opaque, "... d -> ... d")
-        for activation in (gate, lambda x, scale: known(x)):
+        for activation in (lambda x, scale: gate(x, scale), lambda x, scale: known(x)):
             assert roles(activation) == ["col", "row"]
             model, plain = with_twin(Between(activation), example_inputs=torch.ones(2, 6))
             with spectp.record_collectives() as records:

@@ -129,7 +129,8 @@ def _linear(operands: Sequence[Any], is_large: bool) -> Linear:
 
 
 def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
-    applies = a.ndim == b.ndim == 2 and _torch.onednn_enabled()
+    applies = a.ndim == b.ndim == 2 and not _torch.always(b.numel() < _LEAST_ELEMENTS)
+    applies = applies and _torch.onednn_enabled()
     return _faster_linear(a, b.t(), bias) if applies else None
 
 
@@ -163,9 +164,10 @@ def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] |
 
 def gradient_mm(a: Tensor, b: Tensor) -> Tensor:
     linear = _for_matrices(a, b)
-    if linear is None:
-        return torch.mm(a, b, out=cpu_memory.out_for((a.shape[0], b.shape[1]), a))
-    return linear(a, b.t())
+    if linear is not None:
+        return linear(a, b.t())
+    out = cpu_memory.out_for((a.shape[0], b.shape[1]), a)
+    return torch.mm(a, b) if out is None else torch.mm(a, b, out=out)
 
 
 class _LargeTable(torch.autograd.Function):

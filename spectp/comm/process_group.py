@@ -144,7 +144,7 @@ class ProcessGroup:
         return isinstance(other, ProcessGroup) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash((self._rank, self.mesh.tp))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ProcessGroup":
         return self

@@ -73,7 +73,7 @@ class _Layer(OnShards):
         of_x = layouts[0] or Layout(partial=self.solution.axes)
         self.gradients = (
             meta.dense(x.shape, of_x),
-            meta.replace(compute=None),
+            meta.dense(meta.shape, meta.layout, meta.order),
             meta.dense(meta.shape[:1], layouts[2] if len(layouts) > 2 else WHOLE),
         )
 
@@ -82,9 +82,8 @@ class _Layer(OnShards):
             if _torch.is_intercepted(counting_modes=not self.is_traced):
                 return _in_steps(*args)
             x, weight, bias = (*args, None)[:3]
-            return _Node.apply(
-                self, shared_input(x, self.pg) if self.result_layout else x, weight, bias
-            )
+            x = shared_input(x, self.pg) if self.result_layout else x
+            return _record_node(self, x, weight, bias)
 
 
 class _Node(torch.autograd.Function):
@@ -113,7 +112,10 @@ class _Node(torch.autograd.Function):
         is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
         shards = _gradients(backends.gradient_mm, grad, x, weight, wanted, is_transposed)
         pairs = zip(shards, metas, strict=True)
-        return None, *(one if one is None or not m.layout else wrap(one, m) for one, m in pairs)
+        return None, *[wrap(one, m) if one is not None and m.layout else one for one, m in pairs]
+
+
+_record_node = _torch.applier(_Node)
 
 
 def _gradients(

@@ -98,7 +98,8 @@ def _slice(
 @rule_for(shortcuts=[Tensor.__getitem__])
 def _basic_index(op: Any, tensor: Tensor, index: Any) -> View | None:
     items = list(index) if type(index) is tuple else [index]
-    if not all(type(item) in (int, slice, type(None), type(...)) for item in items):
+    parts = [(i.start, i.stop, i.step) if type(i) is slice else (i,) for i in items]
+    if not all(part is None or part is ... or type(part) is int for one in parts for part in one):
         return None
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = [slice(None)] * (tensor.ndim - sum(i not in (None, ...) for i in items))

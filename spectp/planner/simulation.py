@@ -1,4 +1,4 @@
-"""Counts what a plan costs by running the real handlers on meta tensors and a simulated group."""
+"""Counts what a plan costs by running the real rules on meta tensors and a simulated group."""
 
 from typing import Any, NamedTuple
 

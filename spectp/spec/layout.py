@@ -30,6 +30,13 @@ class Layout:
     def of(cls, splits: Iterable[Split], partial: Iterable[str] = ()) -> "Layout":
         return cls(tuple(sorted(splits, key=lambda split: split.axis)), frozenset(partial))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.splits, self.partial))
+
     def __bool__(self) -> bool:
         return bool(self.splits or self.partial)
 
@@ -41,7 +48,7 @@ class Layout:
     def axes(self) -> frozenset[str]:
         return self.partial.union(split.axis for split in self.splits)
 
-    @property
+    @cached_property
     def dims(self) -> frozenset[int]:
         return frozenset(split.dim for split in self.splits)
 

@@ -9,6 +9,7 @@ from spectp import _torch
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_SEQUENCES = (list, tuple)
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{name}__"
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
@@ -20,7 +21,7 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
@@ -32,7 +33,7 @@ def tensor_arguments(args: Args, kwargs: Kwargs) -> list[Any]:
 def _replaced(value: Any, replacements: Iterator[Any]) -> Any:
     if isinstance(value, Tensor):
         return next(replacements)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         items = [_replaced(item, replacements) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value

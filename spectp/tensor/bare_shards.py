@@ -21,7 +21,8 @@ class _ToShard(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str]
     ) -> torch.Tensor:
-        ctx.layout, ctx.pg, ctx.order = Layout(layout.splits, shared), pg, order_of(tensor)
+        ctx.layout = Layout(layout.splits, shared) if shared else layout
+        ctx.pg, ctx.order = pg, order_of(tensor)
         return shard_of(tensor, layout, pg).detach()
 
     @staticmethod
@@ -44,6 +45,9 @@ class _FromShard(torch.autograd.Function):
         return to_shard(grad, ctx.layout.summed, ctx.pg, ctx.layout.partial), None, None, None
 
 
+_to_shard, _from_shard = _torch.applier(_ToShard), _torch.applier(_FromShard)
+
+
 def to_shard(
     tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str] = frozenset()
 ) -> torch.Tensor:
@@ -58,7 +62,7 @@ def to_shard(
             if not layout and not shared:
                 return tensor
             tensor = shared_input(tensor, pg)
-        return _ToShard.apply(tensor, layout, pg, shared)
+        return _to_shard(tensor, layout, pg, shared)
 
 
 def from_shard(
@@ -69,5 +73,5 @@ def from_shard(
         return local
     with _torch.no_torch_function():
         if needs_grad(local):
-            return _FromShard.apply(local, layout, pg, order)
+            return _from_shard(local, layout, pg, order)
         return assemble(local, layout, pg, order)

@@ -23,7 +23,8 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 
 def gradient_layout(tensor: torch.Tensor) -> Layout:
     """Data ranks each have a gradient of their own, until `spectp.zero` averages them."""
-    return layout_of(tensor).summed.without(DP)
+    layout = layout_of(tensor).summed
+    return layout.without(DP) if DP in layout.axes else layout
 
 
 def _moved(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:

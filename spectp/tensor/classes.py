@@ -204,7 +204,7 @@ class ShardedTensor(Sharded, SpecTensor):
                 boundaries.hook_leaf(self, self._meta.pg)
         return self
 
-    requires_grad = property(_torch.requires_grad, requires_grad_)
+    requires_grad = _torch.own_property("requires_grad").setter(requires_grad_)
 
     def untyped_storage(self) -> Any:
         """The wrapper's own is empty. The compiler only tells tensors apart by it."""

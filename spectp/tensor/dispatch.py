@@ -75,9 +75,10 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
             if recipe is not None:
                 return recipe.run(args, kwargs, shards, named)
     with _torch.no_torch_function():
-        if _first_operand(function) is None:
+        if entry is None and _first_operand(function) is None:
             return function(*args, **kwargs)
-        return summed(through_aten(native or function, args, kwargs))
+        result = through_aten(native or function, args, kwargs)
+    return summed(result) if isinstance(result, Sharded) and result._meta.layout.partial else result
 
 
 @_torch.hidden_from_compiler

@@ -72,9 +72,9 @@ class Meta:
     def replace(self, **changes: Any) -> "Meta":
         return describe(*(changes.get(name, vars(self)[name]) for name in self._FIELDS))
 
-    def dense(self, shape: Sequence[int], layout: Layout) -> "Meta":
-        """That of a new contiguous tensor on the same group and device."""
-        strides = dense_strides(shape)
+    def dense(self, shape: Sequence[int], layout: Layout, order: Order | None = None) -> "Meta":
+        """That of a new tensor on the same group and device."""
+        strides = dense_strides(shape, order)
         return self.replace(shape=shape, strides=strides, layout=layout, compute=None, samples=1)
 
     def placeholder(self) -> torch.Tensor:
@@ -114,7 +114,7 @@ def dense_strides(shape: Sequence[int], order: Order | None = None) -> tuple[int
 
 def in_order(tensor: torch.Tensor, order: Order | None) -> torch.Tensor:
     """`tensor` without gaps and in the given memory order; a copy only if it has to be."""
-    if order is None or list(order) == sorted(order):
+    if order is None or order == tuple(range(len(order))):
         return tensor.contiguous()
     if tensor.permute(order).is_contiguous():
         return tensor

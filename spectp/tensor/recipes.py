@@ -97,8 +97,9 @@ class OnShards(Recipe):
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
         self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
         self._results: dict[tuple[int, bool], tuple[Meta, tuple[int, ...]]] = {}
-        self.function = rule.local or backends.kernel_for(
-            op, [stored(tensor) for tensor in tensors], self._shard_shape(shapes)
+        self.function = _torch.unwrapped_op(
+            rule.local
+            or backends.kernel_for(op, list(map(stored, tensors)), self._shard_shape(shapes))
         )
 
     def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:
@@ -216,7 +217,8 @@ class Views(Recipe):
     """A view op that every rank can apply to its own shard."""
 
     def __init__(self, op: Any, metas: list[Meta], local: Any, is_aten: bool) -> None:
-        self.function, self._local, self._metas, self._is_aten = op, local or op, metas, is_aten
+        self.function, self._metas, self._is_aten = op, metas, is_aten
+        self._local = local or _torch.unwrapped_op(op)
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         if self._is_aten:

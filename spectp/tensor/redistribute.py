@@ -1,5 +1,6 @@
 """Moves a tensor's data from one layout to another, outside autograd."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,8 +14,17 @@ from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 def convert(local: torch.Tensor, old: Layout, new: Layout, pg: ProcessGroup) -> torch.Tensor:
     """This rank's shard under `new`, given its shard under `old`. It may alias `local`."""
-    if old is new or old == new:
-        return local
+    if old is not new and old != new:
+        for name, along in (_route.__wrapped__ if _torch.is_traced(local) else _route)(
+            old, new, pg
+        ):
+            local = collective(name, local, along)
+    return local
+
+
+@lru_cache(maxsize=4096)
+def _route(old: Layout, new: Layout, pg: ProcessGroup) -> list[tuple[str, Along]]:
+    route = []
     mesh, rank = pg.mesh, pg.rank()
     in_the_way = [
         name
@@ -37,12 +47,12 @@ def convert(local: torch.Tensor, old: Layout, new: Layout, pg: ProcessGroup) -> 
             name = "reduce_scatter" if target else "all_reduce"
         else:
             name = "keep_slice" if target else "copy"
-        local = collective(name, local, Along(pg, axis, *places))
+        route.append((name, Along(pg, axis, *places)))
         old = others.plus(target) if target else others
         if stays_partial:
-            local = collective("keep_first", local, Along(pg, axis))
+            route.append(("keep_first", Along(pg, axis)))
             old = Layout(others.splits, others.partial | {axis})
-    return local
+    return route
 
 
 def settled(tensor: Any) -> torch.Tensor:
@@ -52,10 +62,10 @@ def settled(tensor: Any) -> torch.Tensor:
 
 def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
     """This rank's shard of any tensor under `layout`. It may alias the tensor."""
-    tensor = settled(tensor)
     if not isinstance(tensor, Sharded):
         return convert(tensor, WHOLE, layout, pg)
-    meta = tensor._meta
+    if (meta := tensor._meta).is_lazy:
+        return shard_of(settled(tensor), layout, pg)
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:
         return convert(convert(tensor._local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)
     return convert(tensor._local, meta.layout, layout, pg)

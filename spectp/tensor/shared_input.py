@@ -33,11 +33,14 @@ class _SumGradients(torch.autograd.Function):
         return conform(grad, ctx.layout, ctx.pg), None
 
 
+_sum_gradients = _torch.applier(_SumGradients)
+
+
 class _Uses:
     """Owned by the input, which autograd does not save: forward's copies go when the input does."""
 
     def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: Any) -> None:
-        self.alias, self.state = _SumGradients.apply(tensor, pg), state
+        self.alias, self.state = _sum_gradients(tensor, pg), state
         self.copies: list[Any] = []
         self.alias.grad_fn.uses = weakref.ref(self)
 

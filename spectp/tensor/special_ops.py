@@ -71,9 +71,9 @@ def _read(op: _torch.Op, tensor: Any) -> torch.Tensor:
 def note_slices(source: torch.Tensor, results: Any) -> None:
     """Leaves `source`'s layout with the nodes of its slices, whose gradients must return to it."""
     layout = layout_of(source)
-    for result in tensors_in([results]) if source.requires_grad else ():
-        node, end = result.grad_fn, source.grad_fn
-        while layout_of(result) != layout and node and node is not end and node.next_functions:
+    for result in tensors_in([results]):
+        node = result.grad_fn if layout_of(result) != layout else None
+        while node and node is not source.grad_fn and node.next_functions:
             node.metadata[__name__] = layout
             node = node.next_functions[0][0]
 

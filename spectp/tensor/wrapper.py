@@ -4,6 +4,7 @@ The public classes build on this one, and on the dispatcher, which in turn makes
 So they stand above it, in `classes.py`, and are found here by name.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class Sharded(torch.Tensor):
     dtype = property(lambda self: self._meta.dtype)
     device = property(lambda self: self._meta.device)
     ndim = property(lambda self: len(self._meta.shape))
+    grad = _torch.own_property("grad")
+    is_sparse = False
 
     def dim(self) -> int:
         return len(self._meta.shape)
@@ -75,12 +78,18 @@ def meta_for(
     order: Order | None = None,
     compute: ComputeSpec | None = None,
 ) -> Meta:
+    traced = _torch.is_traced(local)
+    make = _meta_for.__wrapped__ if traced else _meta_for
+    return make(local.shape, local.dtype, local.device, traced, layout, pg, order, compute)
+
+
+@lru_cache(maxsize=4096)
+def _meta_for(local_shape: Any, dtype: Any, device: Any, traced: bool, *placed: Any) -> Meta:
+    layout, pg, order, compute = placed
     sizes = {split.dim: split.cut.size for split in layout.splits}
-    shape = tuple([sizes.get(dim, size) for dim, size in enumerate(local.shape)])
-    strides, traced = dense_strides(shape, order), _torch.is_traced(local)
-    return describe(
-        pg, shape, strides, local.dtype, local.device, layout, compute, traced, False, 1
-    )
+    shape = tuple([sizes.get(dim, size) for dim, size in enumerate(local_shape)])
+    strides = dense_strides(shape, order)
+    return describe(pg, shape, strides, dtype, device, layout, compute, traced, False, 1)
 
 
 def assemble(

@@ -42,9 +42,9 @@ def ours(run):
 
 def ours_compiled(load, use):
     def with_default_kernels(graph, inputs):
-        with mock.patch.object(kernels, "_faster_linear", lambda *_: None):
-            with mock.patch.dict(RECIPES, clear=True):
-                return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        no_choice = mock.patch.object(kernels, "_faster_linear", lambda *_: None)
+        with no_choice, mock.patch.dict(RECIPES, clear=True):
+            return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
     systems = {"spectp": use(compiled(sharded(load())))}
     if os.environ.get("KERNELS", "1") != "0":
@@ -106,7 +106,7 @@ def _smol(dtype):
 
 
 def host(folder, prepare=lambda model: model):
-    """A model of negligible width: what is left is the Python time that a GPU would have to hide."""
+    """A model of negligible width: all that is left is Python time, which a GPU must hide."""
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
     thin = partial(common.llama, 32, 32, vocab_size=128, use_cache=False, **sizes)
 
