@@ -10,6 +10,7 @@ from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
+import torch._decomp
 from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
@@ -188,6 +189,11 @@ def is_composite(op: Op) -> bool:
 
 def decompose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: Op) -> Callable[..., Any]:
+    """torch's own statement of `op` in simpler ops."""
+    return torch._decomp.decomposition_table[op]
 
 
 @cache
@@ -412,14 +418,12 @@ def shapes_only(like: torch.Tensor, sizes: Any) -> Iterator[None]:
     Arithmetic on symbolic sizes must be traced. The ops are then left in the graph as dead code.
     """
     is_symbolic = is_traced(like) and any(isinstance(n, torch.SymInt) for n in tree_leaves(sizes))
-    with (
-        no_torch_function_or_modes(),
-        maybe_get_fake_mode(like) if is_symbolic else no_dispatch_modes(),
-    ):
+    modes: Any = maybe_get_fake_mode(like) if is_symbolic else no_dispatch_modes()
+    with no_torch_function_or_modes(), modes:
         yield
 
 
-class UnflattenMethod(classmethod):  # type: ignore[type-arg]
+class UnflattenMethod(classmethod):
     """A `__tensor_unflatten__` that `Module.to` and its like do not find.
 
     They would swap a parameter that has one for a new object: that drops its hooks and attributes,

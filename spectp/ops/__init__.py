@@ -1,19 +1,7 @@
 """Rules, one file for each class of op. Importing them registers them."""
 
-from spectp.ops import (  # noqa: F401
-    attention,
-    caches,
-    convolution,
-    cross_entropy,
-    embedding,
-    foreach,
-    indexing,
-    joining,
-    linear,
-    normalization,
-    pointwise,
-    products,
-    random,
-    reductions,
-    views,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

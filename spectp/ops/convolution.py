@@ -6,71 +6,51 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.ops.weighted import find_weight, finish
+from spectp.ops.weighted import as_its_weight_asks, find_weight
 from spectp.tensor import dispatch
-from spectp.tensor.rules import Dims, Rule, rule_for
+from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import layout_of
 
-_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_DEFAULTS = dict(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
-def _named(*args: Any, **kwargs: Any) -> dict[str, Any]:
-    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    return {name: given[name] for name in _ARGUMENTS if name in given}
+def _in_order(args: Any, kwargs: Any) -> tuple[Any, ...]:
+    return tuple((_DEFAULTS | dict(zip(_DEFAULTS, args, strict=False)) | kwargs).values())
 
 
-def _convolve(**given: Any) -> Tensor:
-    """On whole tensors, or on shards that hold some of the groups."""
-    if given.get("groups", 1) > 1:
-        given["groups"] = given["input"].shape[1] // given["weight"].shape[1]
-    return _CONVOLUTIONS[given["input"].ndim](**given)
+def _with_bias_after(op: Any, x: Tensor, weight: Any, bias: Tensor, *rest: Any) -> Tensor:
+    """Added to the sum rather than to one rank's part, its gradient needs no collective."""
+    result = dispatch.call(op, (x, weight, None, *rest), {})
+    bias = shared_input(bias, weight._meta.pg).view(-1, *[1] * (weight.ndim - 2))
+    return result + bias.to(result.dtype)
 
 
-@rule_for(*_CONVOLUTIONS.values())
+def _some_groups(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    x, weight, *rest = _in_order(args, kwargs)
+    return op(x, weight, *rest[:-1], x.shape[1] // weight.shape[1])
+
+
+@rule_for(F.conv1d, F.conv2d, F.conv3d)
 def _convolution(op: Any, *args: Any, **kwargs: Any) -> Any:
-    given = _named(*args, **kwargs)
-    rule, is_in_order = _rule(op, **given), list(given)[len(args) :] == list(kwargs)
-    if rule is not None and (find_weight(given["weight"]) is not None or not is_in_order):
-        return _in_steps
-    return rule
-
-
-@rule_for(_convolve)
-def _rule(op: Any, **given: Any) -> Rule | None:
-    x, weight, bias = given["input"], given["weight"], given.get("bias")
-    groups = given.get("groups", 1)
-    if (
-        x.ndim != weight.ndim
-        or x.ndim not in _CONVOLUTIONS
-        or x.shape[1] != weight.shape[1] * groups
-    ):
+    if len(args) < len(_DEFAULTS) and any(map(layout_of, tensor_arguments(args, kwargs))):
+        return lambda *args, **kwargs: dispatch.call(op, _in_order(args, kwargs), {})
+    x, weight, bias, *_, groups = _in_order(args, kwargs)
+    if x.ndim != weight.ndim or x.ndim < 3 or x.shape[1] != weight.shape[1] * groups:
         return None
-    space = [None] * (x.ndim - 2)
-    inputs: list[Dims]
+    if bias is not None and find_weight(weight) is not None and 1 in layout_of(weight).dims:
+        return partial(_with_bias_after, op)
+    space, count = [None] * (x.ndim - 2), 2 if bias is None else 3
     if groups == 1:
-        inputs = [["b", "in", *space], ["out", "in", *space], *([] if bias is None else [["out"]])]
-        return Rule(
-            inputs, [["b", "out", *space]], addend=None if bias is None else 2, product=True
-        )
-
-    def on_shards(*args: Any, **kwargs: Any) -> Tensor:
-        return _convolve(**_named(*args, **kwargs))
-
-    inputs = [["b", "g", *space], ["g", None, *space], *([] if bias is None else [["g"]])]
-    return Rule(inputs, [["b", "g", *space]], product=True, groups={"g": groups}, local=on_shards)
-
-
-def _in_steps(*args: Any, **kwargs: Any) -> Tensor:
-    given = _named(*args, **kwargs)
-    convolve = partial(dispatch.call, _convolve, (), given)
-    if (weight := find_weight(given["weight"])) is None:
-        return convolve()
-    bias = given.pop("bias", None) if 1 in layout_of(weight).dims else None  # added after the sum
-    if bias is not None:
-        bias = shared_input(bias, weight._meta.pg).view(-1, *[1] * (weight.ndim - 2))
-    return finish(weight._meta, convolve, bias)
+        inputs: Any = [["b", "in", *space], ["out", "in", *space], ["out"]][:count]
+        addend = None if bias is None else 2
+        rule = Rule(inputs, [["b", "out", *space]], addend=addend, product=True)
+    else:
+        inputs = [["b", "g", *space], ["g", None, *space], ["g"]][:count]
+        local = partial(_some_groups, op)
+        rule = Rule(inputs, inputs[:1], product=True, groups={"g": groups}, local=local)
+    return as_its_weight_asks(op, rule, args, kwargs)
 
 
 @rule_for(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)

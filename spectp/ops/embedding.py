@@ -10,7 +10,7 @@ from torch import Tensor
 from spectp import backends
 from spectp.ops.weighted import finish, grid_layout, on_grid
 from spectp.spec.cut import Cut
-from spectp.spec.layout import WHOLE, Layout, batch_splits
+from spectp.spec.layout import WHOLE, Layout, batch_splits, count_before, intersect
 from spectp.spec.mesh import DEPTH, DP, ROW
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import conform, full_tensor
@@ -18,47 +18,28 @@ from spectp.tensor.meta import Meta
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.wrapper import layout_of
 
-Ranges = tuple[tuple[int, int], ...]
-
 
 @rule_for(torch.ops.aten.embedding.default)
 def _lookup_rule(op: Any, weight: Tensor, ids: Tensor, *_: Any) -> Rule:
     return Rule([[None, "features"], range(ids.ndim)], [[*range(ids.ndim), "features"]])
 
 
-def _owned(meta: Meta, dim: int) -> Ranges:
-    return tuple(meta.layout.without(DP).ranges(dim, meta.shape[dim], meta.pg.mesh, meta.pg.rank()))
-
-
-def _positions(owned: Ranges, size: int, device: torch.device) -> Tensor:
+@lru_cache(maxsize=64)
+def _positions(owned: tuple[tuple[int, int], ...], size: int, device: Any) -> Tensor:
     with torch.inference_mode(False):
         indices, taken = torch.arange(size, device=device), 0
         positions = torch.full_like(indices, -1)
         for start, length in owned:
             is_mine = (start <= indices) & (indices < start + length)
-            positions, taken = (
-                torch.where(is_mine, indices - start + taken, positions),
-                taken + length,
-            )
+            positions = torch.where(is_mine, indices - start + taken, positions)
+            taken += length
     return positions
-
-
-_kept_positions = lru_cache(maxsize=64)(_positions)
 
 
 def local_positions(meta: Meta, dim: int) -> Tensor:
     """For each index of `dim`, its place in this rank's shard, or -1."""
-    make = _positions if meta.is_traced else _kept_positions
-    return make(_owned(meta, dim), meta.shape[dim], meta.device)
-
-
-def _local_row(meta: Meta, row: int) -> int | None:
-    taken = 0
-    for start, length in _owned(meta, 0):
-        if start <= row < start + length:
-            return taken + row - start
-        taken += length
-    return None
+    make = _positions.__wrapped__ if meta.is_traced else _positions
+    return make(tuple(meta.owned(dim)), meta.shape[dim], meta.device)
 
 
 def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
@@ -67,14 +48,14 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
     # Every rank looks every id up here, so one that is out of range raises on all of them.
     found = F.embedding(ids, local_positions(meta, 0).unsqueeze(1)).squeeze(-1)
     batch = WHOLE
-    has_batch = (
-        ids.ndim > 0 and ids.shape[0] > 1
-    )  # one row is most often positions, to be broadcast
+    has_batch = ids.ndim > 0 and ids.shape[0] > 1  # one row is mostly positions, to be broadcast
     if on_grid(meta) and has_batch and not scale_grad_by_freq:
         batch = batch_splits(ids.shape[0], pg.mesh).without(ROW)
         found = to_shard(found, batch, pg)
     table = to_shard(weight, layout, pg, batch.axes)
-    padding_idx = None if padding_idx is None else _local_row(meta, padding_idx % rows)
+    if padding_idx is not None:
+        row, owned = padding_idx % rows, meta.owned(0)
+        padding_idx = count_before(owned, row) if intersect(owned, [(row, 1)]) else None
     if not len(table):
         table = torch.cat([table, table.new_zeros(1, table.shape[1])])
     if 0 not in layout.dims:
@@ -107,12 +88,8 @@ class _SparseGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         backward = torch.ops.aten.embedding_backward
-        return (
-            backward(full_tensor(grad), ctx.ids, ctx.rows, ctx.padding, False, True),
-            None,
-            None,
-            None,
-        )
+        sparse = backward(full_tensor(grad), ctx.ids, ctx.rows, ctx.padding, False, True)
+        return sparse, None, None, None
 
 
 @rule_for(F.embedding)

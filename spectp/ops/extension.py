@@ -14,6 +14,7 @@ from spectp.errors import ShardError
 from spectp.ops.patterns import pattern_rule
 from spectp.tensor import dispatch
 from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.dispatch import through_aten
 from spectp.tensor.keys import RECIPES, find
 from spectp.tensor.rules import RULES, USER_RULES, Entry, Level, entry_for
 from spectp.tensor.wrapper import Sharded
@@ -36,8 +37,8 @@ def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[
         raise ShardError(f"register_op takes a function or an operator, not {op!r}")
     if pattern is None:
         return partial(_register_handler, op)
-    rule = pattern_rule(pattern, product=True)
-    _register(op, pattern, lambda key: lambda *args, **kwargs: _on_shards(rule, *args, **kwargs))
+    rule = pattern_rule(pattern, as_it_is=True)
+    _register(op, pattern, lambda key: rule)
 
     def sharded_op(*args: Any, **kwargs: Any) -> Any:
         tensors = tensor_arguments(args, kwargs)
@@ -51,14 +52,6 @@ def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[
     return op if _torch.overloads(op) else torch.compiler.allow_in_graph(sharded_op)
 
 
-def _on_shards(rule: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (answer := rule(op, *args, **kwargs)) is not None:
-        answer.local = op
-        named = (factor for dims in answer.inputs for factor in dims if factor is not None)
-        answer.product = any(all(f not in dims for dims in answer.outputs) for f in named)
-    return answer
-
-
 def _register(op: Any, description: str, answer_for: Callable[[Any], Any]) -> None:
     overloads = _torch.overloads(op)
     for key in (op, *overloads, *(overload.overloadpacket for overload in overloads)):
@@ -70,23 +63,18 @@ def _register_handler(op: Any, handler: Callable[..., Any]) -> Callable[..., Any
     running, unnamed = threading.local(), partial(handler)  # torch's names say what an op writes
 
     def answer_for(key: Any) -> Any:
-        make = partial(dispatch.aten_recipe_from, entry_for(key))
-
-        def as_before(op: Any, args: Any, kwargs: Any) -> Any:
-            if not isinstance(op, _torch.Op):
-                return dispatch.through_aten(op, args, kwargs)
-            recipe, shards, named = find(make, op, args, kwargs)
-            return recipe.run(args, kwargs, shards, named)
+        make = partial(dispatch.registered_recipe, lookup={key: entry_for(key)}.get)
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            if vars(running) and not isinstance(key, _torch.Op):
+                return through_aten(key, args, kwargs)
             if vars(running):  # the handler has called its own op, which arrives below autograd
-                return as_before(key, args, kwargs)
+                recipe, shards, named = find(make, key, args, kwargs)
+                return recipe.run(args, kwargs, shards, named)
             running.is_set = True
             try:
-                result = dispatch.through_aten(unnamed, args, kwargs)
-                return (
-                    dispatch.through_aten(key, args, kwargs) if result is NotImplemented else result
-                )
+                result = through_aten(unnamed, args, kwargs)
+                return through_aten(key, args, kwargs) if result is NotImplemented else result
             finally:
                 del running.is_set
 

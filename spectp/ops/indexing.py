@@ -13,10 +13,6 @@ aten = torch.ops.aten
 Indices = Sequence[torch.Tensor | None]
 
 
-def _same_dims(dims: Dims, args: Any, kwargs: Any, outputs: int = 1) -> Rule:
-    return Rule([dims] * len(tensor_arguments(args, kwargs)), [dims] * outputs)
-
-
 @rule_for(
     aten.cumsum,
     aten.cumsum_,
@@ -29,12 +25,13 @@ def _same_dims(dims: Dims, args: Any, kwargs: Any, outputs: int = 1) -> Rule:
     aten.scatter_add_,
 )
 def _along(op: Any, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
-    return _same_dims(all_but(dim, tensor.ndim), (tensor, *args), kwargs)
+    dims = all_but(dim, tensor.ndim)
+    return Rule([dims] * len(tensor_arguments((tensor, *args), kwargs)), [dims] * 2)  # as sort has
 
 
 @rule_for(aten.sort.default, aten.sort.stable, aten.glu.default)
 def _along_last(op: Any, tensor: torch.Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
-    return _same_dims(all_but(dim, tensor.ndim), (tensor,), {}, outputs=2)
+    return _along(op, tensor, dim)
 
 
 @rule_for(aten.topk.default)

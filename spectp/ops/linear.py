@@ -61,7 +61,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
     inputs: list[Dims] = [[*rows, "in"], ["out", "in"], ["out"]]
     rule = Rule(inputs[: len(operands)], [[*rows, "out"]], addend=2 if bias else None, product=True)
     layer = _Layer(rule, operands)
-    return layer if layer.moves.count(None) == len(operands) else _in_steps
+    return layer if layer.stays else _in_steps
 
 
 class _Layer(OnShards):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spectp import _torch
 from spectp.ops.patterns import all_but
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split
 from spectp.tensor.boundaries import summed
@@ -19,37 +20,17 @@ def _wide(tensor: Tensor) -> Tensor:
     return summed(tensor).to(accumulating_dtype(tensor.dtype))
 
 
-def _sum(tensor: Tensor, dims: int | list[int]) -> Tensor:
-    return summed(tensor.sum(dims, keepdim=True))
-
-
-@rule_for(aten._safe_softmax)
-def _along(op: Any, x: Tensor, dim: int, *_: Any) -> Rule:
+@rule_for(aten._softmax, aten._log_softmax, aten._safe_softmax)
+def _softmax(op: Any, x: Tensor, dim: int, *_: Any) -> Any:
+    if reduces_a_split(x, dim):
+        return _torch.decomposition(op)
     return Rule([all_but(dim, x.ndim)], [all_but(dim, x.ndim)])
-
-
-@rule_for(aten._softmax, aten._log_softmax)
-def _softmax(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
-    def over_split(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-        shifted = _wide(x) - x.amax(dim, keepdim=True)
-        weights = shifted.exp()
-        total = _sum(weights, dim)
-        result = weights / total if op is aten._softmax.default else shifted - total.log()
-        return result.contiguous() if half_to_float else result.to(x.dtype).contiguous()
-
-    return over_split if reduces_a_split(x, dim) else _along(op, x, dim)
 
 
 @rule_for(aten._softmax_backward_data, aten._log_softmax_backward_data)
 def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, _: Any) -> Any:
-    def over_split(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        grad, output = _wide(grad), _wide(output)
-        if op is aten._softmax_backward_data.default:
-            return (output * (grad - _sum(output * grad, dim))).to(dtype)
-        return (grad - output.exp() * _sum(grad, dim)).to(dtype)
-
     dims = all_but(dim, grad.ndim)
-    return over_split if reduces_a_split(output, dim) else Rule([dims] * 2, [dims])
+    return _torch.decomposition(op) if reduces_a_split(output, dim) else Rule([dims] * 2, [dims])
 
 
 def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:

@@ -47,8 +47,11 @@ def all_but(dims: int | Sequence[int] | None, ndim: int) -> Dims:
     return [None if dim in whole else dim for dim in range(ndim)]
 
 
-def pattern_rule(pattern: str, **options: Any) -> Callable[..., Rule | None]:
-    """The rule for a pattern such as "... k, n k -> ... n". `_` is a dim that must stay whole."""
+def pattern_rule(pattern: str, as_it_is: bool = False) -> Callable[..., Rule | None]:
+    """The rule for a pattern such as "... k, n k -> ... n". `_` is a dim that must stay whole.
+
+    With `as_it_is`, no other kernel takes the op's place.
+    """
     sides = [[term.split() for term in side.split(",")] for side in pattern.split("->")]
     names = [name for side in sides for term in side for name in term]
     if len(sides) != 2 or not all(name == "..." or name.isidentifier() for name in names):
@@ -59,6 +62,8 @@ def pattern_rule(pattern: str, **options: Any) -> Callable[..., Rule | None]:
         raise ShardError(
             f"in {pattern!r}, every output dim must be an input dim or '_', with one '...' a tensor"
         )
+
+    sums = bool({n for t in inputs for n in t} - {n for t in outputs for n in t} - {"_"})
 
     def expand(term: list[str], batch: Dims) -> Dims:
         lists = (batch if name == "..." else [None if name == "_" else name] for name in term)
@@ -79,7 +84,8 @@ def pattern_rule(pattern: str, **options: Any) -> Callable[..., Rule | None]:
         return Rule(
             [expand(t, broadcast_dims(b, full)) for t, b in zip(inputs, batches, strict=True)],
             [expand(term, range(len(full))) for term in outputs],
-            **options,
+            product=sums,
+            local=op if as_it_is else None,
         )
 
     return rule

@@ -1,7 +1,5 @@
 """Matrix products: mm and its kin, einsum, and the grouped product of expert layers."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +9,17 @@ from torch import Tensor
 from spectp import _torch
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
-from spectp.ops.weighted import find_weight, finish
-from spectp.tensor import dispatch
+from spectp.ops.weighted import as_its_weight_asks, find_weight
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.rules import RULES, Dims, Entry, Level, Rule, rule_for
+from spectp.tensor.rules import RULES, Entry, Level, Rule, rule_for
 
 aten = torch.ops.aten
 
-rule_for(aten.mm.default)(pattern_rule("m k, k n -> m n", product=True))
-rule_for(aten.bmm.default)(pattern_rule("b m k, b k n -> b m n", product=True))
-rule_for(aten.mv.default)(pattern_rule("m k, k -> m", product=True))
-rule_for(aten.dot.default)(pattern_rule("k, k -> ", product=True))
+rule_for(aten.mm.default)(pattern_rule("m k, k n -> m n"))
+rule_for(aten.bmm.default)(pattern_rule("b m k, b k n -> b m n"))
+rule_for(aten.mv.default)(pattern_rule("m k, k -> m"))
+rule_for(aten.dot.default)(pattern_rule("k, k -> "))
+_GROUPED = pattern_rule("_ k, _ k n, _ -> _ n")
 
 
 @rule_for(aten.addmm.default, aten.addmm_.default, aten.baddbmm.default, aten.baddbmm_.default)
@@ -54,17 +52,10 @@ def _matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for(torch.mm, torch.bmm, torch.einsum)
 def _other_product(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return _as_its_weight_asks(partial(dispatch.through_aten, op), args, kwargs)
+    return as_its_weight_asks(op, None, args, kwargs)
 
 
-def _as_its_weight_asks(run: Any, args: Any, kwargs: Any) -> Any:
-    if (weight := find_weight(*tensor_arguments(args, kwargs))) is None:
-        return None
-    meta = weight._meta
-    return lambda *args, **kwargs: finish(meta, partial(run, args, kwargs))
-
-
-def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, **kwargs: Any) -> Any:
+def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwargs: Any) -> Any:
     """torch's kernel wants rows of a multiple of 16 bytes, which uneven shards may not have."""
     if x.is_meta:
         return x.new_empty(x.shape[0], weights.shape[-1])
@@ -82,28 +73,15 @@ def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, **kwargs: Any) 
 
 @rule_for(_torch.grouped_mm)
 def _grouped(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if (rule := _grouped_rule(op, *args, **kwargs)) is None:
-        return _other_product(op, *args, **kwargs)
-    return _as_its_weight_asks(partial(dispatch.call, _grouped_on_shards), args, kwargs) or rule
-
-
-@rule_for(_grouped_on_shards)
-def _grouped_rule(
-    op: Any, x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, **kw: Any
-) -> Rule | None:
-    if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None or kw.get("out_dtype"):
-        return None
-    inputs: list[Dims] = [[None, "k"], [None, "k", "n"], [None]]
-    return Rule(inputs, [[None, "n"]], product=True, local=_grouped_on_shards)
+    rule = _GROUPED(op, *args, **kwargs) if kwargs.get("out_dtype") is None else None
+    if rule is not None and op is _torch.grouped_mm:
+        rule.local = _grouped_on_shards
+    fits = rule is not None and rule.fits([t.shape for t in tensor_arguments(args, kwargs)])
+    return as_its_weight_asks(op, rule if fits else None, args, kwargs)
 
 
 def register_optional_ops() -> None:
     """Those of libraries that are loaded by now. Compiled expert layers use this one."""
     op = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     if op is not None and op not in RULES:
-        RULES[op] = RULES[op.default] = Entry(_grouped_as_it_is, Level.FUNCTION)
-
-
-def _grouped_as_it_is(op: Any, *args: Any) -> Rule | None:
-    rule = _grouped_rule(op, *args)
-    return rule and replace(rule, local=op)
+        RULES[op] = RULES[op.default] = Entry(_grouped, Level.FUNCTION)

@@ -36,8 +36,6 @@ def _grid(pg: ProcessGroup, inner: Cut) -> _Grid:
 
 
 def _shared(along: Along, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
-    if along.pg.mesh.side == 1:
-        return block
     block = block if along.rank == source else block.new_empty(shape)
     return transfer("broadcast", block, along._replace(root=source))
 
@@ -108,10 +106,6 @@ def _block(tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Any = froze
     return to_shard(tensor, layout, pg, shared).to(computing_dtype(tensor))
 
 
-def _rows(block: Tensor) -> Tensor:
-    return block.flatten(0, -2)
-
-
 def _group(a: Tensor, b: Tensor, pg: ProcessGroup | None, fits: bool) -> ProcessGroup:
     pg = pg or next((t._meta.pg for t in (a, b) if isinstance(t, Sharded)), None)
     if pg is None or pg.mesh.depth is None:
@@ -128,7 +122,7 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
     layout = grid_layout(a, taken, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
-    block = _Product.apply(product, _rows(left), right, _grid(pg, rows))
+    block = _Product.apply(product, left.flatten(0, -2), right, _grid(pg, rows))
     result = layout.plus(Split(COL, a.ndim - 1, given)).effective
     return from_shard(block.view(*left.shape[:-1], block.shape[-1]), result, pg)
 

@@ -22,6 +22,10 @@ def _dim(dim: int, ndim: int) -> int:
     return wrapped_dims(dim, ndim).pop()
 
 
+def _listed(first: Any, *rest: Any) -> tuple[Any, ...]:
+    return tuple(first) if isinstance(first, Sequence) else (first, *rest)
+
+
 def _without(dim: int, ndim: int) -> list[int]:
     return [other for other in range(ndim) if other != dim]
 
@@ -48,8 +52,7 @@ def _alias(op: Any, tensor: Tensor) -> View:
 
 @rule_for(aten.permute.default, shortcuts=[Tensor.permute])
 def _permute(op: Any, tensor: Tensor, *dims: Any) -> View:
-    dims = dims[0] if isinstance(dims[0], Sequence) else dims
-    return View([_dim(dim, tensor.ndim) for dim in dims])
+    return View([_dim(dim, tensor.ndim) for dim in _listed(*dims)])
 
 
 @rule_for(aten.transpose.int, aten.t.default, shortcuts=methods("transpose t"))
@@ -66,7 +69,7 @@ def _unsqueeze(op: Any, tensor: Tensor, dim: int) -> View:
 
 @rule_for(aten.expand.default, shortcuts=[Tensor.expand])
 def _expand(op: Any, tensor: Tensor, *sizes: Any, implicit: bool = False) -> View:
-    sizes = sizes[0] if isinstance(sizes[0], Sequence) else sizes
+    sizes = _listed(*sizes)
     dims = range(tensor.ndim - len(sizes), tensor.ndim)
     kept = [d >= 0 and size in (-1, tensor.shape[d]) for d, size in zip(dims, sizes, strict=True)]
     return View(

@@ -1,6 +1,7 @@
 """What a weight's ComputeSpec asks of the ops that use it: where their inputs and results live."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
 from spectp.spec.mesh import COL, DP, TP, Mesh
 from spectp.spec.specs import ComputePattern
+from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.boundaries import conform
+from spectp.tensor.dispatch import on_tensor_axes, through_aten
 from spectp.tensor.meta import Meta
-from spectp.tensor.recipes import keeping_partials
+from spectp.tensor.recipes import OnShards, keeping_partials
+from spectp.tensor.rules import Rule
 from spectp.tensor.wrapper import Sharded, layout_of
 
 
@@ -60,3 +64,13 @@ def finish(meta: Meta, compute: Callable[[], torch.Tensor], bias: Any = None) ->
     if spec is not None and spec.output_replicate:
         result = conform(result, WHOLE, meta.pg)
     return result if bias is None else result + bias.to(result.dtype)
+
+
+def as_its_weight_asks(op: Any, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
+    """The answer for a product that may have a split weight. With no rule, it goes through ATen."""
+    tensors = tensor_arguments(args, kwargs)
+    if (weight := find_weight(*tensors)) is None or not on_tensor_axes(tensors):
+        return rule
+    run = OnShards(op, rule, tensors, None, False).record if rule else partial(through_aten, op)
+    meta = weight._meta
+    return lambda *args, **kwargs: finish(meta, partial(run, args, kwargs))

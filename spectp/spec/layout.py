@@ -123,3 +123,8 @@ def intersect(
             common.append((start, stop - start))
         i, j = i + (first_end == stop), j + (second_end == stop)
     return common
+
+
+def count_before(ranges: Sequence[tuple[int, int]], index: int) -> int:
+    """How many of the indices in `ranges` are below `index`."""
+    return sum(length for _, length in intersect(ranges, [(0, index)]))

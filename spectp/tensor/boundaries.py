@@ -48,14 +48,11 @@ class _Conform(torch.autograd.Function):
 
 def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
     """`tensor` under `layout`: itself if it is so already, else a differentiable copy."""
-    if not isinstance(tensor, Sharded):
-        if not layout:
+    if isinstance(tensor, Sharded):
+        meta = tensor._meta
+        if layout and (meta.layout, meta.pg.mesh, meta.is_lazy) == (layout, pg.mesh, False):
             return tensor
-    elif (
-        layout
-        and not (meta := tensor._meta).is_lazy
-        and (meta.layout, meta.pg.mesh) == (layout, pg.mesh)
-    ):
+    elif not layout:
         return tensor
     with _torch.no_torch_function():
         if needs_grad(tensor):

@@ -42,6 +42,7 @@ class SpecTensor(torch.Tensor):
     __torch_function__ = _torch.disabled_torch_function
     # As last set. Unlike a Meta's layout, this one keeps splits over a single rank.
     _declared = placement.NOWHERE
+    _public_name = "SpecTensor"
 
     def __new__(cls, tensor: torch.Tensor, spec: TensorSpec | None = None) -> Any:
         return placement.as_spec_tensor(tensor, spec)
@@ -131,12 +132,13 @@ class SpecTensor(torch.Tensor):
         return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{_public_name(self)}({self.detach()!r}, {self.dist_spec})"
+        return f"{self._public_name}({self.detach()!r}, {self.dist_spec})"
 
 
 class SpecParameter(SpecTensor, nn.Parameter):
     """A SpecTensor that is a module's parameter."""
 
+    _public_name = "SpecParameter"
     _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
 
     def __new__(
@@ -228,7 +230,7 @@ class ShardedTensor(Sharded, SpecTensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         shard = "" if isinstance(self, LazyView) else f", local={self._local!r}"
-        return f"{_public_name(self)}(shape={list(self.shape)}, {self.dist_spec}{shard})"
+        return f"{self._public_name}(shape={list(self.shape)}, {self.dist_spec}{shard})"
 
 
 class ShardedParameter(ShardedTensor, SpecParameter):
@@ -247,13 +249,9 @@ class LazyView(ShardedTensor):
     _root = property(lambda self: self._source.tensor)
 
 
-def _public_name(tensor: SpecTensor) -> str:
-    return "SpecParameter" if isinstance(tensor, SpecParameter) else "SpecTensor"
-
-
-def _fast_method(name: str, function: Any) -> Any:
-    """Enters the dispatcher as `function` would, without torch's search for overrides."""
-    native = getattr(torch.Tensor, name)
+def _fast_method(name: str, reported: str) -> Any:
+    """Enters the dispatcher as torch would, under the `reported` name, but without its search."""
+    native, function = getattr(torch.Tensor, name), getattr(torch.Tensor, reported)
 
     @_torch.hidden_from_compiler
     @functools.wraps(native, ("__name__", "__doc__"))
@@ -274,13 +272,9 @@ def _check_data_assignment(target: torch.Tensor, value: torch.Tensor) -> None:
 
 
 _VIEWS = "view reshape transpose permute unsqueeze expand chunk split contiguous __getitem__"
-_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "neg": "neg"}
-for _name in _VIEWS.split():
-    setattr(ShardedTensor, _name, _fast_method(_name, getattr(torch.Tensor, _name)))
-for _name, _method in _OPERATORS.items():
-    setattr(
-        ShardedTensor, f"__{_name}__", _fast_method(f"__{_name}__", getattr(torch.Tensor, _method))
-    )
+_OPERATORS = dict(__add__="add", __sub__="sub", __mul__="mul", __truediv__="div", __neg__="neg")
+for _name in (*_VIEWS.split(), *_OPERATORS):
+    setattr(ShardedTensor, _name, _fast_method(_name, _OPERATORS.get(_name, _name)))
 _FORMS = SpecTensor, SpecParameter, ShardedTensor, ShardedParameter
 CLASSES.update({kind.__name__: kind for kind in (*_FORMS, LazyView)})
 _torch.allow_foreach(*_FORMS)

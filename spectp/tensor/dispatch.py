@@ -30,7 +30,7 @@ from spectp.tensor.fallback import run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
 from spectp.tensor.recipes import OnShards, Recipe, Views
-from spectp.tensor.rules import RULES, Entry, Level, Relation, Rule, entry_for, users_rule_aten
+from spectp.tensor.rules import RULES, Level, Relation, Rule, entry_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
 from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, stored
@@ -138,7 +138,7 @@ def holds_its_value(tensor: Tensor) -> bool:
     return not (tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).on(DP))
 
 
-def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
+def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
     """Solves what the registry has answered. None if that cannot be done on these layouts."""
     if not isinstance(answer, Relation):
         return Recipe(answer) if callable(answer) else answer
@@ -170,7 +170,7 @@ def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) 
 def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None:
     answer, level = RULES[function]
     if level is not _SHORTCUT:
-        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+        return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     tensors = tensor_arguments(args, kwargs)
     if (
         "out" in kwargs
@@ -180,7 +180,7 @@ def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None
     ):
         return None
     try:
-        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+        return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     except (IndexError, RuntimeError, TypeError, ValueError):
         return None  # bad arguments, for which torch has the words
 
@@ -203,15 +203,12 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
         return Recipe(partial(run_gathered, op))
     if any(map(data_axis.is_data_split, tensors)):
         return Recipe(partial(_run_on_data_axis, op))
-    return _registered_recipe(op, args, kwargs)
+    return registered_recipe(op, args, kwargs)
 
 
-def _registered_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
-    return aten_recipe_from(entry_for(op), op, args, kwargs)
-
-
-def aten_recipe_from(entry: Entry | None, op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
-    recipe = entry and recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
+def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_for) -> Recipe:
+    entry = lookup(op)
+    recipe = entry and _recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
     otherwise = special_ops.defer_view if special_ops.is_view(op) else run_gathered
     return recipe or Recipe(partial(otherwise, op))
 
@@ -222,5 +219,5 @@ def _run_on_data_axis(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [data_axis.borrow(t) if data_axis.is_data_split(t) else t for t in tensors]
         args, kwargs = with_tensors(args, kwargs, tensors)
         return special_ops.run_on_lazy_views(op, *args, **kwargs)
-    recipe, shards, named = find(_registered_recipe, op, args, kwargs)
+    recipe, shards, named = find(registered_recipe, op, args, kwargs)
     return recipe.run(args, kwargs, shards, named)

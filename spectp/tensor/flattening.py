@@ -78,12 +78,9 @@ def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
 
 def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, strides: Any) -> Any:
     (data,), (description, dtype, *view) = inner.values(), context
-    pg, layout, traced = (
-        GROUPS[description[0]],
-        _layout(description, shape),
-        _torch.is_traced(stored(data)),
-    )
-    fields = pg, tuple(shape), tuple(strides), dtype if view else data.dtype, data.device
+    pg, layout = GROUPS[description[0]], _layout(description, shape)
+    traced = _torch.is_traced(stored(data))
+    fields = pg, shape, tuple(strides), dtype if view else data.dtype, data.device
     meta = describe(*fields, layout, description[-1], traced, False, 1)
     if not traced and _torch.in_function_forward():
         _torch.map_incoming_gradients(_coercible)
@@ -123,11 +120,8 @@ def coerce_gradient(grad: torch.Tensor, context: Any) -> torch.Tensor:
     if context is None:
         return full_tensor(grad)
     layout, pg = _layout(context[0], grad.shape), GROUPS[context[0][0]]
-    return _wrapped(
-        shard_of(grad if layout_of(grad) else full_tensor(grad), layout, pg).contiguous(),
-        layout,
-        pg,
-    )
+    local = shard_of(grad if layout_of(grad) else full_tensor(grad), layout, pg)
+    return _wrapped(local.contiguous(), layout, pg)
 
 
 @cache

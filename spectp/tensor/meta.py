@@ -15,6 +15,7 @@ from spectp._torch import surely
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
+from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
 
 Order = tuple[int, ...]  # dims from the outermost in memory to the innermost
@@ -40,37 +41,35 @@ class TensorSpec:
             )
 
 
+@dataclass(frozen=True, eq=False)
 class Meta:
-    """Immutable. `describe` returns one object for one description, so that keys hash quickly."""
+    """`describe` returns one object for one description, so that keys hash quickly."""
 
-    _FIELDS = "pg shape strides dtype device layout compute is_traced is_lazy samples".split()
+    pg: ProcessGroup
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout
+    compute: ComputeSpec | None  # set on a weight and its views, which the solver leaves in place
+    is_traced: bool
+    is_lazy: bool
+    samples: int  # the batch size, where batch and length are folded into dim 0; else 1
 
-    def __init__(
-        self,
-        pg: ProcessGroup,
-        shape: Sequence[int],
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        layout: Layout,
-        compute: ComputeSpec | None,
-        is_traced: bool,
-        is_lazy: bool = False,
-        samples: int = 1,
-    ) -> None:
-        self.pg, self.shape, self.strides = pg, torch.Size(shape), strides
-        self.dtype, self.device, self.layout = dtype, device, layout
-        self.compute = compute  # set on a weight and its views, which the solver leaves in place
-        self.is_traced, self.is_lazy = is_traced, is_lazy
-        self.samples = samples  # the batch size, where batch and length are folded into dim 0
-        self.local_shape = torch.Size(layout.local_shape(shape, pg.mesh, pg.rank()))
+    @cached_property
+    def local_shape(self) -> torch.Size:
+        return torch.Size(self.layout.local_shape(self.shape, self.pg.mesh, self.pg.rank()))
 
     @cached_property
     def order(self) -> Order:
         return memory_order(self.shape, self.strides)
 
+    def owned(self, dim: int) -> list[tuple[int, int]]:
+        """This rank's (start, length) pairs of `dim`, once ZeRO-3 has gathered the tensor."""
+        return self.layout.without(DP).ranges(dim, self.shape[dim], self.pg.mesh, self.pg.rank())
+
     def replace(self, **changes: Any) -> "Meta":
-        return describe(*(changes.get(name, vars(self)[name]) for name in self._FIELDS))
+        return describe(*(changes.get(name, vars(self)[name]) for name in self.__match_args__))
 
     def dense(self, shape: Sequence[int], layout: Layout, order: Order | None = None) -> "Meta":
         """That of a new tensor on the same group and device."""
@@ -89,7 +88,8 @@ class _SymbolicMeta(Meta):
 _interned = lru_cache(maxsize=8192)(Meta)
 
 
-def describe(*fields: Any) -> Meta:
+def describe(pg: ProcessGroup, shape: Sequence[int], *rest: Any) -> Meta:
+    fields = pg, torch.Size(shape), *rest
     try:
         return _interned(*fields)
     except TypeError:
@@ -100,8 +100,8 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     """Dims whose stride says nothing (one index, or expanded) stay where they are."""
     dims = range(len(shape))
     telling = [dim for dim in dims if not (surely(shape[dim] <= 1) or surely(strides[dim] == 0))]
-    outer_first = cmp_to_key(lambda a, b: -1 if surely(strides[a] > strides[b]) else 0)
-    ranked = iter(sorted(telling, key=outer_first))
+    outer_first: Any = cmp_to_key(lambda a, b: -1 if surely(a > b) else 0)  # type: ignore[operator]
+    ranked = iter(sorted(telling, key=lambda dim: outer_first(strides[dim])))
     return tuple(next(ranked) if dim in telling else dim for dim in dims)
 
 

@@ -114,13 +114,7 @@ def set_layout(
         tensor.grad = boundaries.conform(grad.detach(), stored_layout(layout, pg), pg)
 
 
-def _take_value(
-    tensor: torch.Tensor,
-    value: torch.Tensor,
-    pg: ProcessGroup,
-    layout: Layout,
-    compute: ComputeSpec | None,
-) -> None:
+def _take_value(tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: Any) -> None:
     with torch.no_grad(), _torch.no_torch_function():
         local = shard_of(value, stored_layout(layout, pg), pg).detach()
         if layout_of(value) != stored_layout(layout, pg):

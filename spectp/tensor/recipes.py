@@ -80,7 +80,7 @@ class OnShards(Recipe):
         self.solution = solution = solve(rule, tensors, written, self.pg)
         pairs = list(zip(tensors, solution.inputs, strict=True))
         self.moves = [None if layout_of(t) == layout else layout for t, layout in pairs]
-        self._gathers = any(layout_of(t) and layout_of(t) != layout for t, layout in pairs)
+        self._gathers = any(layout_of(t).splits not in ((), new.splits) for t, new in pairs)
         shapes = [layout.local_shape(t.shape, self.pg.mesh, self.pg.rank()) for t, layout in pairs]
         self.is_idle = not is_aten and any(
             any(_torch.surely(own == 0) and whole > 0 for own, whole in zip(shape, t.shape))  # noqa: B905
@@ -90,17 +90,14 @@ class OnShards(Recipe):
         is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         is_product = is_aten and rule.product and not any(meta.compute for meta in metas)
         self._widens = is_half and is_product and bool(solution.summed)
-        self._is_direct = (
-            solution.adds and not self._widens and self.moves.count(None) == len(pairs)
-        )
+        self.stays = self.moves.count(None) == len(pairs)
+        self._is_direct = self.stays and solution.adds and not self._widens
         # Autocast's copy of a weight is still that weight.
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
         self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
-        self._results: dict[tuple[int, bool], tuple[Meta, tuple[int, ...]]] = {}
-        self.function = _torch.unwrapped_op(
-            rule.local
-            or backends.kernel_for(op, list(map(stored, tensors)), self._shard_shape(shapes))
-        )
+        self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
+        shards, shape = list(map(stored, tensors)), self._shard_shape(shapes)
+        self.function = _torch.unwrapped_op(rule.local or backends.kernel_for(op, shards, shape))
 
     def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:
         if self.is_traced or not self.solution.outputs[0].splits:
@@ -150,14 +147,9 @@ class OnShards(Recipe):
             local = all_reduce_over(local, self.pg, axes, reduce)
             if len(axes) == len(self.solution.outputs[index].axes):
                 return local
-        if known := self._results.get((index, reduced)):
-            meta, strides = known
-            if (
-                local.dtype is meta.dtype
-                and local.stride() == strides
-                and local.shape == meta.local_shape
-            ):
-                return wrap(local, meta)
+        seen, meta = self._results.get((index, reduced), (None, None))
+        if meta is not None and seen == (local.dtype, local.shape, local.stride()):
+            return wrap(local, meta)
         layout = self.solution.outputs[index]
         layout = layout.without(*axes) if reduced else layout
         if not layout:
@@ -166,7 +158,7 @@ class OnShards(Recipe):
         meta = meta_for(local, layout, self.pg, self.rule.order, self._compute)
         meta = meta.replace(samples=self._samples) if local.ndim == 2 else meta
         if not self.is_traced:
-            self._results[index, reduced] = meta, local.stride()
+            self._results[index, reduced] = (local.dtype, local.shape, local.stride()), meta
         return wrap(local, meta)
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:

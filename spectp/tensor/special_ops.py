@@ -1,5 +1,6 @@
 """The ATen ops that no rule can describe: those on lazy views, and views that are not ordinary."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -56,16 +57,12 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         meta = args[0]._meta
         values = [torch.empty_like(meta.placeholder(), device=meta.device)]
     else:
-        values = [_read(op, tensor) for tensor in tensor_arguments(args, kwargs)]
+        tensors = tensor_arguments(args, kwargs)
+        is_usual = all(isinstance(t._source, data_axis.Borrowed) for t in tensors if is_lazy(t))
+        with nullcontext() if is_usual else gathering_for(op):
+            values = list(map(settled, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
     return op(*args, **kwargs)
-
-
-def _read(op: _torch.Op, tensor: Any) -> torch.Tensor:
-    if not is_lazy(tensor) or isinstance(tensor._source, data_axis.Borrowed):
-        return settled(tensor)
-    with gathering_for(op):
-        return settled(tensor)
 
 
 def note_slices(source: torch.Tensor, results: Any) -> None:

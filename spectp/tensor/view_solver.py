@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spectp._torch import surely
 from spectp.spec.cut import Cut
-from spectp.spec.layout import Layout, Split, intersect
+from spectp.spec.layout import Layout, Split, count_before
 from spectp.tensor.lazy_view import described
 from spectp.tensor.meta import Meta
 from spectp.tensor.rules import Reshape, View
@@ -68,10 +68,7 @@ def _local_index(
     for dim, (start, stop, step) in windows.items():
         owned = meta.layout.ranges(dim, meta.shape[dim], meta.pg.mesh, meta.pg.rank())
         phase = start % step  # every run begins at a multiple of the step
-        first, last = (
-            sum(length for _, length in intersect(owned, [(0, bound)]))
-            for bound in (start - phase, stop)
-        )
+        first, last = count_before(owned, start - phase), count_before(owned, stop)
         index[dim] = slice(first + phase, last, step)
     return tuple(index)
 
@@ -107,5 +104,6 @@ def _reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | N
         step = prod(new[dim + 1 :])
         if new[dim] * step % flat.size == 0:
             unit = flat.coarsened(step)
-            return unit and Split(split.axis, dim, unit.tiled(new[dim] * step // flat.size))
+            repeat = new[dim] * step // flat.size
+            return None if unit is None else Split(split.axis, dim, unit.tiled(repeat))
     return None
