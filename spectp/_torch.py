@@ -149,6 +149,22 @@ def unwrapped_op(op: Any) -> Any:
     return op._op if type(op) is Op else op
 
 
+_BINDINGS = {
+    getattr(getattr(torch.ops.aten, name), overload): getattr(torch, name)
+    for overload, names in (
+        ("Tensor", "add sub mul div"),
+        ("default", "neg cat clone detach t permute"),
+        ("int", "transpose"),
+    )
+    for name in names.split()
+}
+
+
+def quickest_call(op: Any) -> Any:
+    """For the commonest operators, torch's functions take the same arguments in half the time."""
+    return _BINDINGS.get(op) or unwrapped_op(op)
+
+
 def op_named(name: str) -> Op:
     return torch._library.utils.lookup_op(name)
 

@@ -113,18 +113,19 @@ MODES = {
 }
 
 
-def check_mode(name):
+def check_mode(name, dynamic):
     torch.manual_seed(0)
     model, plain = net_pair(**MODES[name][1])
     with graphs(1):
-        fast = compiled(model, dynamic=True)
-        for shape in ((4, 7), (5, 10), (9, 6)):
+        fast = compiled(model, dynamic=dynamic)
+        for shape in ((5, 7), (4, 10), (9, 6)) if dynamic else ((5, 7),):
             assert_same_step(fast, model, plain, tokens(*shape))
 
 
 @pytest.mark.parametrize("name", MODES)
-def test_one_graph_serves_every_batch_size_and_length(ranks, name):
-    ranks(MODES[name][0], check_mode, name)
+def test_every_mode_is_one_graph(ranks, name):
+    """With SPECTP_FUZZ, all have dynamic shapes, which takes minutes."""
+    ranks(MODES[name][0], check_mode, name, name == "auto" or "SPECTP_FUZZ" in os.environ)
 
 
 @on_ranks(2)

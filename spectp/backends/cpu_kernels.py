@@ -162,12 +162,18 @@ def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] |
     return (is_large and isinstance(op, _torch.Op) and cpu_memory.pointwise_kernel(op)) or op
 
 
-def gradient_mm(a: Tensor, b: Tensor) -> Tensor:
+def _gradient_mm(a: Tensor, b: Tensor) -> Tensor:
     linear = _for_matrices(a, b)
     if linear is not None:
         return linear(a, b.t())
     out = cpu_memory.out_for((a.shape[0], b.shape[1]), a)
     return torch.mm(a, b) if out is None else torch.mm(a, b, out=out)
+
+
+def gradient_kernel(operands: Sequence[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The `mm` for the gradients of a linear layer's input and weight."""
+    is_small = all(_torch.always(operand.numel() < _LEAST_ELEMENTS) for operand in operands)
+    return torch.mm if is_small else _gradient_mm
 
 
 class _LargeTable(torch.autograd.Function):

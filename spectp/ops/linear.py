@@ -69,8 +69,9 @@ class _Layer(OnShards):
         super().__init__(F.linear, rule, operands, written=None, is_aten=False)
         x, meta, layouts = operands[0], operands[1]._meta, self.solution.inputs
         self.result_layout = self.solution.outputs[0].summed
+        self.mm = backends.gradient_kernel([stored(operand) for operand in operands[:2]])
         # Where every rank took the whole input, each finds a part of its gradient.
-        of_x = layouts[0] or Layout(partial=self.solution.axes)
+        of_x = layouts[0] or Layout.of((), self.solution.axes)
         self.gradients = (
             meta.dense(x.shape, of_x),
             meta.dense(meta.shape, meta.layout, meta.order),
@@ -110,7 +111,7 @@ class _Node(torch.autograd.Function):
         weight = None if weight is None else shard_of(weight, metas[1].layout, pg)
         grad = shard_of(grad, layer.result_layout, pg)
         is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
-        shards = _gradients(backends.gradient_mm, grad, x, weight, wanted, is_transposed)
+        shards = _gradients(layer.mm, grad, x, weight, wanted, is_transposed)
         pairs = zip(shards, metas, strict=True)
         return None, *[wrap(one, m) if one is not None and m.layout else one for one, m in pairs]
 

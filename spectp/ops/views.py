@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spectp import _torch
 from spectp.comm.pieces import resized
 from spectp.ops.patterns import all_but, wrapped_dims
 from spectp.spec.layout import Layout
@@ -145,10 +146,10 @@ def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, inde
 
 @rule_for(aten.slice_backward)
 def _slice_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Any:
-    dim = _dim(dim, len(sizes))
+    dim, kernel = _dim(dim, len(sizes)), _torch.quickest_call(op)
 
     def on_shard(grad: Tensor, *_: Any) -> Tensor:
-        return op(grad, resized(grad.shape, dim, sizes[dim]), dim, *bounds)
+        return kernel(grad, resized(grad.shape, dim, sizes[dim]), dim, *bounds)
 
     def along_a_split(grad: Any, *_: Any) -> Tensor:
         """Into zeros that are cut like the tensor that the slice came from."""

@@ -6,7 +6,7 @@ therefore cut the same dim, and the order of the splits does not matter.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from spectp.spec.cut import Cut, even_sizes
@@ -28,7 +28,12 @@ class Layout:
 
     @classmethod
     def of(cls, splits: Iterable[Split], partial: Iterable[str] = ()) -> "Layout":
-        return cls(tuple(sorted(splits, key=lambda split: split.axis)), frozenset(partial))
+        """Equal layouts are mostly one object, which makes comparing them quick."""
+        fields = tuple(sorted(splits, key=lambda split: split.axis)), frozenset(partial)
+        try:
+            return _interned(*fields) if any(fields) else WHOLE
+        except TypeError:  # symbolic sizes
+            return cls(*fields)
 
     def __hash__(self) -> int:
         return self._hash
@@ -52,21 +57,21 @@ class Layout:
     def dims(self) -> frozenset[int]:
         return frozenset(split.dim for split in self.splits)
 
-    @property
+    @cached_property
     def summed(self) -> "Layout":
-        return Layout(self.splits) if self.partial else self
+        return Layout.of(self.splits) if self.partial else self
 
     @property
     def effective(self) -> "Layout":
         """Without the splits over a single rank, which change nothing."""
-        return Layout(tuple(split for split in self.splits if split.cut.parts > 1), self.partial)
+        return Layout.of((split for split in self.splits if split.cut.parts > 1), self.partial)
 
     def on(self, axis: str) -> Split | None:
         return next((split for split in self.splits if split.axis == axis), None)
 
     def without(self, *axes: str) -> "Layout":
         kept = tuple(split for split in self.splits if split.axis not in axes)
-        return Layout(kept, self.partial.difference(axes))
+        return Layout.of(kept, self.partial.difference(axes))
 
     def plus(self, split: Split) -> "Layout":
         rest = self.without(split.axis)
@@ -100,6 +105,7 @@ class Layout:
 
 
 WHOLE = Layout()
+_interned = lru_cache(maxsize=4096)(Layout)
 
 
 def batch_splits(size: int, mesh: Mesh) -> Layout:

@@ -21,7 +21,7 @@ class _ToShard(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str]
     ) -> torch.Tensor:
-        ctx.layout = Layout(layout.splits, shared) if shared else layout
+        ctx.layout = Layout.of(layout.splits, shared) if shared else layout
         ctx.pg, ctx.order = pg, order_of(tensor)
         return shard_of(tensor, layout, pg).detach()
 

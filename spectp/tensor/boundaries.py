@@ -18,7 +18,7 @@ from spectp.tensor.wrapper import CLASSES, Sharded, assemble, layout_of, order_o
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and tensor.requires_grad
+    return torch.is_grad_enabled() and _torch.raw_requires_grad(tensor)
 
 
 def gradient_layout(tensor: torch.Tensor) -> Layout:
@@ -50,7 +50,7 @@ def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Ten
     """`tensor` under `layout`: itself if it is so already, else a differentiable copy."""
     if isinstance(tensor, Sharded):
         meta = tensor._meta
-        if layout and (meta.layout, meta.pg.mesh, meta.is_lazy) == (layout, pg.mesh, False):
+        if (meta.layout, meta.pg.mesh, meta.is_lazy) == (layout, pg.mesh, False) and layout.axes:
             return tensor
     elif not layout:
         return tensor

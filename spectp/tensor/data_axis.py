@@ -32,7 +32,7 @@ def is_data_split(tensor: torch.Tensor) -> bool:
 
 def in_model() -> bool:
     """In a forward pass, or in the replay of one that activation checkpointing runs."""
-    return forward.depth > 0 or (torch.is_grad_enabled() and _torch.in_backward())
+    return forward.depth > 0 or (_torch.graph_task() != -1 and torch.is_grad_enabled())
 
 
 def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, strided
 
 from spectp import _torch
+from spectp._torch import unwrapped_op
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.recipes import Recipe
 from spectp.tensor.wrapper import Sharded
@@ -54,7 +55,7 @@ def find(
 
     A call that has no key gets a recipe of its own, or None if it `needs_key`.
     """
-    key = [make, op]
+    key = [make, unwrapped_op(op)]  # an operator's own hash is slow
     shards, named = _unwrap(args, key), kwargs
     if kwargs:
         key += kwargs

@@ -97,7 +97,7 @@ class OnShards(Recipe):
         self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
         self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
         shards, shape = list(map(stored, tensors)), self._shard_shape(shapes)
-        self.function = _torch.unwrapped_op(rule.local or backends.kernel_for(op, shards, shape))
+        self.function = _torch.quickest_call(rule.local or backends.kernel_for(op, shards, shape))
 
     def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:
         if self.is_traced or not self.solution.outputs[0].splits:
@@ -210,7 +210,7 @@ class Views(Recipe):
 
     def __init__(self, op: Any, metas: list[Meta], local: Any, is_aten: bool) -> None:
         self.function, self._metas, self._is_aten = op, metas, is_aten
-        self._local = local or _torch.unwrapped_op(op)
+        self._local = local or _torch.quickest_call(op)
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         if self._is_aten:

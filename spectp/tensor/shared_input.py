@@ -50,14 +50,14 @@ class _Uses:
 
 def shared_input(tensor: Any, pg: ProcessGroup) -> torch.Tensor:
     """`tensor`, about to meet sharded ones. Call it with `__torch_function__` off."""
-    if not needs_grad(tensor) or isinstance(tensor.grad_fn, _SumGradients._backward_cls):
+    if not needs_grad(tensor) or type(node := tensor.grad_fn) is _SumGradients._backward_cls:
         return tensor
     data = stored(tensor)
     is_traced = _torch.is_traced(data)
-    if tensor.is_leaf and not is_traced:  # a node that it owned would keep it alive for ever
+    if node is None and not is_traced:  # a node that it owned would keep it alive for ever
         hook_leaf(tensor, pg)
         return tensor
-    state = _torch.version(tensor), tensor.grad_fn, is_traced or data.data_ptr()
+    state = _torch.version(tensor), node, is_traced or data.data_ptr()
     uses = vars(tensor).get("_uses")
     if not uses or uses.state != state:
         uses = tensor._uses = _Uses(tensor, pg, state)

@@ -69,7 +69,7 @@ def note_slices(source: torch.Tensor, results: Any) -> None:
     """Leaves `source`'s layout with the nodes of its slices, whose gradients must return to it."""
     layout = layout_of(source)
     for result in tensors_in([results]):
-        node = result.grad_fn if layout_of(result) != layout else None
+        node = None if layout_of(result) is layout else result.grad_fn
         while node and node is not source.grad_fn and node.next_functions:
             node.metadata[__name__] = layout
             node = node.next_functions[0][0]
