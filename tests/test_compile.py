@@ -55,7 +55,7 @@ class Block(nn.Module):
 
     def __init__(self, width=20, heads=5):
         super().__init__()
-        self.heads, self.norm, self.mlp = heads, nn.LayerNorm(width), mlp(width, 33)
+        self.heads, self.norm, self.mlp = heads, nn.LayerNorm(width), mlp(width, 34)
         self.qkv = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
         self.out = nn.Linear(width, width)
 
@@ -67,10 +67,10 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, depth=1):
+    def __init__(self, depth=1, heads=5):
         super().__init__()
         self.table, self.head = nn.Embedding(23, 20, padding_idx=3), nn.Linear(20, 23)
-        self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(heads=heads) for _ in range(depth)))
 
     def forward(self, ids):
         logits = self.head(self.blocks(self.table(ids)))
@@ -81,8 +81,8 @@ def tokens(*shape, seed=0):
     return torch.randint(23, shape or (4, 7), generator=torch.Generator().manual_seed(seed))
 
 
-def net_pair(depth=1, **options):
-    model, plain = with_twin(Net(depth), example_inputs=tokens(), **options)
+def net_pair(depth=1, heads=5, **options):
+    model, plain = with_twin(Net(depth, heads), example_inputs=tokens(), **options)
     assert_sharded(model, 0.25)
     return model, plain
 
@@ -130,15 +130,15 @@ def test_every_mode_is_one_graph(ranks, name):
 
 @on_ranks(2)
 def test_block_by_block_with_split_activations_between_the_graphs():
-    model, plain = net_pair(depth=2, sequence_parallel=True)
+    model, plain = net_pair(depth=2, heads=4, sequence_parallel=True)
     fast = copy.deepcopy(model)
     for block in fast.blocks:
         block.compile(**OPTIONS, dynamic=True)
     with graphs(1):
-        for length in (7, 10):
-            eager, found = step(model, tokens(4, length)), step(fast, tokens(4, length))
+        for length in (7, 12):
+            eager, found = step(model, tokens(2, length)), step(fast, tokens(2, length))
             assert sorted(found[2]) == sorted(eager[2])
-            assert_close(found[0], step(plain, tokens(4, length))[0])
+            assert_close(found[0], step(plain, tokens(2, length))[0])
             assert_same_gradients(fast, plain, floor=1e-6)
 
 

@@ -94,7 +94,14 @@ class Layout:
         """How `split` cuts what this layout's splits leave on `rank`."""
         if split.dim not in self.dims:
             return split.cut
-        return split.cut.restricted(self.ranges(split.dim, split.cut.size, mesh, rank))
+        cut, others = split.cut, [other for other in self.splits if other.dim == split.dim]
+        if len(others) == 1 and cut.size:  # as with batch and heads, one may lie within the other
+            other, place = others[0].cut, mesh.coordinate(others[0].axis, rank)
+            if (outer := other.coarsened(cut.period)) is not None:
+                return cut.unit.tiled(outer.sizes[place])
+            if (outer := cut.coarsened(other.period)) is not None:
+                return outer.scaled(other.unit.sizes[place])
+        return cut.restricted(self.ranges(split.dim, cut.size, mesh, rank))
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[int, ...]:
         local = list(shape)

@@ -7,6 +7,7 @@ long it is: then one graph serves every batch size and length.
 
 import zlib
 from functools import cache, lru_cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,18 @@ def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
     return cuts
 
 
+def _is_same(first: Cut, second: Cut) -> bool:
+    pairs = zip_longest(sum(first.runs, ()), sum(second.runs, ()), fillvalue=-1)
+    return all(_torch.always(a == b) for a, b in pairs)  # `==` would add guards
+
+
 def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
     """With `is_final`, a cut that has no such description is fixed to its present sizes."""
     splits, mesh = [], meta.pg.mesh
     for axis, dim, cut in meta.layout.splits:
         named = _by_name(meta.shape[dim], axis, mesh) if _torch.surely(cut.repeat == 1) else {}
         runs = cut.runs
-        how = next((name for name, known in named.items() if known == cut), None)
+        how = next((name for name, known in named.items() if _is_same(known, cut)), None)
         if how is None and is_final:
             runs = tuple((owner, int(length)) for owner, length in runs)
         splits.append((axis, dim, how or (runs, not named)))
