@@ -32,6 +32,7 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/benchmarks/races.py
+	$(BIN)/python tests/benchmarks/compile_time.py
 	$(BIN)/python tests/benchmarks/overheads.py
 	$(BIN)/python tests/benchmarks/memory.py
 	$(BIN)/python tests/benchmarks/count_modes.py

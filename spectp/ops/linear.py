@@ -67,15 +67,13 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
 class _Layer(OnShards):
     def __init__(self, rule: Rule, operands: Sequence[Any]) -> None:
         super().__init__(F.linear, rule, operands, written=None, is_aten=False)
-        x, meta, layouts = operands[0], operands[1]._meta, self.solution.inputs
         self.result_layout = self.solution.outputs[0].summed
         self.mm = backends.gradient_kernel([stored(operand) for operand in operands[:2]])
-        # Where every rank took the whole input, each finds a part of its gradient.
-        of_x = layouts[0] or Layout.of((), self.solution.axes)
+        meta, of_bias = operands[1]._meta, self.solution.inputs[2:]
         self.gradients = (
-            meta.dense(x.shape, of_x),
+            meta.dense(operands[0].shape, self.solution.gradients[0]),
             meta.dense(meta.shape, meta.layout, meta.order),
-            meta.dense(meta.shape[:1], layouts[2] if len(layouts) > 2 else WHOLE),
+            meta.dense(meta.shape[:1], of_bias[0] if of_bias else WHOLE),
         )
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:

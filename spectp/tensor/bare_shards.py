@@ -1,8 +1,10 @@
 """Into and out of code that runs on bare shards, under autograd."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
@@ -14,64 +16,60 @@ from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import Sharded, assemble, order_of
 
 
-class _ToShard(torch.autograd.Function):
-    """Forward: the bare shard. Backward: the shards' gradients as one tensor."""
+class _ToShards(torch.autograd.Function):
+    """Forward: the bare shards. Backward: each one's gradients on all ranks as one tensor."""
 
     @staticmethod
-    def forward(
-        ctx: Any, tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str]
-    ) -> torch.Tensor:
-        ctx.layout = Layout.of(layout.splits, shared) if shared else layout
-        ctx.pg, ctx.order = pg, order_of(tensor)
-        return shard_of(tensor, layout, pg).detach()
+    def forward(ctx: Any, layouts: list[Layout], pg: ProcessGroup, *tensors: Tensor) -> Any:
+        ctx.places = [(one, pg, order_of(t)) for t, one in zip(tensors, layouts, strict=True)]
+        pairs = zip(tensors, layouts, strict=True)
+        return tuple([shard_of(tensor, layout.summed, pg).detach() for tensor, layout in pairs])
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return from_shard(grad, ctx.layout, ctx.pg, ctx.order), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *[from_shard(g, *at) for g, at in zip(grads, ctx.places, strict=True)]
 
 
 class _FromShard(torch.autograd.Function):
-    """The dual of `_ToShard`."""
+    """The dual of `_ToShards`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, local: torch.Tensor, layout: Layout, pg: ProcessGroup, order: Order | None
-    ) -> torch.Tensor:
+    def forward(ctx: Any, local: Tensor, layout: Layout, pg: ProcessGroup, order: Any) -> Tensor:
         ctx.layout, ctx.pg = layout, pg
         return assemble(local.detach(), layout, pg, order)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return to_shard(grad, ctx.layout.summed, ctx.pg, ctx.layout.partial), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return to_shards([grad], [ctx.layout], ctx.pg)[0], None, None, None
 
 
-_to_shard, _from_shard = _torch.applier(_ToShard), _torch.applier(_FromShard)
+_to_shards, _from_shard = _torch.applier(_ToShards), _torch.applier(_FromShard)
 
 
-def to_shard(
-    tensor: torch.Tensor, layout: Layout, pg: ProcessGroup, shared: frozenset[str] = frozenset()
-) -> torch.Tensor:
-    """This rank's shard under `layout`, for code that runs on plain tensors under autograd.
-
-    Along the `shared` axes, ranks do different work with the same shard, so its gradients add up.
-    """
+def to_shards(tensors: Sequence[Tensor], layouts: Sequence[Layout], pg: ProcessGroup) -> list[Any]:
+    """This rank's shards. Along a layout's partial axes, ranks do different work with the same
+    shard, so its gradients add up."""
+    shards, tracked = list(tensors), []
     with _torch.no_torch_function():
-        if not needs_grad(tensor):
-            return shard_of(tensor, layout, pg)
-        if not isinstance(tensor, Sharded):
-            if not layout and not shared:
-                return tensor
-            tensor = shared_input(tensor, pg)
-        return _to_shard(tensor, layout, pg, shared)
+        for index, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
+            if not needs_grad(tensor):
+                shards[index] = shard_of(tensor, layout.summed, pg)
+            elif isinstance(tensor, Sharded) or layout:
+                shards[index] = tensor if isinstance(tensor, Sharded) else shared_input(tensor, pg)
+                tracked.append(index)
+        if tracked:
+            found = _to_shards([layouts[i] for i in tracked], pg, *[shards[i] for i in tracked])
+            for index, shard in zip(tracked, found, strict=True):
+                shards[index] = shard
+    return shards
 
 
-def from_shard(
-    local: torch.Tensor, layout: Layout, pg: ProcessGroup, order: Order | None = None
-) -> torch.Tensor:
+def to_shard(tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Any = ()) -> Tensor:
+    return to_shards([tensor], [Layout.of(layout.splits, shared)], pg)[0]
+
+
+def from_shard(local: Tensor, layout: Layout, pg: ProcessGroup, order: Order | None = None) -> Any:
     """The inverse of `to_shard`."""
     if not layout:
         return local
-    with _torch.no_torch_function():
-        if needs_grad(local):
-            return _from_shard(local, layout, pg, order)
-        return assemble(local, layout, pg, order)
+    return (_from_shard if needs_grad(local) else assemble)(local, layout, pg, order)

@@ -101,7 +101,8 @@ class _LeafHook:
 
     @_torch.hidden_from_compiler
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
-        return None if grad is None or grad.is_sparse else conform(grad, self._layout, self._pg)
+        laid = None if grad is None or grad.is_sparse else conform(grad, self._layout, self._pg)
+        return None if laid is grad else laid
 
 
 def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:

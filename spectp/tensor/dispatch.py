@@ -30,7 +30,7 @@ from spectp.tensor.fallback import run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
 from spectp.tensor.recipes import OnShards, Recipe, Views
-from spectp.tensor.rules import RULES, Level, Relation, Rule, entry_for, users_rule_aten
+from spectp.tensor.rules import RULES, Level, Relation, Rule, entry_for, methods, users_rule_aten
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
 from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, stored
@@ -46,13 +46,7 @@ _PASSIVE = frozenset(
     "element_size _has_compatible_shallow_copy_type".split()
 )
 _CASTS = {Tensor.to, Tensor.type_as, *(getattr(Tensor, name).__get__ for name in ("T", "mT"))}
-_SLICING = {
-    Tensor.__getitem__,
-    Tensor.narrow,
-    torch.narrow,
-    Tensor.tensor_split,
-    torch.tensor_split,
-}
+_SLICING = {*methods("__getitem__ narrow tensor_split"), torch.narrow, torch.tensor_split}
 
 
 @_torch.hidden_from_compiler

@@ -89,7 +89,7 @@ _interned = lru_cache(maxsize=8192)(Meta)
 
 
 def describe(pg: ProcessGroup, shape: Sequence[int], *rest: Any) -> Meta:
-    fields = pg, torch.Size(shape), *rest
+    fields: Any = pg, torch.Size(shape), *rest
     try:
         return _interned(*fields)
     except TypeError:
@@ -100,7 +100,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     """Dims whose stride says nothing (one index, or expanded) stay where they are."""
     dims = range(len(shape))
     telling = [dim for dim in dims if not (surely(shape[dim] <= 1) or surely(strides[dim] == 0))]
-    outer_first: Any = cmp_to_key(lambda a, b: -1 if surely(a > b) else 0)  # type: ignore[operator]
+    outer_first: Any = cmp_to_key(lambda a, b: -1 if surely(a > b) else 0)
     ranked = iter(sorted(telling, key=lambda dim: outer_first(strides[dim])))
     return tuple(next(ranked) if dim in telling else dim for dim in dims)
 

@@ -17,7 +17,7 @@ from spectp.comm.collectives import all_reduce_over
 from spectp.spec.layout import Layout
 from spectp.tensor import data_axis
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
-from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import summed
 from spectp.tensor.fallback import gathering_for
 from spectp.tensor.meta import Meta, in_order
@@ -164,8 +164,7 @@ class OnShards(Recipe):
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         """Autograd sees the call on bare shards, so that its backward runs on them too."""
         rule, solution, pg = self.rule, self.solution, self.pg
-        pairs = zip(tensor_arguments(args, kwargs), solution.inputs, strict=True)
-        shards = [to_shard(t, layout, pg, solution.axes - layout.axes) for t, layout in pairs]
+        shards = to_shards(tensor_arguments(args, kwargs), solution.gradients, pg)
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]
             shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -22,6 +23,11 @@ class Solution:
     axes: frozenset[str] = frozenset()  # along which the ranks do different work
     summed: tuple[str, ...] = ()  # along which the op leaves partial results
     adds: bool = True  # is this the rank that adds the addend?
+
+    @cached_property
+    def gradients(self) -> list[Layout]:
+        """The inputs' layouts, partial where the ranks do different work with the same shard."""
+        return [Layout.of(one.splits, self.axes - one.axes) for one in self.inputs]
 
 
 def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: ProcessGroup) -> Solution:
