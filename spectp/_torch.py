@@ -343,6 +343,10 @@ def own_property(name: str) -> Any:
     return property(*map(directly, (native.__get__, native.__set__, native.__delete__)))
 
 
+def node_class(function: type[torch.autograd.Function]) -> type:
+    return function._backward_cls
+
+
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python half, which is there for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

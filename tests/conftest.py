@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ settings.register_profile(
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every forked rank would walk, and so copy, all that has been imported
 
 
 def pytest_generate_tests(metafunc):

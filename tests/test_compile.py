@@ -9,6 +9,7 @@ import pytest
 import tiny_models
 import torch
 import torch._dynamo
+import torch._inductor.compile_fx  # once, before the ranks are forked
 import torch.nn.functional as F
 from helpers import (
     along,
@@ -67,10 +68,10 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, depth=1, heads=5):
+    def __init__(self, depth=1):
         super().__init__()
         self.table, self.head = nn.Embedding(23, 20, padding_idx=3), nn.Linear(20, 23)
-        self.blocks = nn.Sequential(*(Block(heads=heads) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
 
     def forward(self, ids):
         logits = self.head(self.blocks(self.table(ids)))
@@ -81,8 +82,8 @@ def tokens(*shape, seed=0):
     return torch.randint(23, shape or (4, 7), generator=torch.Generator().manual_seed(seed))
 
 
-def net_pair(depth=1, heads=5, **options):
-    model, plain = with_twin(Net(depth, heads), example_inputs=tokens(), **options)
+def net_pair(depth=1, **options):
+    model, plain = with_twin(Net(depth), example_inputs=tokens(), **options)
     assert_sharded(model, 0.25)
     return model, plain
 
@@ -128,18 +129,29 @@ def test_every_mode_is_one_graph(ranks, name):
     ranks(MODES[name][0], check_mode, name, name == "auto" or "SPECTP_FUZZ" in os.environ)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 @on_ranks(2)
 def test_block_by_block_with_split_activations_between_the_graphs():
-    model, plain = net_pair(depth=2, heads=4, sequence_parallel=True)
+    plain = nn.Sequential(mlp(6, 14), *(Residual(mlp(6, 14)) for _ in range(2)))
+    model, _ = with_twin(plain, example_inputs=torch.ones(2, 3, 6), sequence_parallel=True)
     fast = copy.deepcopy(model)
-    for block in fast.blocks:
+    for block in fast[1:]:
         block.compile(**OPTIONS, dynamic=True)
     with graphs(1):
-        for length in (7, 12):
-            eager, found = step(model, tokens(2, length)), step(fast, tokens(2, length))
-            assert sorted(found[2]) == sorted(eager[2])
-            assert_close(found[0], step(plain, tokens(2, length))[0])
-            assert_same_gradients(fast, plain, floor=1e-6)
+        for x in (torch.randn(2, 9, 6), torch.randn(7, 16, 6)):
+            found = []
+            for net in (fast, model, plain):
+                with spectp.record_collectives() as records:
+                    (result := net(x)).square().sum().backward()
+                found.append((result, sorted(kinds(records))))
+            assert found[0][0].dist_spec == along(1)
+            assert found[0][1] == found[1][1]
+            assert_close(found[0][0], found[2][0])
+    assert_same_gradients(fast, plain)
 
 
 def checkpointed(model, x):
@@ -214,6 +226,21 @@ def test_a_compiled_optimizer_step_and_clipping(foreach):
     assert 0 < counts[0] <= counts[1]
     assert_same_weights(*pair)
     assert_sharded(pair[0])
+
+
+@on_ranks(2)
+def test_a_compiled_transformer_and_inference_mode():
+    model, plain = with_twin(tiny_models.build("LlamaForCausalLM", num_hidden_layers=1))
+    batch, compiled = tiny_models.text_batch(), torch.compile(model, backend="aot_eager")
+    for net in (compiled, plain):
+        net(**batch).loss.backward()
+    assert_same_gradients(model, plain)
+    for mode in (torch.inference_mode, torch.no_grad):
+        for net in (model, model, compiled):
+            with mode():
+                logits = net(**batch).logits
+            assert type(logits) is torch.Tensor
+            assert_close(logits, plain(**batch).logits)
 
 
 @on_ranks(2)

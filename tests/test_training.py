@@ -248,21 +248,6 @@ def test_autograd_habits(name):
     assert_same_gradients(*pair)
 
 
-@on_ranks(2)
-def test_a_compiled_transformer_and_inference_mode():
-    model, plain = with_twin(tiny_models.build("LlamaForCausalLM", num_hidden_layers=1))
-    batch, compiled = tiny_models.text_batch(), torch.compile(model, backend="aot_eager")
-    for net in (compiled, plain):
-        net(**batch).loss.backward()
-    assert_same_gradients(model, plain)
-    for mode in (torch.inference_mode, torch.no_grad):
-        for net in (model, model, compiled):
-            with mode():
-                logits = net(**batch).logits
-            assert type(logits) is torch.Tensor
-            assert_close(logits, plain(**batch).logits)
-
-
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("when", ["before", "after"])
 @on_ranks(2)

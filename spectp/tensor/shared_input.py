@@ -33,7 +33,7 @@ class _SumGradients(torch.autograd.Function):
         return conform(grad, ctx.layout, ctx.pg), None
 
 
-_sum_gradients = _torch.applier(_SumGradients)
+_sum_gradients, _NODE = _torch.applier(_SumGradients), _torch.node_class(_SumGradients)
 
 
 class _Uses:
@@ -50,7 +50,7 @@ class _Uses:
 
 def shared_input(tensor: Any, pg: ProcessGroup) -> torch.Tensor:
     """`tensor`, about to meet sharded ones. Call it with `__torch_function__` off."""
-    if not needs_grad(tensor) or type(node := tensor.grad_fn) is _SumGradients._backward_cls:
+    if not needs_grad(tensor) or type(node := tensor.grad_fn) is _NODE:
         return tensor
     data = stored(tensor)
     is_traced = _torch.is_traced(data)
@@ -69,7 +69,7 @@ def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Ten
     with _torch.no_torch_function():
         base = _torch.view_base(tensor)
         node: Any = base.grad_fn
-        is_shared = isinstance(node, _SumGradients._backward_cls) and not is_lazy(tensor)
+        is_shared = type(node) is _NODE and not is_lazy(tensor)
         if not is_shared or base.numel() != tensor.numel():
             return shard_of(tensor, layout, pg)
     meta = tensor._meta
