@@ -42,7 +42,7 @@ is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtens
 onednn_enabled: Callable[[], bool] = _C._get_mkldnn_enabled
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 _dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-_function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
+function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _no_dispatch = _C._DisableTorchDispatch
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -114,15 +114,14 @@ def restride_wrapper(wrapper: torch.Tensor, shape: Iterable[int], strides: Itera
         torch.ops.aten.as_strided_.default(wrapper, list(shape), list(strides))
 
 
-def alias_of_wrapper(wrapper: torch.Tensor, cls: type, shape: Any, strides: Any) -> Any:
-    """A wrapper that shares `wrapper`'s version counter, made without a trip through Python.
-
-    None if it would also need a place in the autograd graph.
-    """
-    with no_torch_function(), _no_dispatch():
-        if raw_requires_grad(wrapper):
-            return None
-        return make_subclass(cls, torch.as_strided(wrapper, shape, strides, 0))
+def share_version(wrapper: torch.Tensor, base: torch.Tensor) -> None:
+    """Gives `wrapper`, which has no place in a graph, the version counter of the wrapper `base`."""
+    with no_torch_function(), _no_dispatch(), _C._DisableFuncTorch(), torch.no_grad():
+        if not (raw_requires_grad(wrapper) or base.is_inference()):
+            alias = torch.as_strided(base, wrapper.shape, wrapper.stride(), 0)
+            twin = make_subclass(type(wrapper), alias)
+            vars(twin).update(vars(wrapper))  # it gets the old contents, which may be in use
+            _C._swap_tensor_impl(wrapper, twin)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -314,19 +313,18 @@ def are_views_of(base: torch.Tensor, results: Any) -> bool:
 
 def is_intercepted(counting_modes: bool = True) -> bool:
     """Does autocast, a transform or a mode wait for the ATen ops that a function is made of?"""
-    if any_autocast() or under_functorch() or forward_ad._current_level >= 0:
-        return True
-    return counting_modes and _dispatch_mode_count() > 0
-
-
-def may_skip_torch_function() -> bool:
-    """Would a method of a tensor subclass go straight to that class's `__torch_function__`?"""
-    return torch_function_enabled() and not _function_modes_enabled()
+    is_transformed = any_autocast() or under_functorch() or forward_ad._current_level >= 0
+    return is_transformed or (counting_modes and _dispatch_mode_count() > 0)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     """The hooks that `register_hook` has put on `tensor`, in the order in which they run."""
     return tensor._backward_hooks or {}
+
+
+def requires_grad(tensor: torch.Tensor) -> bool:
+    with no_torch_function():
+        return raw_requires_grad(tensor)
 
 
 def own_property(name: str) -> Any:

@@ -148,14 +148,14 @@ _PRODUCTS = {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addm
 
 
 def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] | None) -> Any:
-    """What to call in place of `op`, on shards like `operands`.
+    """What to call in place of `op`, on shards like `operands`, if they are known.
 
     `shard_shape` is that of the result, if it is known and the result stays split.
     """
     is_large = shard_shape is not None and any(
         cpu_memory.is_large(shard_shape, operand) for operand in operands
     )
-    if op is F.linear:
+    if op is F.linear and operands:
         return _linear(operands, is_large)
     if op in _PRODUCTS:
         return _PRODUCTS[op]

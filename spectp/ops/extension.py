@@ -37,7 +37,7 @@ def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[
         raise ShardError(f"register_op takes a function or an operator, not {op!r}")
     if pattern is None:
         return partial(_register_handler, op)
-    rule = pattern_rule(pattern, as_it_is=True)
+    rule = pattern_rule(pattern)
     _register(op, pattern, lambda key: rule)
 
     def sharded_op(*args: Any, **kwargs: Any) -> Any:
@@ -66,8 +66,6 @@ def _register_handler(op: Any, handler: Callable[..., Any]) -> Callable[..., Any
         make = partial(dispatch.registered_recipe, lookup={key: entry_for(key)}.get)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if vars(running) and not isinstance(key, _torch.Op):
-                return through_aten(key, args, kwargs)
             if vars(running):  # the handler has called its own op, which arrives below autograd
                 recipe, shards, named = find(make, key, args, kwargs)
                 return recipe.run(args, kwargs, shards, named)

@@ -47,11 +47,8 @@ def all_but(dims: int | Sequence[int] | None, ndim: int) -> Dims:
     return [None if dim in whole else dim for dim in range(ndim)]
 
 
-def pattern_rule(pattern: str, as_it_is: bool = False) -> Callable[..., Rule | None]:
-    """The rule for a pattern such as "... k, n k -> ... n". `_` is a dim that must stay whole.
-
-    With `as_it_is`, no other kernel takes the op's place.
-    """
+def pattern_rule(pattern: str) -> Callable[..., Rule | None]:
+    """The rule for a pattern such as "... k, n k -> ... n". `_` is a dim that must stay whole."""
     sides = [[term.split() for term in side.split(",")] for side in pattern.split("->")]
     names = [name for side in sides for term in side for name in term]
     if len(sides) != 2 or not all(name == "..." or name.isidentifier() for name in names):
@@ -85,7 +82,6 @@ def pattern_rule(pattern: str, as_it_is: bool = False) -> Callable[..., Rule | N
             [expand(t, broadcast_dims(b, full)) for t, b in zip(inputs, batches, strict=True)],
             [expand(term, range(len(full))) for term in outputs],
             product=sums,
-            local=op if as_it_is else None,
         )
 
     return rule

@@ -31,10 +31,6 @@ class _Grid(NamedTuple):
     inner: tuple[int, ...]
 
 
-def _grid(pg: ProcessGroup, inner: Cut) -> _Grid:
-    return _Grid(Along(pg, ROW), Along(pg, COL), inner.sizes)
-
-
 def _shared(along: Along, block: Tensor, source: int, shape: tuple[int, ...]) -> Tensor:
     block = block if along.rank == source else block.new_empty(shape)
     return transfer("broadcast", block, along._replace(root=source))
@@ -122,7 +118,8 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
     layout = grid_layout(a, taken, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
-    block = _Product.apply(product, left.flatten(0, -2), right, _grid(pg, rows))
+    grid = _Grid(Along(pg, ROW), Along(pg, COL), rows.sizes)
+    block = _Product.apply(product, left.flatten(0, -2), right, grid)
     result = layout.plus(Split(COL, a.ndim - 1, given)).effective
     return from_shard(block.view(*left.shape[:-1], block.shape[-1]), result, pg)
 
@@ -146,6 +143,6 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     layout = grid_layout(a, rows, pg.mesh)
     left = _block(a, layout, pg)
     right = _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
-    block = _Product.apply(_atb, left, right, _grid(pg, rows))
+    block = _Product.apply(_atb, left, right, _Grid(Along(pg, ROW), Along(pg, COL), rows.sizes))
     result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
     return summed(from_shard(block, result, pg))

@@ -1,6 +1,7 @@
 """What a weight's ComputeSpec asks of the ops that use it: where their inputs and results live."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.boundaries import conform
 from spectp.tensor.dispatch import on_tensor_axes, through_aten
 from spectp.tensor.meta import Meta
-from spectp.tensor.recipes import OnShards, keeping_partials
+from spectp.tensor.recipes import KEEP_PARTIALS, OnShards
 from spectp.tensor.rules import Rule
 from spectp.tensor.wrapper import Sharded, layout_of
 
@@ -55,8 +56,9 @@ def finish(meta: Meta, compute: Callable[[], torch.Tensor], bias: Any = None) ->
     """Runs `compute`, an op on the weight that `meta` describes, and lays out its result."""
     spec = meta.compute
     if spec is not None and spec.sequence_parallel and not spec.output_replicate:
-        with keeping_partials():
-            result = compute()
+        context = copy_context()
+        context.run(KEEP_PARTIALS.set, True)
+        result = context.run(compute)
         if isinstance(result, Sharded) and result._meta.layout.partial:
             result = conform(result, _sequence_layout(result._meta), meta.pg)
     else:

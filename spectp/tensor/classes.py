@@ -30,7 +30,7 @@ from spectp.tensor.meta import TensorSpec
 from spectp.tensor.wrapper import CLASSES, Sharded
 
 # Attributes that belong to one tensor object and are not copied to another.
-_OWN_STATE = "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses".split()
+_OWN_STATE = "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses _viewed"
 
 
 class SpecTensor(torch.Tensor):
@@ -101,6 +101,7 @@ class SpecTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        vars(self).pop("_viewed", None)
         placement.set_data(self, value)
 
     @_torch.hidden_from_compiler
@@ -116,10 +117,8 @@ class SpecTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
             memo[id(self)] = duplicate = placement.duplicate(self)
-            state = vars(self).items()
-            vars(duplicate).update(
-                {key: copy.deepcopy(value, memo) for key, value in state if key not in _OWN_STATE}
-            )
+            for key in vars(self).keys() - _OWN_STATE.split():
+                vars(duplicate)[key] = copy.deepcopy(vars(self)[key], memo)
             if isinstance(self, SpecParameter):
                 holders = (memo.get(id(module)) for module in self.shared_param_modules)
                 duplicate._holders = [weakref.ref(one) for one in holders if one is not None]
@@ -206,7 +205,7 @@ class ShardedTensor(Sharded, SpecTensor):
                 boundaries.hook_leaf(self, self._meta.pg)
         return self
 
-    requires_grad = _torch.own_property("requires_grad").setter(requires_grad_)
+    requires_grad = property(_torch.requires_grad, requires_grad_)
 
     def untyped_storage(self) -> Any:
         """The wrapper's own is empty. The compiler only tells tensors apart by it."""
@@ -256,7 +255,7 @@ def _fast_method(name: str, reported: str) -> Any:
     @_torch.hidden_from_compiler
     @functools.wraps(native, ("__name__", "__doc__"))
     def method(*args: Any, **kwargs: Any) -> Any:
-        if _torch.may_skip_torch_function():
+        if _torch.torch_function_enabled() and not _torch.function_modes_enabled():
             return dispatch.call(function, args, kwargs, native)
         return native(*args, **kwargs)
 

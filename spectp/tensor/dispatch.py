@@ -19,7 +19,6 @@ from spectp.tensor import data_axis, special_ops
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
-    map_tensors,
     tensor_arguments,
     with_tensors,
     writes_in_place,
@@ -29,13 +28,13 @@ from spectp.tensor.boundaries import summed
 from spectp.tensor.fallback import run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
-from spectp.tensor.recipes import OnShards, Recipe, Views
+from spectp.tensor.recipes import OnShards, Recipe, Views, ViewShortcut
 from spectp.tensor.rules import RULES, Level, Relation, Rule, entry_for, methods, users_rule_aten
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
-from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, stored
+from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, link_view, stored
 
-_ATEN, _SHORTCUT = Level.ATEN, Level.SHORTCUT
+_ATEN, _FUNCTION, _SHORTCUT = Level
 # These call other functions, or users' code, that must find __torch_function__ switched on.
 _REENTERED = {Tensor.backward, torch.autograd.grad, F.multi_head_attention_forward}
 # These compute nothing from their plain arguments, or hand one back.
@@ -52,26 +51,30 @@ _SLICING = {*methods("__getitem__ narrow tensor_split"), torch.narrow, torch.ten
 @_torch.hidden_from_compiler
 def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
+    entry = RULES.get(function)
+    is_recorded = is_grad_enabled() or _torch.is_intercepted()
+    level = entry[1] if entry else _ATEN
+    if not is_recorded and level is not _ATEN and (level is _SHORTCUT or not data_axis.in_model()):
+        recipe, shards, named = find(_function_recipe, function, args, kwargs, True)
+        if recipe is not None and type(recipe) is not Recipe:
+            return recipe.run(args, kwargs, shards, named)
+    for tensor in (tensors := tensor_arguments(args, kwargs)):
+        if isinstance(tensor, Sharded) and tensor._viewed is not None:
+            link_view(tensor)
     if function in _REENTERED:
         results = _torch.without_override_check(function)(*args, **kwargs)
         return _torch.tree_map_only(Sharded, summed, results)
     if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
         with _torch.no_torch_function():
-            args, kwargs = map_tensors(data_axis.in_compute_dtype, args, kwargs)
-    entry = RULES.get(function)
-    if entry is not None and entry.level is not _ATEN:
-        is_recorded = is_grad_enabled() or _torch.is_intercepted()
-        is_shortcut = entry.level is _SHORTCUT
-        if not (is_recorded and (is_shortcut or _torch.under_functorch())):
-            recipe, shards, named = find(_function_recipe, function, args, kwargs, is_shortcut)
-            if recipe is not None and (is_recorded or type(recipe) is Recipe):
-                return summed(recipe.record(args, kwargs))
-            if recipe is not None:
-                return recipe.run(args, kwargs, shards, named)
+            tensors = list(map(data_axis.in_compute_dtype, tensors))
+        args, kwargs = with_tensors(args, kwargs, tensors)
+    has_rule = level is _FUNCTION and not _torch.under_functorch()
+    if has_rule and (recipe := find(_function_recipe, function, args, kwargs)[0]):
+        return summed(recipe.record(args, kwargs))
     with _torch.no_torch_function():
         if entry is None and _first_operand(function) is None:
             return function(*args, **kwargs)
-        result = through_aten(native or function, args, kwargs)
+        result = through_aten(native or function, args, kwargs, tensors)
     return summed(result) if isinstance(result, Sharded) and result._meta.layout.partial else result
 
 
@@ -93,12 +96,11 @@ def _first_operand(function: Any) -> int | None:
     return None if name in _PASSIVE else int(writes_in_place(function))
 
 
-def through_aten(function: Any, args: Args, kwargs: Kwargs) -> Any:
+def through_aten(function: Any, args: Args, kwargs: Kwargs, tensors: Any = None) -> Any:
     """Leaves `function` to torch, with plain gradients for plain operands."""
     if not is_grad_enabled():
         return function(*args, **kwargs)
-    tensors = tensor_arguments(args, kwargs)
-    for tensor in tensors:
+    for tensor in (tensors := tensors or tensor_arguments(args, kwargs)):
         if not isinstance(tensor, Sharded) and tensor.requires_grad:
             args, kwargs = _with_shared_inputs(function, args, kwargs, tensors)
             break
@@ -142,12 +144,12 @@ def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level)
             return None
         whole, results = placeholders(op, args[0], args[1:], kwargs)
         if not is_aten and results is whole:
-            return Recipe(lambda tensor, *_, **__: tensor)
+            return ViewShortcut(op, [], None)
         if not is_aten and not _torch.are_views_of(whole, results):
             return None
         solved = solve_view(answer, args[0]._meta, results)
-        return solved and Views(op, *solved, is_aten)
-    written = [] if level is Level.FUNCTION else written_tensors(op, args, kwargs)
+        return solved and (Views if is_aten else ViewShortcut)(op, *solved)
+    written = [] if level is _FUNCTION else written_tensors(op, args, kwargs)
     if not answer.fits([tensor.shape for tensor in tensors]) or len(written) > 1:
         return None
     if not is_aten and not on_tensor_axes(tensors):
@@ -156,7 +158,7 @@ def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level)
     recipe = OnShards(op, answer, tensors, target, is_aten)
     if target is not None and (recipe.moves[target] is not None or recipe.solution.summed):
         return None
-    if level is Level.FUNCTION and (recipe.is_idle or not all(map(holds_its_value, tensors))):
+    if level is _FUNCTION and (recipe.is_idle or not all(map(holds_its_value, tensors))):
         return Recipe(lambda *args, **kwargs: recipe.record(args, kwargs))
     return recipe
 

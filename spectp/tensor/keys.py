@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, strided
 
 from spectp import _torch
-from spectp._torch import unwrapped_op
+from spectp._torch import Op
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.recipes import Recipe
 from spectp.tensor.wrapper import Sharded
@@ -36,7 +36,8 @@ def _unwrap(values: Any, key: list[Any]) -> list[Any]:
             key += kind, value
         elif kind is slice:
             key.append(kind)
-            _unwrap((value.start, value.stop, value.step), key)
+            for bound in (value.start, value.stop, value.step):
+                key.append(bound if bound is None or type(bound) is int else _UNHASHABLE)
         elif isinstance(value, (tuple, list)):
             key += kind, len(value)
             value = _unwrap(value, key) if isinstance(value, list) else tuple(_unwrap(value, key))
@@ -55,7 +56,7 @@ def find(
 
     A call that has no key gets a recipe of its own, or None if it `needs_key`.
     """
-    key = [make, unwrapped_op(op)]  # an operator's own hash is slow
+    key = [make, id(op) if type(op) is Op else op]  # operators never die, and hash slowly
     shards, named = _unwrap(args, key), kwargs
     if kwargs:
         key += kwargs

@@ -143,7 +143,7 @@ def install(
         contents = _torch.make_subclass(_class_for(tensor), local)
     with _torch.no_torch_function():
         _torch.swap_contents(tensor, contents)
-        for name in ("_meta", "_local"):
+        for name in ("_meta", "_local", "_viewed"):
             state.pop(name, None)
         state.update(vars(contents), _declared=(pg, layout, compute))
         boundaries.unhook_leaf(tensor)

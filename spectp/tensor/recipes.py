@@ -4,9 +4,9 @@ Eager mode keeps recipes and runs them again. The compiler runs the same code on
 stand-ins, and its graph is left with the ops on the shards and the collectives.
 """
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Rule
 from spectp.tensor.shared_input import shared_shard
 from spectp.tensor.solver import solve
-from spectp.tensor.wrapper import CLASSES, Sharded, layout_of, meta_for, stored, wrap
+from spectp.tensor.wrapper import Sharded, layout_of, link_view, meta_for, stored, wrap
 
 
 class Recipe:
@@ -44,26 +44,13 @@ class Recipe:
             return self.function(*args, **kwargs)
 
 
-class _Partials(threading.local):
-    are_kept = False
-
-
-_partials = _Partials()
-
-
-@contextmanager
-def keeping_partials() -> Iterator[None]:
-    """ATen ops inside leave their sums partial, for a caller that reduces them its own way."""
-    _partials.are_kept = True
-    try:
-        yield
-    finally:
-        _partials.are_kept = False
+# While set, ops leave their sums partial, for a caller that reduces them its own way.
+KEEP_PARTIALS = ContextVar("keep_partials", default=False)
 
 
 def _keeps_partials() -> bool:
     # In backward, partial gradients add up on their way to a boundary, which reduces them once.
-    return _partials.are_kept or (_torch.in_backward() and not torch.is_grad_enabled())
+    return KEEP_PARTIALS.get() or (_torch.in_backward() and not torch.is_grad_enabled())
 
 
 class OnShards(Recipe):
@@ -96,7 +83,7 @@ class OnShards(Recipe):
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
         self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
         self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
-        shards, shape = list(map(stored, tensors)), self._shard_shape(shapes)
+        shards, shape = [stored(t) for t in tensors if self.stays], self._shard_shape(shapes)
         self.function = _torch.quickest_call(rule.local or backends.kernel_for(op, shards, shape))
 
     def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:
@@ -119,6 +106,7 @@ class OnShards(Recipe):
             with _torch.tracking_versions():
                 self.function(*shards, **named)
             if not self.is_aten:
+                link_view(target)
                 torch.autograd.graph.increment_version(target)
             return target
         result = self.function(*shards, **named)
@@ -175,7 +163,7 @@ class OnShards(Recipe):
             result = self.function(*args, **kwargs)
         if isinstance(result, Tensor):
             result = from_shard(result, solution.outputs[0], pg, rule.order)
-            return result if _partials.are_kept else summed(result)
+            return result if KEEP_PARTIALS.get() else summed(result)
         outputs = zip(result, solution.outputs, strict=True)
         return tuple(summed(from_shard(out, layout, pg, rule.order)) for out, layout in outputs)
 
@@ -207,32 +195,32 @@ class OnShards(Recipe):
 class Views(Recipe):
     """A view op that every rank can apply to its own shard."""
 
-    def __init__(self, op: Any, metas: list[Meta], local: Any, is_aten: bool) -> None:
-        self.function, self._metas, self._is_aten = op, metas, is_aten
-        self._local = local or _torch.quickest_call(op)
+    def __init__(self, op: Any, metas: list[Meta], local: Any) -> None:
+        self.function, self._metas, self._local = op, metas, local or _torch.quickest_call(op)
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
-        if self._is_aten:
-            with _torch.tracking_versions():
-                local = self._local(*shards, **named)
-            if isinstance(local, Tensor):
-                return wrap(local, self._metas[0])
-            return list(map(wrap, local, self._metas))
-        # torch is not told of a shortcut's views, so they get their base's version counter here.
-        views, kind = [], CLASSES["ShardedTensor"]
-        for meta in self._metas:
-            view = _torch.alias_of_wrapper(args[0], kind, meta.shape, meta.strides)
-            if view is None:
-                return self.record(args, kwargs)
-            view._meta = meta
-            views.append(view)
-        local = self._local(*shards, **named)
+        with _torch.tracking_versions():
+            local = self._local(*shards, **named)
         if isinstance(local, Tensor):
-            view._local = local
-            return view
-        for view, one in zip(views, local, strict=True):
-            view._local = one
-        return tuple(views)
+            return wrap(local, self._metas[0])
+        return list(map(wrap, local, self._metas))
+
+
+class ViewShortcut(Views):
+    """With no Metas, the op returns its argument."""
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        base, metas = args[0], self._metas
+        if not metas:
+            return base
+        if base.requires_grad:  # then so must the view
+            return self.record(args, kwargs)
+        local = self._local(*shards, **named)
+        is_single = isinstance(local, Tensor)
+        views = (wrap(local, metas[0]),) if is_single else tuple(map(wrap, local, metas))
+        for view in views:
+            view._viewed = base if base._viewed is None else base._viewed
+        return views[0] if is_single else views
 
 
 def computing_dtype(tensor: Tensor) -> torch.dtype:

@@ -21,6 +21,7 @@ CLASSES: dict[str, Any] = {}
 class Sharded(torch.Tensor):
     _meta: Meta
     _local: torch.Tensor
+    _viewed: "Sharded | None" = None  # see `link_view`
 
     # Answered here because each would otherwise be a trip through __torch_function__.
     shape = property(lambda self: self._meta.shape)
@@ -44,6 +45,13 @@ def wrap(local: Any, meta: Meta, cls: type | None = None) -> Any:
     )
     tensor._meta, tensor._local = meta, local
     return tensor
+
+
+def link_view(tensor: Any) -> None:
+    """torch is not told of a shortcut's views. Before one is written to, or autograd can save it,
+    it gets its base's version counter, so that "modified in place" is still an error."""
+    if (base := vars(tensor).pop("_viewed", None)) is not None:
+        _torch.share_version(tensor, base)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
