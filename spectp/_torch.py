@@ -143,11 +143,6 @@ def op_name(op: Op) -> str:
     return op._schema.name.partition("::")[2]
 
 
-def unwrapped_op(op: Any) -> Any:
-    """What calling an operator comes down to; any other function as it is."""
-    return op._op if type(op) is Op else op
-
-
 _BINDINGS = {
     getattr(getattr(torch.ops.aten, name), overload): getattr(torch, name)
     for overload, names in (
@@ -161,7 +156,7 @@ _BINDINGS = {
 
 def quickest_call(op: Any) -> Any:
     """For the commonest operators, torch's functions take the same arguments in half the time."""
-    return _BINDINGS.get(op) or unwrapped_op(op)
+    return _BINDINGS.get(op) or (op._op if type(op) is Op else op)
 
 
 def op_named(name: str) -> Op:
