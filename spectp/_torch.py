@@ -263,6 +263,24 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
             del hooks[key]
 
 
+def module_call() -> types.FrameType:
+    """In a module's forward hook or pre-hook: the frame that lasts as long as the call."""
+    calls = (frame for frame in _callers() if frame.f_code.co_name == "_call_impl")
+    return next(calls, sys._getframe(2))
+
+
+def all_parameters(module: torch.nn.Module) -> list[Any]:
+    """`parameters()`, several times as fast. A shared one is listed wherever it is held."""
+    modules, seen, found = [module], {id(module)}, []
+    for one in modules:
+        found += one._parameters.values()
+        for child in one._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [parameter for parameter in found if parameter is not None]
+
+
 def in_function_forward() -> bool:
     """Gradients only look off there; reentrant checkpointing runs a model in one."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

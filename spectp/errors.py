@@ -4,6 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+EVERY_RANK = (
+    "Every rank must run a split model and the ops on its tensors: evaluating, generating or "
+    "saving only on rank 0 does not work"
+)
+
 
 class ShardError(ValueError, RuntimeError):
     """A spec, plan or argument does not fit the tensor, model or group it was given for."""
@@ -13,6 +18,10 @@ class RankError(RuntimeError):
     """Another rank died, stalled, or is not doing what this one does."""
 
 
+class MismatchError(RankError):
+    """The ranks met in different collectives. No data has moved."""
+
+
 class CheckpointError(OSError, RuntimeError):
     """A checkpoint could not be written or read. Nothing was changed."""
 
@@ -20,6 +29,18 @@ class CheckpointError(OSError, RuntimeError):
 def expect(value: object, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
         raise ShardError(f"{wanted}, not {type(value).__name__}")
+
+
+def version_problem(found: object, known: int) -> str | None:
+    """Why a file whose "version" is `found` cannot be read, if it cannot."""
+    if found == known:
+        return None
+    if type(found) is int and found > known:
+        return f"it has format version {found}, and this spectp reads {known}: upgrade spectp"
+    if found is None:
+        return f'it has no "version", which should be {known}'
+    kind = "the text " if isinstance(found, str) else ""
+    return f'its "version" is {kind}{found!r:.20}, but must be the number {known}, without quotes'
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import spectp
+from spectp import zero
 from spectp.testing import assert_shard_equal
 
 BODIES = {}
@@ -104,6 +105,19 @@ def mlp(width=6, hidden=13):
 
 def mlp_pair(**options):
     return with_twin(mlp(), example_inputs=torch.ones(2, 6), **options)
+
+
+def staged(model, stage, kind=torch.optim.AdamW, pg=None, bucket=2**23, **options):
+    if stage in (0, 3):
+        model = (zero.ShardedModel if stage else zero.data_parallel)(model, pg)
+        return model, kind(model.parameters(), **options)
+    optimizer = zero.ShardedOptimizer(model.parameters(), kind, pg, **options)
+    wrapped = (
+        zero.ShardedDataParallel(model, optimizer, reduce_buffer_size=bucket)
+        if stage == 2
+        else model
+    )
+    return wrapped, optimizer
 
 
 def kinds(records):

@@ -15,6 +15,7 @@ from helpers import (
     mlp,
     on_ranks,
     rank,
+    staged,
     stored_share,
     world,
 )
@@ -27,19 +28,6 @@ from spectp import zero
 
 def rows(step, part):
     return torch.randn(3, 6, generator=torch.Generator().manual_seed(100 * step + part))
-
-
-def staged(model, stage, kind=torch.optim.AdamW, pg=None, bucket=2**23, **options):
-    if stage in (0, 3):
-        model = (zero.ShardedModel if stage else zero.data_parallel)(model, pg)
-        return model, kind(model.parameters(), **options)
-    optimizer = zero.ShardedOptimizer(model.parameters(), kind, pg, **options)
-    wrapped = (
-        zero.ShardedDataParallel(model, optimizer, reduce_buffer_size=bucket)
-        if stage == 2
-        else model
-    )
-    return wrapped, optimizer
 
 
 def assert_same_gradients(model, plain, **options):
@@ -154,18 +142,18 @@ def test_stage_3_lazily_and_in_a_lower_dtype():
 
 
 @pytest.mark.parametrize("transport", ["auto", "torch"])
-def test_stage_3_refuses_ranks_that_use_different_parameters(transport):
+@on_ranks(2)
+def test_stage_3_when_ranks_use_different_parameters(transport):
     class Either(nn.ModuleList):
-        def forward(self, x):
-            return self[rank()](x)
+        def forward(self, x, part):
+            return self[part](x).sin().sum()
 
-    def run():
-        pg = spectp.ProcessGroup(tp_degree=1, transport=transport)
-        model = zero.ShardedModel(Either(nn.Linear(512, 512, bias=False) for _ in range(2)), pg)
-        with pytest.raises(spectp.RankError, match=r"mismatched|different parameters"):
-            model(torch.ones(1, 512))
-
-    spectp.spawn(run, 2, timeout=300)
+    plain, x = Either(nn.Linear(512, 512, bias=False) for _ in range(2)), torch.ones(1, 512)
+    model = zero.ShardedModel(copy.deepcopy(plain), spectp.ProcessGroup(1, transport=transport))
+    model(x, rank()).backward()
+    ((plain(x, 0) + plain(x, 1)) / 2).backward()
+    assert_same_gradients(model, plain)
+    assert stored_share(model) == 0.5
 
 
 @pytest.mark.parametrize("bucket", [0, 2**10, 2**23])

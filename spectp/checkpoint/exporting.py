@@ -3,33 +3,40 @@
 import copy
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
-from spectp.checkpoint.files import Item, in_file_order, sync_folder, write_file
+from spectp.checkpoint.claims import claim
+from spectp.checkpoint.files import Item, explaining, in_file_order, sync_folder, write_file
 from spectp.checkpoint.saving import PathLike, group_for
 from spectp.comm.agreement import failing_together
 from spectp.errors import CheckpointError
+from spectp.interruption import signals_held
+from spectp.runtime.steps import refuse_half_updated
 from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.data_axis import outside_model
 from spectp.zero.wrapper import unwrapped
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DRAFT = ".unfinished-export-"
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return full_tensor(tensor).detach()
+    return full_tensor(tensor).detach()
 
 
+@outside_model()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The state dict with whole, plain tensors, on every rank. A collective; ties stay ties."""
+    refuse_half_updated(unwrapped(model))
     state = unwrapped(model).state_dict(keep_vars=True)
     tied = blocks.ties(state)
     for name, value in state.items():
@@ -70,6 +77,26 @@ def _write_weights(shards: list[list[Item]], folder: Path) -> None:
     )
 
 
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, whose files move to `folder` if all goes well."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.glob(f"{_DRAFT}*"):
+        with claim(old, exclusive=True) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(old, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as name, claim(Path(name), True):
+        yield Path(name)
+        with signals_held():
+            for file in sorted(Path(name).rglob("*")):
+                if file.is_dir():
+                    (folder / file.relative_to(name)).mkdir(exist_ok=True)
+                else:
+                    os.replace(file, folder / file.relative_to(name))
+    sync_folder(folder)
+
+
+@outside_model()
 def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB") -> None:
     """Writes a folder that plain `from_pretrained` opens; for a peft model, the adapter's folder.
 
@@ -77,11 +104,13 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
     """
     folder, limit, inner = Path(path), blocks.parse_size(max_shard_size), unwrapped(model)
     everyone = group_for(inner).everyone
+    with failing_together(everyone, "export", CheckpointError):
+        refuse_half_updated(inner)
     if hasattr(type(inner), "peft_config"):
         _export_adapter(folder, inner)
         return
     # from_pretrained prefers a single file to an index, so one that is there has to be replaced.
-    if everyone.exchange_json("export", (folder / _SINGLE).exists())[0]:
+    if everyone.exchange_json("export", os.path.exists(folder / _SINGLE))[0]:
         limit = 0
     items = [
         Item(n, tuple(t.shape), t.dtype, partial(_whole, t)) for n, t in _weights(inner).items()
@@ -93,17 +122,13 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
     failure = None
     if everyone.rank == 0:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".unfinished-export-", dir=folder) as draft:
-                _write_config(inner, Path(draft))
+            with _drafting(folder) as draft:
+                _write_config(inner, draft)
                 streamed = [
                     [item._replace(make=lambda: next(gathered)) for item in shard]
                     for shard in shards
                 ]
-                _write_weights(streamed, Path(draft))
-                for file in sorted(Path(draft).iterdir()):
-                    os.replace(file, folder / file.name)
-            sync_folder(folder)
+                _write_weights(streamed, draft)
         except Exception as error:
             failure = error
     for _ in gathered:  # the others' whole part; and the first rank's too, after a failure
@@ -125,4 +150,7 @@ def _export_adapter(folder: Path, model: Any) -> None:
     whole = {name: _whole(t) if id(t) in used else t for name, t in state.items()}
     with failing_together(everyone, "export", CheckpointError):
         if everyone.rank == 0:
-            model.save_pretrained(str(folder), state_dict=whole)
+            with explaining("export to", folder), _drafting(folder) as draft:
+                with suppress(FileNotFoundError):  # peft adds to the model card that is there
+                    shutil.copy(folder / "README.md", draft)
+                model.save_pretrained(str(draft), state_dict=whole)

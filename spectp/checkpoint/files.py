@@ -9,8 +9,8 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -54,6 +54,20 @@ class Item(NamedTuple):
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
+@contextmanager
+def explaining(doing: str, path: Path) -> Iterator[None]:
+    """The system's errors, such as a missing permission, as CheckpointErrors."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        where = os.fspath(error.filename or path)
+        detail = "" if where == str(path) else f" ({where!r})"
+        cause = error.strerror or error
+        raise CheckpointError(f"cannot {doing} {str(path)!r}: {cause}{detail}") from error
+
+
 def dtype_name(key: str, dtype: torch.dtype) -> str:
     if dtype not in _DTYPE_NAMES:
         raise CheckpointError(f"cannot save {key!r}: safetensors has no {dtype}")
@@ -80,16 +94,13 @@ def write_file(path: Path, items: Iterable[Item]) -> dict[str, Any]:
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     parts = {}
-    try:
-        with open(path, "xb") as file:
-            file.write(header)
-            for item in ordered:
-                offset = file.tell()
-                parts[item.name] = {"offset": offset, "checksums": _write_tensor(file, item.make())}
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise CheckpointError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
+    with explaining("write", path), open(path, "xb") as file:
+        file.write(header)
+        for item in ordered:
+            offset = file.tell()
+            parts[item.name] = {"offset": offset, "checksums": _write_tensor(file, item.make())}
+        file.flush()
+        os.fsync(file.fileno())
     summary = {
         "size": len(header) + end,
         "header_size": len(header),
@@ -118,12 +129,12 @@ def drop_from_cache(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some file systems cannot, and need not
+    with suppress(OSError):  # some file systems cannot, and need not; a parent may be unreadable
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
             os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_into(file: BinaryIO, offset: int, memory: memoryview) -> None:

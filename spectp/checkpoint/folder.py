@@ -3,27 +3,36 @@
 Each save names its files after a fresh *token*, and ends by renaming a new manifest over the old
 one. A marker file records every token whose files are, or are about to be, unreferenced, so that a
 later save can clear up after a killed one without touching anything that spectp did not write.
+
+No save waits for a reader or for another save. A save claims its marker, and a reader the first of
+the files that it reads; what is claimed is left for a later save to clear.
 """
 
-import fcntl
 import json
 import os
 import re
 import secrets
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from spectp.checkpoint.files import sync_folder
-from spectp.errors import CheckpointError
+from spectp.checkpoint.claims import claim
+from spectp.checkpoint.files import explaining, sync_folder
+from spectp.errors import CheckpointError, version_problem
+from spectp.interruption import signals_held
 
 FORMAT, VERSION = "spectp-checkpoint", 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 DATA_FILE = re.compile(r"([0-9a-f]{16})-rank\d+-(?:model|optimizer|state)\d+\.safetensors")
 _MARKER = ".unfinished-"
+_committing = threading.RLock()
+_latest_saves: dict[
+    Path, int
+] = {}  # for each folder, the serial of what this process last put there
 
 
 def data_file(token: str, rank: int, kind: str, index: int) -> str:
@@ -34,45 +43,44 @@ def _checksum(contents: Any) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
 
 
-@contextmanager
-def locked(folder: Path, exclusive: bool) -> Iterator[None]:
-    """Keeps a save from overlapping another save or a load, where the file system has locks."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise CheckpointError(
-            f"no checkpoint folder at {str(folder)!r}: {error.strerror}"
-        ) from error
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield
-    finally:
-        with suppress(OSError):  # a child forked meanwhile would hold on to it
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
-        manifest = json.loads(path.read_bytes())
+        if not (text := path.read_bytes().strip(b" \r\n\0")):
+            raise ValueError("it is empty, as a full disk or an unfinished copy leaves it")
+        manifest = json.loads(text)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ValueError("it is not the manifest of a spectp checkpoint")
-        if manifest.get("version") != VERSION:
-            raise ValueError(
-                f"it has format version {manifest.get('version')!r:.20}, and this spectp reads "
-                f"version {VERSION}; a newer format needs a newer spectp"
-            )
+        if problem := version_problem(manifest.get("version"), VERSION):
+            raise ValueError(problem)
         if manifest.get("checksum") != _checksum(manifest.get("contents")):
             raise ValueError("it is corrupt or was edited: its checksum does not match")
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(
-            f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}"
-        ) from error
+        cause = getattr(error, "strerror", error)
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not folder.is_dir():
+            raise CheckpointError(f"no checkpoint folder at {str(folder)!r}: {cause}") from error
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"it is truncated or corrupt, and not valid JSON: {error}"
+        raise CheckpointError(f"cannot read {str(path)!r}: {cause}") from error
     return manifest["contents"]
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yields the manifest's contents. Its files stay, even if a save replaces it meanwhile."""
+    contents = read_manifest(folder)
+    while True:
+        files = contents.get("files") if isinstance(contents, dict) else None
+        names = filter(DATA_FILE.fullmatch, files) if isinstance(files, dict) else ()
+        with ExitStack() as stack:
+            with explaining("read", folder):
+                first = folder / min(names, default=MANIFEST)
+                is_held = stack.enter_context(claim(first, exclusive=False))
+            if is_held or contents == (contents := read_manifest(folder)):
+                yield contents  # if files are missing, the reader says which
+                return
 
 
 def _tokens_in_use(folder: Path) -> set[str]:
@@ -82,6 +90,9 @@ def _tokens_in_use(folder: Path) -> set[str]:
         return set()
     with open(path, encoding="utf-8", errors="replace") as file:
         text = file.read(MAX_MANIFEST_BYTES)
+    if not text.strip(" \r\n\0"):
+        found = {match[1] for name in os.listdir(folder) if (match := DATA_FILE.fullmatch(name))}
+        return found - _marked(folder)
     tokens = {
         part[-16:] for part in text.split("-rank")[:-1] if re.fullmatch("[0-9a-f]{16}", part[-16:])
     }
@@ -92,43 +103,51 @@ def _tokens_in_use(folder: Path) -> set[str]:
     return tokens
 
 
+def _marked(folder: Path) -> set[str]:
+    found = (re.fullmatch(rf"\{_MARKER}([0-9a-f]{{16}})", name) for name in os.listdir(folder))
+    return {match[1] for match in found if match}
+
+
 def _sweep(folder: Path) -> None:
-    """Deletes the files of marked tokens that the manifest does not use, then the markers."""
-    markers = [
-        path for path in folder.iterdir() if re.fullmatch(rf"\{_MARKER}[0-9a-f]{{16}}", path.name)
-    ]
-    if not markers:
-        return
-    unused = {marker.name.removeprefix(_MARKER) for marker in markers} - _tokens_in_use(folder)
-    for path in folder.iterdir():
-        if (match := DATA_FILE.fullmatch(path.name)) and match[1] in unused:
-            path.unlink(missing_ok=True)
-    for marker in markers:
-        marker.unlink(missing_ok=True)
+    """Deletes the files of marked tokens that nobody uses, and then their markers."""
+    for token in _marked(folder):
+        marker = folder / f"{_MARKER}{token}"
+        with ExitStack() as claims:
+            # In this order: until its marker is free, a save may yet commit.
+            if not claims.enter_context(claim(marker, True)) or token in _tokens_in_use(folder):
+                continue
+            paths = sorted(p for p in folder.glob(f"{token}-*") if DATA_FILE.fullmatch(p.name))
+            if paths and not claims.enter_context(claim(paths[0], True)):
+                continue
+            for path in (*paths, marker):
+                path.unlink(missing_ok=True)
+
+
+def _sweep_quietly(folder: Path) -> None:
+    with suppress(OSError):  # what is left stays marked for the next save
+        _sweep(folder)
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[str]:
     """Yields the new token. Unreferenced files go afterwards, with or without a `commit`."""
-    try:
+    with explaining("make the folder", folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot make the folder {str(folder)!r}: {error.strerror}"
-        ) from error
-    with locked(folder, exclusive=True):
-        token = secrets.token_hex(8)
-        _sweep(folder)
-        try:
-            for marked in {token, *_tokens_in_use(folder)}:
-                (folder / f"{_MARKER}{marked}").touch()
-            yield token
-        finally:
-            with suppress(OSError):  # what is left stays marked for the next save
-                _sweep(folder)
+    with ExitStack() as stack:
+        with explaining("save to", folder):
+            _tokens_in_use(folder)  # a stranger's manifest is refused before anything is written
+            _sweep(folder)
+            stack.callback(_sweep_quietly, folder)
+            is_held = False
+            while not is_held:  # another save's sweep may get to the marker first
+                marker = folder / f"{_MARKER}{(token := secrets.token_hex(8))}"
+                marker.touch()
+                is_held = stack.enter_context(claim(marker, exclusive=True))
+        yield token
 
 
-def commit(folder: Path, token: str, contents: dict[str, Any]) -> None:
+def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | None = None) -> None:
+    """A save with a lower `serial` than the one in place has been overtaken, and is dropped."""
     for name, summary in contents["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != summary["size"]:
             raise CheckpointError(
@@ -145,17 +164,20 @@ def commit(folder: Path, token: str, contents: dict[str, Any]) -> None:
         raise CheckpointError(
             f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors"
         )
-    draft = folder / f"{_MARKER}{token}"
-    try:
+    draft, place = folder / f"{_MARKER}{token}", folder.resolve()
+    with explaining("write", folder / MANIFEST):
         with open(draft, "wb") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        sync_folder(folder)
-        os.replace(draft, folder / MANIFEST)
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot write {str(folder / MANIFEST)!r}: {error.strerror}"
-        ) from error
+        with signals_held(), _committing:
+            if serial is not None and serial < _latest_saves.get(place, serial):
+                return
+            for replaced in _tokens_in_use(folder):
+                (folder / f"{_MARKER}{replaced}").touch()
+            sync_folder(folder)
+            os.replace(draft, folder / MANIFEST)
+            if serial is not None:
+                _latest_saves[place] = serial
     sync_folder(folder)
     sync_folder(folder.parent)

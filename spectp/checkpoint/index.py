@@ -11,8 +11,16 @@ import torch
 from torch import Tensor
 
 from spectp.checkpoint.blocks import first_holders
-from spectp.checkpoint.files import CHUNK_BYTES, DTYPES, Overlap, Ranges, dtype_name, read_into
-from spectp.checkpoint.folder import DATA_FILE, read_manifest
+from spectp.checkpoint.files import (
+    CHUNK_BYTES,
+    DTYPES,
+    Overlap,
+    Ranges,
+    dtype_name,
+    explaining,
+    read_into,
+)
+from spectp.checkpoint.folder import DATA_FILE, reading
 from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
@@ -86,8 +94,14 @@ class Record:
 class Reader:
     """A checkpoint whose manifest is sound, and whose files are all there at the right size."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.contents = folder, read_manifest(folder)
+    @classmethod
+    @contextmanager
+    def of(cls, folder: Path) -> Iterator["Reader"]:
+        with reading(folder) as contents:
+            yield cls(folder, contents)
+
+    def __init__(self, folder: Path, contents: dict[str, Any]) -> None:
+        self.folder, self.contents = folder, contents
         self._checked_headers: set[str] = set()
         self._buffer = memoryview(bytearray(CHUNK_BYTES))
         with self.parsing():
@@ -123,6 +137,11 @@ class Reader:
                 f"{path.stat().st_size} bytes, not {size}"
             )
 
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        with explaining("read", self.folder / name), open(self.folder / name, "rb") as file:
+            yield file
+
     def _matches(self, file: BinaryIO, start: int, length: int, expected: int) -> bool:
         crc = 0
         for at in range(start, start + length, CHUNK_BYTES):
@@ -134,7 +153,7 @@ class Reader:
     def check_header(self, name: str) -> None:
         if name not in self._checked_headers:
             summary = self.files[name]
-            with open(self.folder / name, "rb") as file:
+            with self._open(name) as file:
                 if not self._matches(file, 0, summary["header_size"], summary["header_checksum"]):
                     raise CheckpointError(
                         f"{file.name!r} is corrupt: its header's checksum does not match"
@@ -150,7 +169,7 @@ class Reader:
                 range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
                 for start, stop in overlap.byte_ranges()
             )
-            with open(self.folder / piece["file"], "rb") as file:
+            with self._open(piece["file"]) as file:
                 for chunk in sorted({chunk for span in spans for chunk in span}):
                     start = chunk * CHUNK_BYTES
                     length = min(CHUNK_BYTES, size - start)
@@ -164,7 +183,7 @@ class Reader:
     def copy(self, key: str, wanted: Ranges, target: Tensor) -> None:
         """Fills `target`, unchecked: call `verify` first."""
         for piece, overlap in self.records[key].overlaps(wanted):
-            with open(self.folder / piece["file"], "rb") as file:
+            with self._open(piece["file"]) as file:
                 overlap.copy(file, target)
 
     def read(self, key: str, wanted: Ranges | None = None) -> Tensor:

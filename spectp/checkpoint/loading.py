@@ -9,18 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spectp.checkpoint import blocks, folder, random_state
+from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
 from spectp.checkpoint.index import Reader, ranges_of
 from spectp.checkpoint.saving import PathLike, finish_running, group_for
 from spectp.checkpoint.values import decode
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.materialize import materialize_attributes
 from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
+from spectp.interruption import signals_held
+from spectp.runtime import random_state
+from spectp.runtime.steps import mark_half_updated, mark_loaded
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.data_axis import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.optimizer import ShardedOptimizer
 from spectp.zero.wrapper import unwrapped
@@ -168,12 +172,11 @@ def load(
     """
     finish_running()
     pg = group_for(model, optimizer)
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, outside_model():
         with failing_together(pg.everyone, "checkpoint: verify", CheckpointError):
             model = unwrapped(model)
             optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
-            stack.enter_context(folder.locked(Path(path), exclusive=False))
-            reader = Reader(Path(path))
+            reader = stack.enter_context(Reader.of(Path(path)))
             work = _Load(reader, pg)
             with reader.parsing():
                 work.model(model)
@@ -182,6 +185,15 @@ def load(
                 if rng:
                     work.random()
                 extra = decode(reader.contents["extra"], reader.read)
-        with failing_together(pg.everyone, "checkpoint: read", CheckpointError):
-            work.apply()
+        opened = pg.everyone.exchange_json("checkpoint: opened", min(reader.files, default=""))
+        if others := dissenters(pg.everyone, opened):
+            raise CheckpointError(
+                f"{others} and rank 0 opened different checkpoints: they were given different "
+                "folders, or another job has just saved there. Load it again"
+            )
+        with signals_held():
+            mark_half_updated(model.parameters(), "loading a checkpoint")
+            with failing_together(pg.everyone, "checkpoint: read", CheckpointError):
+                work.apply()
+            mark_loaded(model)
     return extra

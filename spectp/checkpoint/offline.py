@@ -1,7 +1,7 @@
 """Inspects and converts checkpoints in one process, holding one tensor at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from math import prod
@@ -21,15 +21,9 @@ from spectp.spec.mesh import COL, DP, MAX_RANKS, TP, Mesh
 Progress = Callable[[int, int], object]  # called with (steps done, steps in all)
 
 
-@contextmanager
-def _reading(path: PathLike) -> Iterator[Reader]:
-    with folder.locked(Path(path), exclusive=False):
-        yield Reader(Path(path))
-
-
 def inspect(path: PathLike) -> dict[str, Any]:
     """A summary from the manifest alone."""
-    with _reading(path) as reader, reader.parsing():
+    with Reader.of(Path(path)) as reader, reader.parsing():
         weights = [record for key, record in reader.records.items() if key.startswith("model/")]
         optimizer = reader.contents["optimizer"]
         return {
@@ -48,7 +42,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 def check(path: PathLike, *, progress: Progress | None = None) -> None:
     """Raises a CheckpointError unless every byte matches its checksum."""
-    with _reading(path) as reader:
+    with Reader.of(Path(path)) as reader:
         for name in reader.files:
             reader.check_header(name)
         for done, (key, record) in enumerate(reader.records.items(), 1):
@@ -91,8 +85,8 @@ def redist(
     if mesh.tp > MAX_RANKS:
         raise ShardError(f"tp_degree may be at most {MAX_RANKS}")
     with ExitStack() as stack:
-        in_place = Path(source).resolve() == Path(target).resolve()
-        reader = Reader(Path(source)) if in_place else stack.enter_context(_reading(source))
+        reading = stack.enter_context(ExitStack())
+        reader = reading.enter_context(Reader.of(Path(source)))
         if plan is None:
             layouts = {key: _evened(record, mesh.tp) for key, record in reader.records.items()}
         else:
@@ -117,6 +111,12 @@ def redist(
             "files": files,
             "tensors": {key: record.to_json(key) for key, record in records.items()},
         }
+        reading.close()  # or the old files could not go
+        in_place = Path(source).resolve() == Path(target).resolve()
+        if in_place and folder.read_manifest(Path(source)) != reader.contents:
+            raise CheckpointError(
+                f"a newer checkpoint was saved to {str(source)!r} meanwhile, and is left as it is"
+            )
         folder.commit(Path(target), token, reader.contents | changed)
 
 

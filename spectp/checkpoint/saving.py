@@ -1,9 +1,12 @@
 """Saves a checkpoint: each rank writes its own files, then the first rank commits the manifest."""
 
+import mmap
 import os
+import sys
 import warnings
 from concurrent import futures
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +21,18 @@ from spectp.comm.agreement import failing_together
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
+from spectp.interruption import signal_being_handled, signals_held
+from spectp.runtime.steps import steps_taken
 from spectp.spec.layout import WHOLE
+from spectp.tensor.data_axis import outside_model
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.wrapper import unwrapped
 
 PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "4GB"
 _running: list["PendingSave"] = []
+_serials = count()
 
 
 def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
@@ -36,7 +44,7 @@ def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
     )
 
 
-def _write(path: Path, snapshot: Snapshot, everyone: Axis) -> None:
+def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
     is_first = everyone.rank == 0
     with ExitStack() as stack:
         with failing_together(everyone, "checkpoint: start", CheckpointError):
@@ -57,7 +65,7 @@ def _write(path: Path, snapshot: Snapshot, everyone: Axis) -> None:
         reports = everyone.exchange_json("checkpoint: files", [written, snapshot.random, described])
         with failing_together(everyone, "checkpoint: commit", CheckpointError):
             if is_first:
-                folder.commit(path, token, _manifest(snapshot, reports))
+                folder.commit(path, token, _manifest(snapshot, reports), serial)
                 stack.close()
 
 
@@ -78,13 +86,25 @@ def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
 
 
 def _prepare(
-    model: nn.Module, optimizer: Any, extra: Any, limit: int | str
-) -> tuple[Snapshot, ProcessGroup]:
-    finish_running()
-    pg = group_for(model, optimizer)
-    with failing_together(pg.everyone, "checkpoint: prepare", CheckpointError):
-        snapshot = take_snapshot(model, optimizer, extra, limit, pg)
-    return snapshot, pg
+    model: nn.Module, optimizer: Any, extra: Any, limit: int | str, everyone: Axis
+) -> Snapshot:
+    with failing_together(everyone, "checkpoint: prepare", CheckpointError), outside_model():
+        steps = steps_taken(unwrapped(model))
+        snapshot = take_snapshot(model, optimizer, extra, limit, group_for(model, optimizer))
+    has_part = any(shard for kind in ("model", "optimizer") for shard in snapshot.shards[kind])
+    counts = everyone.exchange_json("checkpoint: steps", steps if has_part else None)
+    if len(set(counts) - {None}) > 1:
+        raise CheckpointError(
+            f"the ranks were interrupted at different steps ({counts}), so their parts do not "
+            "belong together, and nothing was saved"
+        )
+    return snapshot
+
+
+def _interrupting_signal() -> int | None:
+    """The signal whose handler has called us; 0 on the way out after Ctrl-C or `sys.exit`."""
+    is_leaving = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
+    return signal_being_handled() or (0 if is_leaving else None)
 
 
 def save(
@@ -98,17 +118,24 @@ def save(
     """Saves weights, buffers, optimizer state, random state and `extra` to the folder `path`.
 
     Every rank must call it, and see that folder. If it raises or is killed, the checkpoint that was
-    there is intact. Buffers and `extra` are the first rank's.
+    there is intact. Buffers and `extra` are the first rank's. A signal handler may call it,
+    wherever the signal finds each rank.
     """
-    snapshot, pg = _prepare(model, optimizer, extra, max_shard_size)
-    _write(Path(path), snapshot, pg.everyone)
+    pg, interrupting = group_for(model, optimizer), _interrupting_signal()
+    if interrupting is None:
+        finish_running()
+    # What was interrupted may hold the usual connections, and be waiting for this rank.
+    everyone, serial = pg.everyone if interrupting is None else pg.spare(), next(_serials)
+    with nullcontext() if interrupting is None else signals_held(ignored=interrupting):
+        snapshot = _prepare(model, optimizer, extra, max_shard_size, everyone)
+        _write(Path(path), snapshot, everyone, serial)
 
 
-def _write_staged(path: Path, snapshot: Snapshot, everyone: Axis) -> None:
+def _write_staged(block: mmap.mmap, *args: Any) -> None:
     try:
-        _write(path, snapshot, everyone)
+        _write(*args)
     finally:
-        staging.release()
+        staging.release(block)
 
 
 class PendingSave:
@@ -128,6 +155,7 @@ class PendingSave:
 
     def wait(self) -> None:
         """Returns once the checkpoint is complete on disk, or raises what went wrong."""
+        futures.wait([self._future])  # if this is interrupted, the save is still running
         if self in _running:
             _running.remove(self)
         self._future.result()
@@ -144,18 +172,29 @@ def async_save(
     extra: Any = None,
 ) -> PendingSave:
     """`save`, but it returns as soon as the state is copied. Call `wait()` on the result."""
-    snapshot, pg = _prepare(model, optimizer, extra, max_shard_size)
-    staging.copy_in([shard for kind in snapshot.shards.values() for shard in kind])
+    if _interrupting_signal() is not None:  # the process may be about to end
+        save(path, model, optimizer, max_shard_size=max_shard_size, extra=extra)
+        (finished := futures.Future[None]()).set_result(None)
+        return PendingSave(finished)
+    finish_running()
+    pg, serial = group_for(model, optimizer), next(_serials)
+    snapshot = _prepare(model, optimizer, extra, max_shard_size, pg.everyone)
+    block = staging.copy_in([shard for kind in snapshot.shards.values() for shard in kind])
     everyone = pg.background() if pg.world_size() > 1 else pg.everyone
     writer = futures.ThreadPoolExecutor(1, "spectp-save")  # Python waits for it before exiting
-    _running.append(
-        PendingSave(writer.submit(_write_staged, Path(path).absolute(), snapshot, everyone))
-    )
-    writer.shutdown(wait=False)
-    return _running[-1]
+    with signals_held():
+        work = writer.submit(
+            _write_staged, block, Path(path).absolute(), snapshot, everyone, serial
+        )
+        _running.append(pending := PendingSave(work))
+        writer.shutdown(wait=False)
+    return pending
 
 
 def finish_running() -> None:
     """The next save or load waits for a background save, and raises its error if nobody has."""
     while _running:
         _running[0].wait()
+
+
+os.register_at_fork(after_in_child=_running.clear)  # their threads stay behind

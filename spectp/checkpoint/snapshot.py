@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spectp.checkpoint import blocks, random_state
+from spectp.checkpoint import blocks
 from spectp.checkpoint.files import dtype_name
 from spectp.checkpoint.index import ALONE, Record
 from spectp.checkpoint.values import encode
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import CheckpointError
+from spectp.runtime import random_state
 from spectp.spec.layout import WHOLE
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor

@@ -10,26 +10,29 @@ from contextlib import suppress
 import torch
 
 _ALIGNMENT = 64
-_blocks: list[mmap.mmap] = []  # at most one
+_idle: list[mmap.mmap] = []  # at most one. A save takes it out, so no other can write to it
 
 
-def _advise(advice: str) -> None:
+def _advise(block: mmap.mmap, advice: str) -> None:
     with suppress(OSError, AttributeError):  # only some systems take each
-        _blocks[0].madvise(getattr(mmap, advice))
+        block.madvise(getattr(mmap, advice))
 
 
-def copy_in(shards: list[dict[str, torch.Tensor]]) -> None:
-    """Replaces every tensor by a copy, which is good until `release`."""
+def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
+    """Replaces every tensor by a copy, which is good until the result is released."""
     sizes = [-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards for t in shard.values()]
-    if not _blocks or len(_blocks[0]) < sum(sizes):
-        _blocks[:] = [mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)]
-        _advise("MADV_HUGEPAGE")
-    places = iter(torch.frombuffer(_blocks[0], dtype=torch.uint8, count=sum(sizes)).split(sizes))
+    block = _idle.pop() if _idle else None
+    if block is None or len(block) < sum(sizes):
+        block = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        _advise(block, "MADV_HUGEPAGE")
+    places = iter(torch.frombuffer(block, dtype=torch.uint8, count=sum(sizes)).split(sizes))
     for shard in shards:
         for key, tensor in shard.items():
             place = next(places)[: tensor.nbytes].view(tensor.dtype)
             shard[key] = place.view(tensor.shape).copy_(tensor)
+    return block
 
 
-def release() -> None:
-    _advise("MADV_FREE")
+def release(block: mmap.mmap) -> None:
+    _advise(block, "MADV_FREE")
+    _idle[:] = [block]

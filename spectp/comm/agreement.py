@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 from spectp.comm.axis import Axis
 from spectp.errors import RankError
+
+_serials = count()
 
 
 @contextmanager
@@ -20,6 +23,11 @@ def failing_together(axis: Axis, purpose: str, kind: type[Exception]) -> Iterato
     for rank, message in zip(axis.ranks, axis.exchange_json(purpose, None), strict=True):
         if message is not None:
             raise kind(f"{message} (on rank {rank})")
+
+
+def new_serial(axis: Axis) -> int:
+    """A number that is the same on all ranks, and tells one model's collectives from another's."""
+    return int.from_bytes(axis.exchange("a new model", next(_serials).to_bytes(4, "big"))[0], "big")
 
 
 def dissenters(axis: Axis, values: list[object] | list[bytes]) -> str:

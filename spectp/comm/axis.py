@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
 from spectp import _torch
 from spectp.comm.pieces import join, landing_places, packed, resized, take
 from spectp.comm.records import CollectiveRecord, open_logs
-from spectp.comm.transport import Call, PreparedSum, Transport, Wait
+from spectp.comm.transport import MESSAGE_BYTES, Call, PreparedSum, Transport, Wait
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 
@@ -23,6 +24,10 @@ def _check_length(tensor: torch.Tensor, dim: int, length: int) -> None:
             f"a collective's cut gives dim {dim} a length of {length} on this rank, but the "
             f"tensor's shape is {tuple(tensor.shape)}"
         )
+
+
+def _in_turn(transport: Transport, method: str, call: Call, *args: Any) -> Any:
+    return transport.turn.run(call, getattr(transport, method), call, *args)
 
 
 class Axis:
@@ -54,11 +59,10 @@ class Axis:
             log.append(CollectiveRecord(call.kind, round(received * tensor.itemsize), self.name))
         if tensor.is_meta:
             return lambda: None
-        collective = getattr(self.transport(tensor), call.kind)
         if not _torch.profiler_enabled():
-            return collective(call, *args)
+            return _in_turn(self.transport(tensor), call.kind, call, *args)
         with torch.profiler.record_function(f"spectp::{call.kind}"):
-            return collective(call, *args)
+            return _in_turn(self.transport(tensor), call.kind, call, *args)
 
     def all_reduce(
         self, tensor: torch.Tensor, op: str = "sum", overwrite: bool = False
@@ -77,7 +81,8 @@ class Axis:
 
     def _prepare_sum(self, shape: torch.Size, dtype: torch.dtype) -> PreparedSum | None:
         call = Call("all_reduce", shape, dtype, "sum")
-        return self.transport().prepare_sum(call) if self.size > 1 else None
+        prepared = self.transport().prepare_sum(call) if self.size > 1 else None
+        return prepared and partial(self.transport().turn.run, call, prepared)
 
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""
@@ -157,22 +162,28 @@ class Axis:
         """Every rank's `message`: at most 128 bytes, and the same length on all."""
         if self.size == 1:
             return [message]
-        return self.transport().exchange(Call(purpose, (len(message),), torch.uint8), message)
+        call = Call(purpose, (len(message),), torch.uint8)
+        return _in_turn(self.transport(), "exchange", call, message)
 
     def union(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""
-        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        if self.size > 1:
-            self.transport().all_reduce(Call(purpose, counts.shape, counts.dtype), counts, "sum")
-        return counts.bool().tolist()
+        bits = numpy.packbits(numpy.array(flags, dtype=bool)).tobytes()
+        exchange = self.exchange if len(bits) <= MESSAGE_BYTES else self.exchange_bytes
+        found = exchange(f"{purpose} [{len(flags)}]", bits)
+        merged = numpy.bitwise_or.reduce([numpy.frombuffer(one, numpy.uint8) for one in found])
+        return numpy.unpackbits(merged, count=len(flags)).astype(bool).tolist()
+
+    def exchange_bytes(self, purpose: str, data: bytes) -> list[bytes]:
+        """Every rank's `data`, of any length above 0."""
+        if self.size == 1:
+            return [data]
+        lengths = self.exchange(purpose, len(data).to_bytes(8, "big"))
+        buffers = [bytearray(data), *(bytearray(int.from_bytes(n, "big")) for n in lengths)]
+        mine, *outs = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
+        _in_turn(self.transport(), "all_gather", Call(purpose, (), torch.uint8), mine, outs)()
+        return list(map(bytes, buffers[1:]))
 
     def exchange_json(self, purpose: str, value: Any) -> list[Any]:
-        """Every rank's `value`, of any length."""
         if self.size == 1:
             return [value]
-        data = bytearray(json.dumps(value).encode())
-        lengths = self.exchange(purpose, len(data).to_bytes(8, "big"))
-        buffers = [bytearray(int.from_bytes(length, "big")) for length in lengths]
-        mine, *outs = (torch.frombuffer(one, dtype=torch.uint8) for one in (data, *buffers))
-        self.transport().all_gather(Call(purpose, (), torch.uint8), mine, outs)()
-        return [json.loads(buffer) for buffer in buffers]
+        return list(map(json.loads, self.exchange_bytes(purpose, json.dumps(value).encode())))

@@ -19,6 +19,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.pieces import resized, take
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.comm.transport import Call
+from spectp.comm.turns import passes
 from spectp.spec.cut import Cut
 
 
@@ -90,6 +91,8 @@ def _run_in_graph(
     x: Tensor, kind: str, group: str, axis: str, shape: list[int], numbers: list[int]
 ) -> Tensor:
     pg = GROUPS[group]
+    if passes.is_overtaken() and pg.axis(axis).size > 1:
+        pg.axis(axis).transport().turn.refuse_thread(kind)
     if kind == "sum":  # twice a layer, where microseconds count
         return pg.axis(axis).all_reduce(x)
     return _TRANSFERS[kind](pg.axis(axis), x, Along(pg, axis, *_decoded(*numbers))).contiguous()

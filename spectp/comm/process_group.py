@@ -98,6 +98,11 @@ class ProcessGroup:
         assert self._world is not None
         return self._world.axis(_WORLD, [self.everyone.ranks], "torch", self._timeout, lane=1)
 
+    def spare(self) -> Axis:
+        """All ranks again, for when they were interrupted, each in a different place."""
+        is_alone = self._world is None or self.mesh.size == 1
+        return self.everyone if is_alone else self._world.spare_axis(_WORLD, self._timeout)  # type: ignore[union-attr]
+
     def rank(self) -> int:
         return self._rank
 
@@ -132,10 +137,7 @@ class ProcessGroup:
         return "none" if along.size == 1 else along.transport().name
 
     def _torch_group(self, name: str) -> dist.ProcessGroup | None:
-        axis = self.axis(name)
-        if axis.group is None and dist.is_initialized():  # None would mean every rank to torch
-            axis.group = dist.new_group(list(axis.ranks), use_local_synchronization=True)
-        return axis.group
+        return self.axis(name).group or (self._world.lone_group() if self._world else None)
 
     def _identity(self) -> tuple[object, ...]:
         return self._world, self._rank, self.mesh, self._transport, self._timeout

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from spectp import _torch
 from spectp.comm.pieces import packed
 
 
@@ -21,6 +22,21 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     vars(array)["tensor"] = tensor
     return memoryview(array).cast("B")
+
+
+def may_look_at(tensor: torch.Tensor) -> bool:
+    """Elsewhere there is no data, or reading it would make the device wait."""
+    return tensor.is_cpu and not _torch.is_traced(tensor)
+
+
+def has_changed(tensor: torch.Tensor, seen: torch.Tensor | None) -> bool:
+    """Finds the writes that bump no version: through `.data`, numpy or a fused kernel."""
+    if seen is None or not may_look_at(tensor) or not tensor.numel():
+        return False
+    with _torch.no_dispatch_modes():
+        now, then = packed(tensor.to(seen.dtype)), packed(seen)
+    addresses = (ctypes.c_void_p(one.data_ptr()) for one in (now, then))
+    return now.shape != then.shape or libc().memcmp(*addresses, ctypes.c_size_t(now.nbytes)) != 0
 
 
 def checksum(tensor: torch.Tensor, start: int = 0) -> int:

@@ -18,19 +18,27 @@ import torch.distributed as dist
 
 from spectp.comm import segment
 from spectp.comm.raw_memory import libc
-from spectp.comm.transport import CALL_BYTES, Call, PreparedSum, Wait, as_bytes, fold, mismatch
+from spectp.comm.transport import (
+    CALL_BYTES,
+    MESSAGE_BYTES,
+    Call,
+    PreparedSum,
+    Wait,
+    as_bytes,
+    encoded,
+    fold,
+    mismatch,
+)
+from spectp.comm.turns import Turn
 from spectp.comm.watch import POLL_SECONDS, Watch
-from spectp.errors import RankError
+from spectp.interruption import stop_holding_up
 
 SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache
-_MESSAGE_BYTES = 128
-_HEADER_BYTES = CALL_BYTES + _MESSAGE_BYTES
+_HEADER_BYTES = CALL_BYTES + MESSAGE_BYTES
 _SPINS = 400  # about 0.1 ms, after which other processes are offered the core
 # A virtual machine that sleeps may get its core back late, and then its peers fall asleep too.
 _AWAKE_SECONDS = 0.5
 _TWO_PHASE_BYTES = 1 << 16
-
-_encoded = lru_cache(maxsize=1024)(Call.encode)
 
 
 class SharedMemory:
@@ -58,8 +66,7 @@ class SharedMemory:
         self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
         self._post, self._take = libc().sem_post, libc().sem_trywait
         self._spins, self._awake = (range(_SPINS), _AWAKE_SECONDS) if spin else (range(1), 0.0)
-        self._rounds = 0
-        self._interrupted = False
+        self._rounds, self.turn = 0, Turn(watch)
         first, stride = _first_header(count), _HEADER_BYTES + SLOT_BYTES
         self._headers = [
             [first + (turn * count + rank) * stride for rank in range(count)] for turn in (0, 1)
@@ -81,13 +88,8 @@ class SharedMemory:
             return [slot[: torch.Size(shape).numel()].view(shape) for slot in slots]
 
     def _round(self, call: Call, message: bytes = b"", mine: bytes = b"") -> None:
-        if self._interrupted:
-            if self._watch.has_news(self._ranks):
-                self._watch.raise_news(str(call))
-            raise RankError("an earlier collective of this group was interrupted; restart the job")
-        self._interrupted = True
         memory, headers = self._memory, self._headers[self._rounds & 1]
-        mine = mine or _encoded(call)
+        mine = mine or encoded(call)
         start = headers[self._me]
         memory[start : start + CALL_BYTES + len(message)] = mine + message
         self._watch.entered[self._channel] = self._rounds = self._rounds + 1
@@ -100,7 +102,6 @@ class SharedMemory:
                     break
             else:
                 self._wait(semaphore, self._ranks[other], call)
-        self._interrupted = False
         for start in headers:
             if memory[start : start + CALL_BYTES] != mine:
                 raise mismatch(self._ranks, [memory[at : at + CALL_BYTES] for at in headers])
@@ -117,7 +118,8 @@ class SharedMemory:
             if segment.wait_for(semaphore, POLL_SECONDS):
                 return
             if hopeless:
-                self._watch.raise_news(str(call))
+                self._watch.raise_news(call)
+            stop_holding_up()
             if time.monotonic() > deadline:
                 self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), True)
                 deadline = time.monotonic() + self._timeout
@@ -150,12 +152,12 @@ class SharedMemory:
             return None
         turns = [self._slots(turn, call.dtype, call.shape) for turn in (0, 1)]
         is_pair = self._count == 2 and call.dtype.is_floating_point and call.dtype.itemsize > 1
-        encoded = call.encode()
+        header = call.encode()
 
         def total(tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
             slots = turns[self._rounds & 1]
             slots[self._me].copy_(tensor)
-            self._round(call, b"", encoded)
+            self._round(call, b"", header)
             if not is_pair:
                 return fold(slots, "sum")
             # Of two, either may come first: the sum has the same bits.

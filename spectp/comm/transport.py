@@ -1,11 +1,13 @@
 """What a transport must do. Tensors are contiguous; lists are indexed by rank along the axis."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
 
-from spectp.errors import RankError
+from spectp.comm.turns import Turn
+from spectp.errors import EVERY_RANK, MismatchError
 
 Wait = Callable[[], object]
 PreparedSum = Callable[[torch.Tensor, bool], torch.Tensor]  # may it overwrite the tensor?
@@ -14,7 +16,7 @@ REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-CALL_BYTES = 128
+CALL_BYTES = MESSAGE_BYTES = 128
 # Dtypes that torch stores but cannot add, and what to add them as.
 _WIDER = {
     **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64),
@@ -38,15 +40,17 @@ class Call(NamedTuple):
         return str(self).encode()[:CALL_BYTES].ljust(CALL_BYTES)
 
 
-def mismatch(ranks: Sequence[int], calls: Sequence[bytes]) -> RankError:
+encoded = lru_cache(maxsize=1024)(Call.encode)
+
+
+def mismatch(ranks: Sequence[int], calls: Sequence[bytes]) -> MismatchError:
     doing = "".join(
         f"\n  rank {rank}: {call.decode(errors='replace').strip()}"
         for rank, call in zip(ranks, calls, strict=True)
     )
-    return RankError(
+    return MismatchError(
         f"mismatched collectives: the ranks are not doing the same thing.{doing}\n"
-        "Every rank must run the same ops on sharded tensors. To read one on a single rank, call "
-        "spectp.full_tensor on all ranks first."
+        f"{EVERY_RANK}. To read a tensor on one rank, call spectp.full_tensor on all ranks first."
     )
 
 
@@ -72,6 +76,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 class Transport(Protocol):
     name: str
     asynchronous: bool
+    turn: Turn  # every collective goes through it
 
     def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
         """In place."""

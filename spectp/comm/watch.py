@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from spectp import _torch
-from spectp.errors import RankError
+from spectp.errors import EVERY_RANK, RankError
 
 POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 1.0
@@ -35,7 +35,7 @@ class Watch:
         self._gone: list[int] = []
         self._alarm: str | None = None
         self._answers: dict[int, dict[str, int]] = {}
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # a signal handler may send too
         self._peers = _connect_all(control)
         # A forked DataLoader worker would keep the connections of a dead rank open.
         os.register_at_fork(after_in_child=self.close)
@@ -49,11 +49,12 @@ class Watch:
         """Is it hopeless to go on waiting for `ranks`?"""
         return self._alarm is not None or any(rank in self._gone for rank in ranks)
 
-    def raise_news(self, doing: str) -> NoReturn:
-        self._give_up(
-            self._alarm
-            or f"rank {self._gone[0]} died or exited while the others still needed it. "
-            "Its own output, or the system log if it ran out of memory, has the cause",
+    def raise_news(self, doing: object) -> NoReturn:
+        if self._alarm is not None:
+            self.give_up(self._alarm, doing)
+        self.give_up(
+            f"rank {self._gone[0]} died or exited while the others still needed it. Its own "
+            f"output, or the system log if it ran out of memory, has the cause. {EVERY_RANK}",
             doing,
         )
 
@@ -75,16 +76,16 @@ class Watch:
             r for r in others if answers.get(r, {}).get("entered", -1) < self.entered[channel]
         ]
         state = "is still compiling" if compiling else "stalled"
-        self._give_up(
-            self._alarm
-            or f"{' and '.join(f'rank {rank}' for rank in compiling or behind or others)} {state}: "
-            f"no sign of it in a collective for {seconds:g} s. Every rank must run the same ops on "
-            "sharded tensors; if it is only slow, raise ProcessGroup(timeout=) or SPECTP_TIMEOUT",
+        self.give_up(
+            f"{' and '.join(f'rank {rank}' for rank in compiling or behind or others)} {state}: "
+            f"no sign of it in a collective for {seconds:g} s. If it is just slow, raise "
+            f"ProcessGroup(timeout=) or SPECTP_TIMEOUT. {EVERY_RANK}",
             doing,
         )
 
-    def _give_up(self, cause: str, doing: str) -> NoReturn:
-        self._alarm = cause
+    def give_up(self, cause: str, doing: object) -> NoReturn:
+        """Raises here and on all other ranks. An earlier cause comes before this one."""
+        self._alarm = cause = self._alarm or cause
         self._send(list(self._peers), {"alarm": cause})
         raise RankError(f"{cause} (this process was waiting in {doing})")
 

@@ -14,6 +14,7 @@ from spectp.comm.torch_transport import TorchTransport
 from spectp.comm.transport import Transport
 from spectp.comm.watch import Watch
 from spectp.errors import ShardError
+from spectp.spec.mesh import DP
 
 Ranks = tuple[int, ...]
 _BACKEND_MARGIN_SECONDS = 10  # our timeout, which names the rank, must fire first
@@ -63,8 +64,10 @@ class World:
         self.rank, self.size = (0, 1) if default is None else (default.rank(), default.size())
         self._links: dict[tuple[Ranks, float, int], TorchTransport] = {}
         self._memories: dict[tuple[Ranks, float, int], SharedMemory | None] = {}
+        self._lone_group: dist.ProcessGroup | None = None
+        self._spares: dict[float, Axis] = {}
         if self.size > 1:
-            control = dist.new_group(backend="gloo")
+            self._control = control = dist.new_group(backend="gloo")
             self._watch = Watch(control)
             hosts: list[Any] = [None] * self.size
             own = socket.gethostname(), usable_cores(), _own_backend()
@@ -94,6 +97,7 @@ class World:
             )
             self._links[key] = TorchTransport(group, self._watch, timeout)
         link = self._links[key]
+        link.compares_for_nccl |= name == DP  # data ranks may take different branches
         cpu: Transport = link
         if transport == "auto":
             if key not in self._memories:
@@ -107,6 +111,19 @@ class World:
                 )
             cpu = self._memories[key] or link
         return Axis(name, mine, self.rank, cpu, link, link.group)
+
+    def spare_axis(self, name: str, timeout: float) -> Axis:
+        """All ranks, over a connection that is made already and that nothing else uses."""
+        if timeout not in self._spares:
+            link = TorchTransport(self._control, self._watch, timeout)
+            self._spares[timeout] = Axis(name, tuple(range(self.size)), self.rank, link)
+        return self._spares[timeout]
+
+    def lone_group(self) -> dist.ProcessGroup | None:
+        """This rank by itself. To torch, None would mean every rank."""
+        if self._lone_group is None and self.default is not None:
+            self._lone_group = dist.new_group([self.rank], use_local_synchronization=True)
+        return self._lone_group
 
 
 def _share_cores(cores_each: int) -> None:

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from transformers.trainer_utils import seed_worker
 
 from spectp import checkpoint, zero
-from spectp.checkpoint import random_state
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
 from spectp.hf.batches import own_rows
+from spectp.runtime import random_state
 from spectp.runtime.init_module import init_module
 from spectp.spec.mesh import DP
 from spectp.tensor.data_axis import is_data_split

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp import _torch, backends
+from spectp import backends
 from spectp.comm.collectives import Along, collective
 from spectp.comm.pieces import resized
+from spectp.comm.raw_memory import may_look_at
 from spectp.ops.embedding import local_positions
 from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
@@ -19,11 +20,6 @@ from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import rule_for
 from spectp.tensor.wrapper import Sharded, is_lazy
-
-
-def _may_look_at(tensor: Tensor) -> bool:
-    """Elsewhere there is no data, or reading it would make the device wait."""
-    return tensor.is_cpu and not _torch.is_traced(tensor)
 
 
 class _ShardStatistics(torch.autograd.Function):
@@ -47,7 +43,7 @@ class _ShardStatistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_sum: Tensor, grad_picked: Tensor) -> tuple[Tensor, None]:
         logits, positions = ctx.saved_tensors
-        if _may_look_at(logits) and not ctx.masked.any():
+        if may_look_at(logits) and not ctx.masked.any():
             shares = torch.softmax(logits, 1, out=backends.out_for(logits.shape, logits))
         else:
             shares = logits.masked_fill(ctx.masked, 0).softmax(1)
@@ -121,7 +117,7 @@ def _cross_entropy(
     weight = None if weight is None else full_tensor(weight)
     ignored = target == ignore_index
     target = target.masked_fill(ignored, 0)
-    if _may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
+    if may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
         raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
     target = target.masked_fill(target < 0, classes)  # elsewhere, the lookup's own check fires
     picked, total = _log_likelihoods(input, target, weight, label_smoothing > 0)

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from spectp.errors import ShardError
+from spectp.errors import ShardError, version_problem
 from spectp.plan.table import human_bytes, plan_table
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
@@ -94,6 +94,8 @@ class Plan(Mapping[str, PlanEntry]):
     def from_json(cls, text: str | bytes) -> "Plan":
         if len(text) > MAX_FILE_BYTES:
             raise ShardError(f"a plan may have at most {human_bytes(MAX_FILE_BYTES)}")
+        if not text.strip():
+            raise ShardError("the plan is empty")
         try:
             data = json.loads(
                 text.lstrip("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique
@@ -108,11 +110,8 @@ class Plan(Mapping[str, PlanEntry]):
             raise ShardError(
                 f'not a plan: it needs "format": "{FORMAT}" and "parameters", as Plan.save writes'
             )
-        if data.get("version") != VERSION:
-            raise ShardError(
-                f"the plan has format version {data.get('version')!r:.20}, and this spectp reads "
-                f"version {VERSION}: upgrade spectp, or make the plan again"
-            )
+        if problem := version_problem(data.get("version"), VERSION):
+            raise ShardError(f"this is not a plan that spectp can read: {problem}")
         mesh = Mesh(data.get("tp_degree"), 1, data.get("depth"))  # type: ignore[arg-type]
         if mesh.tp > MAX_RANKS:
             raise ShardError(f"a plan may have at most {MAX_RANKS} ranks")

@@ -1,121 +1,134 @@
 """The hooks on a sharded model's root: they check that ranks agree, and hand back plain results."""
 
 import struct
-import threading
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch
-from spectp.comm.agreement import dissenters
+from spectp.comm.agreement import dissenters, new_serial
 from spectp.comm.axis import Axis
-from spectp.comm.process_group import GROUPS, ProcessGroup
-from spectp.comm.raw_memory import checksum
-from spectp.errors import RankError
+from spectp.comm.process_group import ProcessGroup
+from spectp.comm.turns import passes
+from spectp.errors import EVERY_RANK, RankError
+from spectp.runtime import random_state
+from spectp.runtime.fingerprint import fingerprint, traceable_parts
+from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
+from spectp.runtime.placing import make_equal
+from spectp.runtime.root_hook import RootHook, entrances
+from spectp.runtime.steps import refuse_half_updated
 from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 
 
-def _generators() -> list[torch.Generator]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    return generators
+class _Start(NamedTuple):
+    """What a rank tells the others as it starts a forward pass."""
+
+    model: int
+    inputs: int
+    random: int
+    is_training: bool
+    has_gradients: bool
+    has_newcomers: bool
+    is_compiled: bool
 
 
-def share_random_state(axis: Axis) -> None:
-    """A tensor group acts as one process, so it has one random state: its first rank's."""
-    for generator in _generators():
-        generator.set_state(axis.broadcast_(generator.get_state()))
+_MESSAGE = struct.Struct("3I4?")
 
 
-def _contents(value: Any) -> list[Any]:
-    """The plain tensors and the numbers in a model's inputs; of other tensors, the sizes."""
-    if isinstance(value, torch.Tensor):
-        is_plain = type(value) is torch.Tensor and value.layout == torch.strided
-        return [value] if is_plain and not value.is_meta else list(value.shape)
-    if isinstance(value, Mapping):
-        value = [value[key] for key in sorted(value, key=str)]
-    if isinstance(value, list | tuple):
-        return [part for item in value for part in _contents(item)]
-    return [value] if isinstance(value, int | float) else []
-
-
-def _fingerprint(contents: list[Any]) -> int:
-    """A number counts as the tensor that stands for it in a compiled graph."""
-    crc = 0
-    for value in contents:
-        if isinstance(value, torch.Tensor):
-            crc = checksum(value, zlib.crc32(repr(tuple(value.shape)).encode(), crc))
-        else:
-            crc = zlib.crc32(b"()" + struct.pack("d", value), crc)
-    return crc
-
-
-class _Nesting(threading.local):
-    depth = 0
-
-
-_nesting = _Nesting()
-
-
-def _compare_inputs(contents: list[Any], group: str) -> None:
-    if _nesting.depth > 0 or _torch.in_backward() or _torch.under_functorch():
-        return
-    axis, random_state = GROUPS[group].axis(TP), 0
-    for generator in _generators():
-        random_state = checksum(generator.get_state(), random_state)
-    mine = _fingerprint(contents).to_bytes(4, "big") + random_state.to_bytes(4, "big")
-    found = axis.exchange("the start of a forward pass", mine)
-    if found.count(mine) == len(found):
-        return
-    if others := dissenters(axis, [message[:4] for message in found]):
-        raise RankError(
-            f"{others} and rank {axis.ranks[0]} got different inputs, but the ranks of a "
-            "tensor group compute one batch together. Use spectp.DataSampler, or a "
-            "DistributedSampler with num_replicas=pg.dp_world_size() and "
-            "rank=pg.dp_local_rank(), and seed any augmentation by the data rank"
-        )
-    share_random_state(axis)
-
-
-_compare_in_graph = _torch.define_effect(
-    "compare_inputs(Tensor[] contents, str group) -> ()", _compare_inputs, lambda *_: None
-)
-
-
-class _CheckInputs:
-    """Where the compiler traces this hook, the check becomes the graph's first op."""
-
-    def __init__(self, pg: ProcessGroup) -> None:
-        self._pg, self._group = pg, pg.key
+class _Guard(RootHook):
+    def __init__(self, model: nn.Module | None, pg: ProcessGroup, serial: int) -> None:
+        super().__init__(model)
+        self._pg, self._serial, self._copies = pg, serial, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _CheckInputs, (self._pg,)
+        return _Guard, (None, self._pg, self._serial)
 
-    @_torch.never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling():
-            one = torch.ones((), dtype=torch.float64, device="cpu")
-            contents = _contents((args, kwargs)) or [0]
-            tensors = [v.detach() if isinstance(v, torch.Tensor) else one * v for v in contents]
-            _compare_in_graph(tensors, self._group)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Guard":
+        self._copies += 1
+        serial = zlib.crc32(bytes(self._copies), self._serial)
+        return _Guard(memo.get(id(self.model())), self._pg, serial)
+
+    def traced_inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        return traceable_parts((args, kwargs))
+
+    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+        is_outermost = not passes if is_compiled else passes.enter(_torch.module_call())
+        if not is_outermost or _torch.in_backward() or _torch.under_functorch():
             return
-        try:
-            _compare_inputs([] if _nesting.depth else _contents((args, kwargs)) or [0], self._group)
-        finally:
-            _nesting.depth += 1
+        axis, model = self._pg.axis(TP), self.model()
+        refuse_half_updated(model)
+        mine = _Start(
+            self._serial,
+            fingerprint(inputs),
+            random_state.fingerprint(),
+            model is not None and model.training,
+            has_gradients,
+            has_gradients and has_newcomers(model, TP),
+            is_compiled,
+        )
+        passes.begin()
+        found = axis.exchange("the start of a forward pass", message := _MESSAGE.pack(*mine))
+        if mine.has_newcomers or found.count(message) < len(found):
+            _reconcile(model, inputs, [_Start(*_MESSAGE.unpack(one)) for one in found], axis)
+
+
+def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis: Axis) -> None:
+    def differing(field: str) -> str:
+        return dissenters(axis, [getattr(start, field) for start in starts])
+
+    first = f"rank {axis.ranks[0]}"
+    if others := differing("model"):
+        raise RankError(
+            f"{others} and {first} called different models. Call them in the same order on all "
+            f"ranks, and from one thread at a time. {EVERY_RANK}"
+        )
+    # A compiled graph reads less of the inputs.
+    has_other_inputs = differing("inputs") and not differing("is_compiled")
+    if differing("is_training") or (has_other_inputs and differing("has_gradients")):
+        doing = ", ".join(
+            f"rank {rank} {'trains' if start.is_training else 'evaluates'} "
+            f"{'with' if start.has_gradients else 'without'} gradients"
+            for rank, start in zip(axis.ranks, starts, strict=True)
+        )
+        raise RankError(f"the ranks are in different passes: {doing}. {EVERY_RANK}")
+    if has_other_inputs:
+        _refuse_inputs(inputs, f"{differing('inputs')} and {first}", axis)
+    if differing("random"):
+        random_state.share(axis)
+    # Without gradients the search is spared, unless the ranks may have drawn different weights.
+    if differing("random") or any(start.has_newcomers for start in starts):
+        new = agreed_newcomers(model, axis)
+        for parameter in new:
+            make_equal(parameter, axis)
+        mark_known(new, TP)
+
+
+def _refuse_inputs(inputs: Any, ranks: str, axis: Axis) -> NoReturn:
+    named = inputs.items() if isinstance(inputs, dict) else ()
+    found: Sequence[dict[str, int]] = axis.exchange_json(
+        "differing inputs", {repr(name): fingerprint(value) for name, value in named}
+    )
+    names = sorted({key for one in found for key in one})
+    odd = [name for name in names if len({one.get(name, 0) for one in found}) > 1]
+    where = f" (argument {', '.join(odd):.200})" if odd else ""
+    raise RankError(
+        f"{ranks} got different inputs{where}, but the ranks of a tensor group compute one batch "
+        "together. Use spectp.DataSampler, or a DistributedSampler with num_replicas="
+        "pg.dp_world_size() and rank=pg.dp_local_rank(), and seed any augmentation by the data "
+        f"rank. {EVERY_RANK}"
+    )
 
 
 @_torch.never_compiled_alone
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if not is_dynamo_compiling():
-        _nesting.depth = max(0, _nesting.depth - 1)
+        passes.leave(_torch.module_call())
 
 
 @_torch.never_compiled_alone
@@ -138,8 +151,9 @@ def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
     if pg.tp_world_size() == 1:
         return
     module.register_forward_hook(_plain_outputs)
-    # Wrappers such as peft's call the root's forward() directly, so its main part is guarded too.
-    parts = sorted(module.children(), key=lambda sub: sum(p.numel() for p in sub.parameters()))
-    for guarded in [module, *parts[-1:]] if guards else ():
-        guarded.register_forward_pre_hook(_CheckInputs(pg), with_kwargs=True, prepend=True)
-        guarded.register_forward_hook(_leave, always_call=True)
+    if guards:
+        random_state.share(pg.axis(TP), module.modules())
+        mark_known(module.parameters(), TP)
+        _Guard(module, pg, new_serial(pg.axis(TP))).install(module)
+        for guarded in entrances(module):
+            guarded.register_forward_hook(_leave, always_call=True)

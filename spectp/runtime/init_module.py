@@ -13,10 +13,10 @@ from spectp.errors import RankError, ShardError, expect
 from spectp.ops.products import register_optional_ops
 from spectp.plan.plan import Plan
 from spectp.planner.make import Overrides, make_plan
-from spectp.runtime.guards import install_hooks, share_random_state
+from spectp.runtime.guards import install_hooks
 from spectp.runtime.placing import place_parameters
 from spectp.settings import guards_enabled
-from spectp.spec.mesh import DP, TP
+from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import group_of_tensors
@@ -75,8 +75,6 @@ def init_module(
         if isinstance(parameter, SpecParameter)
     }
     place_parameters(module, placements, pg, pg.everyone if guards else None)
-    if guards:
-        share_random_state(pg.axis(TP))
     install_hooks(module, pg, guards)
     return made
 

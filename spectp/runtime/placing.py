@@ -12,7 +12,7 @@ from spectp.comm.raw_memory import checksum, libc
 from spectp.deferred import tape
 from spectp.deferred.materialize import materialize_attributes, read_directly
 from spectp.deferred.tensors import DeferredTensor
-from spectp.runtime.optimizer_state import watch_optimizers
+from spectp.runtime.steps import watch_model
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import ShardedTensor
@@ -44,7 +44,7 @@ def place_parameters(
     equal_over: Axis | None,
 ) -> None:
     """Lays each parameter out as `placements` says, materialising those that are lazy."""
-    watch_optimizers()
+    watch_model(module)
     lazy = [tensor for tensor in placements if isinstance(tensor, DeferredTensor)]
     devices = {tensor.device for tensor in lazy}
     # In the order of their last ops, the chain of random draws is replayed only once.

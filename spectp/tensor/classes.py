@@ -30,7 +30,10 @@ from spectp.tensor.meta import TensorSpec
 from spectp.tensor.wrapper import CLASSES, Sharded
 
 # Attributes that belong to one tensor object and are not copied to another.
-_OWN_STATE = "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses _viewed"
+_OWN_STATE = (
+    "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses _viewed "
+    "_known_on"
+)
 
 
 class SpecTensor(torch.Tensor):
@@ -102,7 +105,8 @@ class SpecTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         vars(self).pop("_viewed", None)
-        placement.set_data(self, value)
+        if not data_axis.assign_in_model(self, value):
+            placement.set_data(self, value)
 
     @_torch.hidden_from_compiler
     def detach(self) -> torch.Tensor:

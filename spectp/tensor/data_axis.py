@@ -6,24 +6,29 @@ lazy view that gathers on each read. Autograd saves the view, not the gathered d
 frees a weight between forward and backward. Optimizers and their like work on the shards.
 """
 
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from spectp import _torch
+from spectp.comm.collectives import Along, collective
+from spectp.interruption import OpenCalls
+from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP
 from spectp.tensor.lazy_view import Source, lazy
-from spectp.tensor.redistribute import gathered, relaid
+from spectp.tensor.redistribute import relaid, shard_of
 from spectp.tensor.wrapper import Sharded, layout_of
 
-
-class _Forward(threading.local):
-    depth = 0
-
-
-forward = _Forward()  # how many forward passes of ZeRO-3 models this thread is in
+forward = OpenCalls()  # the forward passes of ZeRO-3 models
+# As under autocast, these compute in the lower dtype, whatever else they are given.
+_PRODUCTS = frozenset(
+    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm einsum _grouped_mm "
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu "
+    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell".split()
+)
 
 
 def is_data_split(tensor: torch.Tensor) -> bool:
@@ -32,12 +37,23 @@ def is_data_split(tensor: torch.Tensor) -> bool:
 
 def in_model() -> bool:
     """In a forward pass, or in the replay of one that activation checkpointing runs."""
-    return forward.depth > 0 or (_torch.graph_task() != -1 and torch.is_grad_enabled())
+    return bool(forward.frames and forward) or (_torch.in_backward() and torch.is_grad_enabled())
+
+
+@contextmanager
+def outside_model() -> Iterator[None]:
+    """For what a hook or a signal handler may do in the middle of a pass, such as saving."""
+    frames, forward.frames = forward.frames, []
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        forward.frames = frames
 
 
 def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
     if any(map(is_data_split, written)):
-        return False
+        return in_model()
     if _torch.op_name(op).startswith("_foreach") and not in_model():
         return False  # their lists mix rows that never meet
     if in_model() or not all(map(is_data_split, tensors)):
@@ -50,22 +66,28 @@ def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
 class Borrowed(Source):
     def __init__(self, tensor: Sharded, dtype: torch.dtype) -> None:
         super().__init__(tensor)
-        self._gatherer, self.dtype = getattr(tensor, "_gatherer", None), dtype
-        self._own_copy: torch.Tensor | None = None  # a cast that was written to
+        self.dtype, self.compute_dtype = dtype, getattr(tensor, "_compute_dtype", None)
+        self._gatherer = getattr(tensor, "_gatherer", None)
 
     def read(self) -> torch.Tensor:
-        if self._own_copy is not None:
-            return self._own_copy
-        if self._gatherer is not None:
-            return self._gatherer(self.dtype)
+        if self._gatherer is not None and (whole := self._gatherer(self.dtype)) is not None:
+            return whole
         meta = self.tensor._meta
         return relaid(self.tensor, meta.layout.without(DP), meta.pg).to(self.dtype)
 
     def write(self, value: torch.Tensor) -> None:
-        if self.dtype == self.tensor._meta.dtype:
-            super().write(value)
-        else:
-            self._own_copy = gathered(value)
+        """Each data rank has its own `value`. An element takes the first that changes it."""
+        meta, shard = self.tensor._meta, self.tensor._local
+        pg, others, split = meta.pg, meta.layout.without(DP), meta.layout.on(DP)
+        assert split is not None
+        cuts = Cut.even(pg.mesh.dp, pg.mesh.dp), others.local_cut(split, pg.mesh, pg.rank())
+        along = Along(pg, DP, 0, cuts[0], split.dim + 1, cuts[1])
+        values = collective("all_to_all", shard_of(value, others, pg).unsqueeze(0), along)
+        before, after = shard.to(self.dtype), shard
+        for theirs in reversed(values.unbind()):
+            after = torch.where(theirs != before, theirs.to(shard.dtype), after)
+        with _torch.tracking_versions():
+            shard.copy_(after)
 
 
 def borrow(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -74,18 +96,48 @@ def borrow(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
     return lazy(Borrowed(tensor, meta.dtype), (), meta)
 
 
+def assign_in_model(tensor: Any, value: Any) -> bool:
+    """`tensor.data = value` as a write, if a ZeRO-3 model does it to its own parameter."""
+    if not (is_data_split(tensor) and in_model() and getattr(value, "shape", 0) == tensor.shape):
+        return False
+    with torch.no_grad(), _torch.no_torch_function():
+        borrow(tensor, value.dtype).copy_(value)
+    return True
+
+
 class _Cast(torch.autograd.Function):
-    """A ZeRO-3 parameter in its compute dtype, still not gathered. Autograd casts the gradient."""
+    """A ZeRO-3 parameter in another dtype, still not gathered. Autograd casts the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Sharded) -> torch.Tensor:
-        return borrow(parameter, parameter.dtype)
+    def forward(ctx: Any, parameter: Sharded, dtype: torch.dtype) -> torch.Tensor:
+        return borrow(parameter, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-        return grad
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
 
 
-def in_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
-    lowered = isinstance(tensor, Sharded) and tensor.dtype != tensor._meta.dtype
-    return _Cast.apply(tensor) if lowered else tensor
+def _compute_dtype(tensor: Any) -> torch.dtype | None:
+    source = vars(tensor).get("_source")
+    return getattr(source, "compute_dtype", None) or vars(tensor).get("_compute_dtype")
+
+
+def in_compute_dtype(function: Any, tensors: list[Any]) -> list[Any]:
+    """The operands of `function`, in a ZeRO-3 model that has a compute dtype.
+
+    An op that is no product, and has wider state such as a batch norm's, gets weights as wide.
+    """
+    dtype = next(filter(None, map(_compute_dtype, tensors)), None)
+    if dtype is None:
+        return tensors
+    floating = [t for t in tensors if t.dtype.is_floating_point and t.ndim]
+    is_product = getattr(function, "__name__", "") in _PRODUCTS
+    for tensor in () if is_product else floating:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+
+    def cast(tensor: Any) -> Any:
+        if vars(tensor).get("_compute_dtype"):
+            return tensor if tensor._meta.dtype == tensor.dtype else _Cast.apply(tensor, dtype)
+        return tensor.to(dtype) if is_product and any(tensor is t for t in floating) else tensor
+
+    return list(map(cast, tensors))

@@ -64,9 +64,13 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     if function in _REENTERED:
         results = _torch.without_override_check(function)(*args, **kwargs)
         return _torch.tree_map_only(Sharded, summed, results)
-    if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
+    if (
+        data_axis.in_model()
+        and (_first_operand(function) == 0 or function in _CASTS)
+        and kwargs.get("out") is None
+    ):
         with _torch.no_torch_function():
-            tensors = list(map(data_axis.in_compute_dtype, tensors))
+            tensors = data_axis.in_compute_dtype(function, tensors)
         args, kwargs = with_tensors(args, kwargs, tensors)
     has_rule = level is _FUNCTION and not _torch.under_functorch()
     if has_rule and (recipe := find(_function_recipe, function, args, kwargs)[0]):

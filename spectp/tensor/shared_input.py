@@ -13,10 +13,11 @@ import torch
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.spec.layout import Layout
 from spectp.tensor.boundaries import conform, gradient_layout, hook_leaf, needs_grad
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Sharded, is_lazy, stored
+from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, stored
 
 
 class _SumGradients(torch.autograd.Function):
@@ -57,7 +58,8 @@ def shared_input(tensor: Any, pg: ProcessGroup) -> torch.Tensor:
     if node is None and not is_traced:  # a node that it owned would keep it alive for ever
         hook_leaf(tensor, pg)
         return tensor
-    state = _torch.version(tensor), node, is_traced or data.data_ptr()
+    memory = is_traced or (data.data_ptr(), data.shape, data.stride(), data.dtype)
+    state = _torch.version(tensor), node, memory, is_traced or layout_of(tensor)
     uses = vars(tensor).get("_uses")
     if not uses or uses.state != state:
         uses = tensor._uses = _Uses(tensor, pg, state)
@@ -76,6 +78,7 @@ def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Ten
     key = meta.shape, meta.strides, layout, _torch.version(tensor._local)
     # By backward, the input may be alive on some ranks only.
     owner = node if _torch.in_backward() else node.uses()
-    if not owner.copies or owner.copies[0] != key:
-        owner.copies[:] = key, shard_of(tensor, layout, pg)
+    if not owner.copies or owner.copies[0] != key or has_changed(tensor._local, owner.copies[2]):
+        seen = tensor._local.clone() if may_look_at(tensor._local) else None
+        owner.copies[:] = key, shard_of(tensor, layout, pg), seen
     return owner.copies[1]

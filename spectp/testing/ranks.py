@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
+from spectp.checkpoint.saving import finish_running
 from spectp.comm.world import start_distributed, usable_cores
 from spectp.errors import RankError, ShardError
 
@@ -74,7 +75,14 @@ def _serve(
 
     def run(message: bytes) -> Any:
         function, args = pickle.loads(message) if message else job
-        return function(*args)
+        try:
+            result = function(*args)
+        except BaseException:
+            with suppress(Exception):  # it has warned, and the first error matters more
+                finish_running()
+            raise
+        finish_running()  # or a background save would be killed with this process
+        return result
 
     with suppress(EOFError):
         while True:

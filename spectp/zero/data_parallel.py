@@ -13,6 +13,7 @@ from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
+from spectp.zero.late_parameters import keep_managing
 from spectp.zero.optimizer import ShardedOptimizer
 from spectp.zero.partition import buckets
 from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
@@ -28,7 +29,7 @@ _from_first_rank = _torch.define_composite(  # an op, so that a compiled forward
 def data_parallel(module: M, pg: ProcessGroup | None = None) -> M:
     """From now on, backward averages `module`'s gradients over the data ranks. Returns `module`."""
     pg = join_group(module, pg, synchronize=True, split=False)
-    reducer_for(pg).manage(module.parameters(), Policy())
+    keep_managing(module, pg, Policy())
     return module
 
 
@@ -61,7 +62,7 @@ class ShardedDataParallel(Wrapper):
         super().__init__(module, pg, Policy(scatters=True, bucket=reduce_buffer_size))
         self._broadcast_buffers, self._started = broadcast_buffers, False
         self._group = pg.key
-        reducer_for(pg).manage(module.parameters(), self._policy)
+        keep_managing(module, pg, self._policy)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._started = True
@@ -78,7 +79,7 @@ class ShardedDataParallel(Wrapper):
                 buffer.copy_(piece.view_as(buffer))
 
     def refresh_trainable(self) -> None:
-        """Takes in parameters that were added to the module since it was wrapped."""
+        """Averages the gradients of new parameters now; the next forward pass would see to it."""
         reducer_for(self.pg).manage(self.module.parameters(), self._policy)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -2,18 +2,22 @@
 
 import copy
 import sys
+import zlib
 from typing import Any
 
 import torch
 from torch import nn
 
 from spectp import _torch
+from spectp.comm.agreement import new_serial
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
+from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
+from spectp.zero.late_parameters import keep_managing
 from spectp.zero.partition import data_group
-from spectp.zero.reducer import Policy, reducer_for
+from spectp.zero.reducer import Policy
 from spectp.zero.wrapper import Wrapper, join_group
 
 
@@ -22,7 +26,7 @@ class ShardedModel(Wrapper):
 
     Each is gathered when an op reads it and freed afterwards; gradients are averaged and scattered,
     so any stock optimizer holds only its share. With `compute_dtype`, weights travel and compute in
-    that dtype, and so do floating point inputs. All data ranks must use the same parameters.
+    that dtype, and so do floating point inputs.
     """
 
     def __init__(
@@ -37,15 +41,17 @@ class ShardedModel(Wrapper):
         pg = data_group(module.parameters() if isinstance(module, nn.Module) else (), pg)
         # On one data rank there is nothing to gather, unless to cast it on the way.
         join_group(module, pg, synchronize=True, split=pg.mesh.dp > 1 or compute_dtype is not None)
-        super().__init__(module, pg, Policy(scatters=True, bucket=BUNDLE_ELEMENTS))
-        self._compute_dtype = compute_dtype
-        self._attach()
+        super().__init__(module, pg, Policy(scatters=True, bucket=BUNDLE_ELEMENTS, lends=True))
+        self._copies = 0
+        self._attach(Gatherer(pg, compute_dtype, new_serial(pg.axis(DP))))
 
-    def _attach(self) -> None:
-        split = [p for p in self.module.parameters() if data_axis.is_data_split(p)]
-        reducer_for(self.pg).manage(self.module.parameters(), self._policy)
-        if split:
-            passes = _Passes(Gatherer(split, self.pg, self._compute_dtype), self._compute_dtype)
+    def _attach(self, gatherer: Gatherer) -> None:
+        self._gatherer = gatherer
+        gatherer.serve([p for p in self.module.parameters() if data_axis.is_data_split(p)])
+        is_split = self.pg.mesh.dp > 1 or gatherer.dtype is not None
+        keep_managing(self.module, self.pg, self._policy, gatherer if is_split else None)
+        if is_split:
+            passes = _Passes(gatherer)
             # Hooks, because generate() and its like call the module, not this wrapper.
             self.module.register_forward_pre_hook(passes.begin, with_kwargs=True)
             self.module.register_forward_hook(passes.end, always_call=True)
@@ -61,30 +67,31 @@ class ShardedModel(Wrapper):
         module = copy.deepcopy(self.module, memo)
         _torch.drop_hooks(module, hooks.__contains__)
         Wrapper.__init__(twin, module, self.pg, copy.copy(self._policy))
-        twin._compute_dtype = self._compute_dtype
-        twin._attach()
+        self._copies, twin._copies = self._copies + 1, 0
+        serial = zlib.crc32(bytes(self._copies), self._gatherer.serial)
+        twin._attach(Gatherer(self.pg, self._gatherer.dtype, serial))
         return twin
 
 
 class _Passes:
-    def __init__(self, gatherer: Gatherer, dtype: torch.dtype | None) -> None:
-        self._gatherer, self._dtype = gatherer, dtype
+    def __init__(self, gatherer: Gatherer) -> None:
+        self._gatherer = gatherer
 
     @_torch.hidden_from_compiler
     def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        data_axis.forward.depth += 1
-        if self._dtype is None:
+        data_axis.forward.enter(_torch.module_call())
+        self._gatherer.forget()  # an interrupted pass may have left something
+        if (dtype := self._gatherer.dtype) is None:
             return None
         return _torch.tree_map_only(
-            torch.Tensor,
-            lambda t: t.to(self._dtype) if t.is_floating_point() else t,
-            (args, kwargs),
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
         )
 
     @_torch.hidden_from_compiler
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
-        data_axis.forward.depth = max(0, data_axis.forward.depth - 1)
-        if output is None and sys.exc_info()[0] is not None:
-            self._gatherer.forget()  # the other ranks may be anywhere
+        data_axis.forward.leave(_torch.module_call())
+        has_failed = output is None and sys.exc_info()[0] is not None
+        if has_failed or data_axis.forward or _torch.in_backward():
+            self._gatherer.forget()
         else:
-            self._gatherer.release()
+            self._gatherer.end_forward()

@@ -17,6 +17,7 @@ from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
+from spectp.runtime.steps import watch_optimizers
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import conform, full_tensor, local_tensor
@@ -24,6 +25,7 @@ from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import install
 from spectp.tensor.wrapper import assemble, layout_of, order_of
+from spectp.zero.late_parameters import give_first_values
 from spectp.zero.partition import Share, buckets, data_group, share_of, start_gather
 from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
 
@@ -57,6 +59,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.defaults = self.optim.defaults
         self._read_back()
         self.refresh_trainable()
+        watch_optimizers()
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
@@ -78,12 +81,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         shadow, share = self._shadows[parameter]
         if share is None:
             return
+        if shadow.shape != parameter.shape and (share := share_of(parameter, self.pg) or share):
+            self._shadows[parameter] = shadow, share
         rank, order, grad = self.pg.dp_local_rank(), order_of(parameter), parameter.grad
         piece = take(local_tensor(parameter).detach(), share.dim, share.cut, rank)
         old = local_tensor(shadow)
-        if not piece.numel() or (old.data_ptr(), old.dtype) != (piece.data_ptr(), piece.dtype):
+        if not piece.numel() or old.dtype != piece.dtype or not old.is_set_to(piece):
             install(shadow, piece, self.pg, share.layout, None, order)
-        if grad is not None and not is_data_split(grad):
+        if grad is not None and not is_data_split(grad) and not grad.is_sparse:
             piece = take(local_tensor(grad), share.dim, share.cut, rank)
             grad = assemble(piece, share.layout, self.pg, order)
         shadow.grad = grad
@@ -147,6 +152,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if hasattr(self, "optim"):
+            give_first_values(self.param_groups[-1]["params"], self.pg)
             self.optim.add_param_group(self._shadow_group(self.param_groups[-1]))
             self.refresh_trainable()
 

@@ -1,0 +1,70 @@
+"""Collectives pair up by their order alone, so each rank must keep one order.
+
+Two threads would each take their own, and a collective that stops half way leaves the ranks out of
+step. Both are refused here, on every rank.
+"""
+
+import threading
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, NoReturn, TypeVar
+
+from spectp import _torch
+from spectp.comm.watch import Watch
+from spectp.errors import MismatchError
+from spectp.interruption import OpenCalls
+
+T = TypeVar("T")
+_THREADS = (
+    "two threads used split models at once, and their collectives would pair up differently on "
+    "each rank. Run one model at a time, in the same order on all ranks"
+)
+_INTERRUPTED = (
+    "an earlier collective was interrupted, by an exception or a signal handler, and the ranks are "
+    "out of step. Restart from a checkpoint"
+)
+
+
+class _Passes(OpenCalls):
+    """This thread's forward passes. Only the thread that began the latest may go on with one."""
+
+    has_begun = False
+
+    def begin(self) -> None:
+        global _latest
+        self.has_begun, _latest = True, get_ident()
+
+    def is_overtaken(self) -> bool:
+        return _latest != get_ident() and self.has_begun
+
+
+passes, _latest = _Passes(), get_ident()
+
+
+class Turn:
+    """A transport runs one collective at a time, and none after one that did not end."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._lock = watch, threading.Lock()
+        self._thread: int | None = None  # that is in a collective
+
+    def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
+        thread = get_ident()
+        if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
+            self.refuse_thread(doing)
+        if not self._lock.acquire(False):
+            self._watch.give_up(_INTERRUPTED if self._thread in (thread, None) else _THREADS, doing)
+        try:
+            self._thread = thread
+            result = collective(*args)
+        except MismatchError:  # all ranks have found this, at the same point
+            self._lock.release()
+            raise
+        except BaseException:
+            self._thread = None
+            raise
+        self._lock.release()
+        return result
+
+    def refuse_thread(self, doing: object) -> NoReturn:
+        self._watch.give_up(_THREADS, doing)

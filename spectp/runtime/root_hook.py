@@ -1,0 +1,51 @@
+"""A forward pre-hook for a whole model, which also runs inside a compiled graph."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from spectp import _torch
+
+_HOOKS: "weakref.WeakValueDictionary[int, RootHook]" = weakref.WeakValueDictionary()
+_begin_in_graph = _torch.define_effect(
+    "begin_pass(Tensor handle, Tensor[] inputs, bool has_gradients) -> ()",
+    lambda handle, *rest: _HOOKS[int(handle)].begin(*rest, is_compiled=True),
+    lambda *_: None,
+)
+
+
+def entrances(model: nn.Module) -> list[nn.Module]:
+    """Wrappers such as peft's call the root's forward() directly, so its main part counts too."""
+    parts = sorted(model.children(), key=lambda sub: sum(p.numel() for p in sub.parameters()))
+    return [model, *parts[-1:]]
+
+
+class RootHook:
+    """Where the compiler traces it, it becomes the graph's first op."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.model = (lambda: None) if model is None else weakref.ref(model)
+        with torch.inference_mode(False):  # an input of the graph, which then suits any model
+            self._handle = torch.tensor(id(self), device="cpu")
+        _HOOKS[id(self)] = self
+
+    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+        raise NotImplementedError
+
+    def traced_inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        return []
+
+    def install(self, model: nn.Module) -> None:
+        for module in entrances(model):
+            module.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
+
+    @_torch.never_compiled_alone
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_dynamo_compiling():
+            _begin_in_graph(self._handle, self.traced_inputs(args, kwargs), torch.is_grad_enabled())
+        else:
+            has_gradients = torch.is_grad_enabled() or _torch.in_function_forward()
+            self.begin(dict(enumerate(args)) | kwargs, has_gradients, is_compiled=False)
