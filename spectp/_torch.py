@@ -48,12 +48,30 @@ graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 # (x, table, indices, offsets, bags, 0): the dot product of each indexed row with its bag's row of x
 dot_with_rows: Any = torch.ops.aten._embedding_bag_per_sample_weights_backward.default._op
+PACKED_SEQUENCE_FUNCTIONS = torch._pack_padded_sequence, torch._pad_packed_sequence
 grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op
 )
 # Lets views share, and writes bump, version counters again: dispatch runs with that off.
 tracking_versions = partial(_C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInplaceOrView, False)
+
+
+@contextmanager
+def heeding_signs() -> Iterator[None]:
+    """Dispatch also runs with the flags off that say a view is conjugated or negated."""
+    guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        yield
+
+
+def flag_signs(tensor: torch.Tensor, views: Iterable[Op]) -> torch.Tensor:
+    """Flags `tensor` as conjugated or negated, as that chain of view ops would."""
+    names = [op_name(op) for op in views]
+    for name, set_flag in (("_conj", _C._set_conj), ("_neg_view", _C._set_neg)):
+        if names.count(name) % 2:
+            set_flag(tensor, True)
+    return tensor
 
 
 def in_backward() -> bool:
@@ -271,7 +289,7 @@ def module_call() -> types.FrameType:
 
 def all_parameters(module: torch.nn.Module) -> list[Any]:
     """`parameters()`, several times as fast. A shared one is listed wherever it is held."""
-    modules, seen, found = [module], {id(module)}, []
+    modules, seen, found = [module], {id(module)}, list[Any]()
     for one in modules:
         found += one._parameters.values()
         for child in one._modules.values():

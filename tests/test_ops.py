@@ -1,6 +1,9 @@
 """Every rule, and chains of them, against the plain op in value and in gradient."""
 
 import inspect
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -212,3 +215,13 @@ def test_register_op_stops_the_gathering():
     assert kinds(records) == ["all_reduce"]
     with pytest.raises(spectp.ShardError, match="pattern"):
         spectp.register_op(torch.outer, "m, n")
+
+
+def test_a_part_of_torch_s_own_samples():
+    """Every 14th op and module, and those that are hard on wrappers. `make sweep` runs them all."""
+    hard = (
+        "fft.fft polar conj matmul linalg.matrix_rank lu tensor_split unsqueeze native_layer_norm"
+    )
+    command = [sys.executable, str(Path(__file__).with_name("torch_samples.py")), "--ranks", "3"]
+    result = subprocess.run([*command, "--every", "14", "--also", *hard.split()], check=False)
+    assert result.returncode == 0

@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 
+from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims, broadcast_shape
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import map_tensors, tensor_arguments
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.dispatch import through_aten
 from spectp.tensor.rules import Dims, Rule, rule_for
+from spectp.tensor.wrapper import Sharded
 
 aten = torch.ops.aten
 Indices = Sequence[torch.Tensor | None]
@@ -84,6 +88,21 @@ def _indexed(tensor: torch.Tensor, indices: Indices) -> tuple[list[Dims], Dims, 
     result = [*rest[:at], *[None] * len(shape), *rest[at:]]
     inputs = [all_but(used, tensor.ndim), *([None] * i.ndim for i in indices if i is not None)]
     return inputs, result, [-1 if dim is None else tensor.shape[dim] for dim in result]
+
+
+@rule_for(torch.tensor_split, torch.Tensor.tensor_split, *_torch.PACKED_SEQUENCE_FUNCTIONS)
+def _reads_lengths(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """These read integers straight from a tensor's memory, before any dispatch."""
+
+    def is_lengths(tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, Sharded) and tensor.dtype == torch.int64 and tensor.ndim <= 1
+
+    def with_whole_lengths(first: Any, *rest: Any, **named: Any) -> Any:
+        rest, named = map_tensors(lambda t: full_tensor(t) if is_lengths(t) else t, rest, named)
+        return through_aten(op, (first, *rest), named)
+
+    has_lengths = args and any(map(is_lengths, tensor_arguments(args[1:], kwargs)))
+    return with_whole_lengths if has_lengths else None
 
 
 @rule_for(aten.index.Tensor)

@@ -47,7 +47,9 @@ def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
         result = centered * rstd
         result = result if weight is None else result * weight
         result = result if bias is None else result + bias
-        return result.to(x.dtype).contiguous(), mean, rstd
+        given = [tensor.dtype for tensor in (weight, bias, x) if tensor is not None]
+        kept = given[0] if x.is_cpu else wide.dtype  # as each device's kernel keeps them
+        return result.to(x.dtype).contiguous(), mean.to(kept), rstd.to(kept)
 
     affine = [list(tensor.shape) for tensor in rest if isinstance(tensor, Tensor)]
     fits = all(found == list(shape) for found in (list(x.shape[-len(shape) :]), *affine))

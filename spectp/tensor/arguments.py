@@ -61,3 +61,8 @@ def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[Any]:
         return tensors_in(args[:1]) if writes_in_place(op) else []
     written = _torch.written_arguments(op)
     return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in written)
+
+
+def quietly_written(name: str, args: Args) -> list[Any]:
+    """Batch norms update their running statistics without saying so."""
+    return tensors_in(args[3:5]) if "batch_norm" in name and "backward" not in name else []

@@ -115,7 +115,8 @@ def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:
         hooks.update(others)
 
 
-def unhook_leaf(leaf: torch.Tensor) -> None:
+def unhook_leaf(leaf: torch.Tensor) -> bool:
     hooks = _torch.gradient_hooks(leaf)
-    if isinstance(next(iter(hooks.values()), None), _LeafHook):
+    if is_hooked := isinstance(next(iter(hooks.values()), None), _LeafHook):
         del hooks[next(iter(hooks))]
+    return is_hooked

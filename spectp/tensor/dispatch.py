@@ -29,7 +29,16 @@ from spectp.tensor.fallback import run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
 from spectp.tensor.recipes import OnShards, Recipe, Views, ViewShortcut
-from spectp.tensor.rules import RULES, Level, Relation, Rule, entry_for, methods, users_rule_aten
+from spectp.tensor.rules import (
+    RULES,
+    USER_RULES,
+    Level,
+    Relation,
+    Rule,
+    entry_for,
+    methods,
+    users_rule_aten,
+)
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
 from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, link_view, stored
@@ -64,11 +73,9 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     if function in _REENTERED:
         results = _torch.without_override_check(function)(*args, **kwargs)
         return _torch.tree_map_only(Sharded, summed, results)
-    if (
-        data_axis.in_model()
-        and (_first_operand(function) == 0 or function in _CASTS)
-        and kwargs.get("out") is None
-    ):
+    if kwargs.get("out") is not None and function not in USER_RULES:
+        return special_ops.call_with_out(function, args, kwargs)
+    if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
         with _torch.no_torch_function():
             tensors = data_axis.in_compute_dtype(function, tensors)
         args, kwargs = with_tensors(args, kwargs, tensors)

@@ -12,7 +12,7 @@ import torch
 from spectp import _torch
 from spectp.comm.records import logging_to, record_collectives
 from spectp.errors import ShardError
-from spectp.tensor.arguments import tensor_arguments, with_tensors, written_tensors
+from spectp.tensor.arguments import quietly_written, tensor_arguments, with_tensors, written_tensors
 from spectp.tensor.lazy_view import follow, source_and_chain
 from spectp.tensor.redistribute import gathered
 from spectp.tensor.wrapper import Sharded
@@ -57,7 +57,7 @@ def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
     sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Sharded)}
     origins = {key: source_and_chain(tensor) for key, tensor in sharded.items()}
-    with _torch.no_torch_function():
+    with _torch.no_torch_function(), _torch.heeding_signs():
         with gathering_for(op):
             roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}
         values = {key: follow(roots[key], chain) for key, (_, chain) in origins.items()}
@@ -65,9 +65,7 @@ def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
             args, kwargs, (values.get(id(t), t) for t in tensors)
         )
         result = op(*whole_args, **whole_kwargs)
-        written = written_tensors(op, args, kwargs)
-        if "batch_norm" in op.name() and "backward" not in op.name():
-            written += args[3:5]  # it updates the running statistics without saying so
+        written = written_tensors(op, args, kwargs) + quietly_written(op.name(), args)
         keys = [id(tensor) for tensor in written if id(tensor) in sharded]
         if any(values[key].shape != sharded[key].shape for key in keys):
             raise ShardError(f"{op} would resize a sharded tensor; give it one of the right shape")

@@ -52,7 +52,7 @@ class Source:
 def lazy(source: Source, chain: tuple[Link, ...], meta: Meta) -> Any:
     view = wrap(None, meta.replace(is_lazy=True), CLASSES["LazyView"])
     view._source, view._chain = source, chain
-    return view
+    return _torch.flag_signs(view, (link.op for link in chain))
 
 
 def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:

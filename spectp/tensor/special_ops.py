@@ -9,10 +9,21 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
 from spectp.tensor import data_axis
-from spectp.tensor.arguments import tensor_arguments, tensors_in, with_tensors, written_tensors
+from spectp.tensor.arguments import (
+    Args,
+    Kwargs,
+    map_tensors,
+    quietly_written,
+    tensor_arguments,
+    tensors_in,
+    with_tensors,
+    written_tensors,
+)
+from spectp.tensor.boundaries import full_tensor, hook_leaf, unhook_leaf
 from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.lazy_view import defer
 from spectp.tensor.redistribute import settled
+from spectp.tensor.rules import entry_for
 from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of
 
 aten = torch.ops.aten
@@ -33,6 +44,10 @@ def defer_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def change_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`t_`, `unsqueeze_` and their like: the tensor becomes the view."""
+    if _torch.op_name(op).startswith("resize") and not kwargs:
+        shape = torch.Size(getattr(args[0], "shape", args[0]))
+        if not isinstance(tensor, Sharded) or shape == tensor.shape:
+            return tensor if shape == tensor.shape else tensor.resize_(shape)
     twin: Any = getattr(aten, _torch.op_name(op).removesuffix("_"), None)
     if not isinstance(tensor, Sharded) or not any(one.is_view for one in _torch.overloads(twin)):
         raise ShardError(
@@ -44,6 +59,8 @@ def change_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any
     vars(tensor).update(vars(view))
     if is_lazy(view):
         tensor.__class__ = CLASSES["LazyView"]
+    if unhook_leaf(tensor):
+        hook_leaf(tensor, tensor._meta.pg)
     return tensor
 
 
@@ -62,7 +79,32 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         with nullcontext() if is_usual else gathering_for(op):
             values = list(map(settled, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
-    return op(*args, **kwargs)
+    with _torch.heeding_signs():
+        return op(*args, **kwargs)
+
+
+def call_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Above autograd. On wrappers, many of torch's functions lose what they write to `out`, or ask
+    what it aliases. So one that has no rule, and would gather anyway, gets whole tensors."""
+    name = function.__name__.partition(".")[0]
+    forms = _torch.overloads(getattr(aten, name, None))
+    with _torch.no_torch_function():
+        if any("out" in _torch.argument_names(op) and entry_for(op) for op in forms):
+            return function(*args, **kwargs)
+        tensors = {id(tensor): tensor for tensor in tensor_arguments(args, kwargs)}
+        with gathering_for(name):
+            wholes = {key: full_tensor(tensor) for key, tensor in tensors.items()}
+        whole_args, whole_kwargs = map_tensors(lambda tensor: wholes[id(tensor)], args, kwargs)
+        result = function(*whole_args, **whole_kwargs)
+        outs = {
+            id(wholes[id(out)]): out
+            for out in tensors_in([kwargs["out"], quietly_written(name, args)])
+        }
+        for out in (out for out in outs.values() if isinstance(out, Sharded)):
+            if wholes[id(out)].shape != out.shape:
+                raise ShardError("out= would resize a sharded tensor; give one of the right shape")
+            out.copy_(wholes[id(out)])
+    return _torch.tree_map_only(torch.Tensor, lambda one: outs.get(id(one), one), result)
 
 
 def note_slices(source: torch.Tensor, results: Any) -> None:
