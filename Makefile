@@ -38,6 +38,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tests/benchmarks/count_modes.py
 
 sweep: $(VENV)/.ready
+	$(BIN)/pytest -q -m sweep
 	$(BIN)/python tests/torch_samples.py
 	$(BIN)/python tests/benchmarks/pretrained.py
 	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md

@@ -1,6 +1,6 @@
 """Tensor parallelism for unmodified PyTorch models."""
 
-from spectp import checkpoint, hf, layers, testing, zero
+from spectp import checkpoint, hf, layers, lightning, testing, zero
 from spectp import ops as _ops  # noqa: F401  (importing them registers the rules)
 from spectp.checkpoint import full_state_dict
 from spectp.comm.process_group import ProcessGroup
@@ -28,7 +28,7 @@ __all__ = [
     "ComputePattern", "ComputeSpec", "DataSampler", "Plan", "ProcessGroup", "RankError",
     "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec", "SpecParameter", "SpecTensor",
     "TensorSpec", "VerificationError", "check_module", "checkpoint", "from_dtensor",
-    "full_state_dict", "full_tensor", "hf", "init_module", "layers", "local_tensor", "make_plan",
-    "record_collectives", "record_fallbacks", "register_module", "register_op", "spawn", "testing",
-    "to_dtensor", "verify", "zero",
+    "full_state_dict", "full_tensor", "hf", "init_module", "layers", "lightning", "local_tensor",
+    "make_plan", "record_collectives", "record_fallbacks", "register_module", "register_op",
+    "spawn", "testing", "to_dtensor", "verify", "zero",
 ]  # fmt: skip

@@ -2,6 +2,8 @@
 
 import sys
 import types
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -297,6 +299,23 @@ def all_parameters(module: torch.nn.Module) -> list[Any]:
                 seen.add(id(child))
                 modules.append(child)
     return [parameter for parameter in found if parameter is not None]
+
+
+def hollow_out(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    """Moves all that `optimizer` is to a new one. Returns that, and what must stay behind."""
+    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+    staying = {name: own[name] for name in own if name.startswith("_optimizer_")}  # its hooks
+    if own.pop("step", None) is not None:  # a scheduler's wrapper, without which it would warn
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return type(outer()).step(outer(), *args, **kwargs)
+
+        outer: Any = weakref.ref(optimizer)
+        vars(step)["_wrapped_by_lr_sched"] = True
+        staying |= {"step": step, "_opt_called": True}
+    vars(twin).update(own | {name: OrderedDict() for name in staying if name.endswith("_hooks")})
+    own.clear()
+    return twin, staying
 
 
 def in_function_forward() -> bool:

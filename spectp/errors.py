@@ -1,5 +1,7 @@
 """The errors that spectp raises."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +31,12 @@ class CheckpointError(OSError, RuntimeError):
 def expect(value: object, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
         raise ShardError(f"{wanted}, not {type(value).__name__}")
+
+
+def warn_once(message: str) -> None:
+    """For what all ranks find alike: only the first says it, and Python lets it do so once."""
+    if os.environ.get("RANK", "0") == "0":
+        warnings.warn(message, stacklevel=3)
 
 
 def version_problem(found: object, known: int) -> str | None:

@@ -64,3 +64,14 @@ def ranks(pools, request):
         return results
 
     return run
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """accelerate keeps process-wide state, which forked ranks would inherit."""
+    assert spectp.hf.Trainer  # imported once, before the forks
+    yield
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

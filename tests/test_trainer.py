@@ -8,6 +8,7 @@ from helpers import assert_same_weights, stored_share
 
 import spectp
 
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 GLOBAL_BATCH = 6
 
 
@@ -71,16 +72,6 @@ def on_mesh(name, folder, mesh, **options):
     assert [one[2] for one in found] == [True] + [False] * (count - 1)
     assert found[0][1] < 1 / (count if mesh[2] == 3 else mesh[0]) + 0.12
     return found[0][0]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """accelerate keeps process-wide state, which forked ranks would inherit."""
-    assert spectp.hf.Trainer  # imported once, before the forks
-    yield
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.parametrize(

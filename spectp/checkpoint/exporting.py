@@ -52,7 +52,12 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in state.items() if t is not state.get(retied.get(name, ""))}
 
 
-def _write_config(model: Any, folder: Path) -> None:
+def is_adapted(model: nn.Module) -> bool:
+    """Is it peft's wrapper?"""
+    return hasattr(type(model), "peft_config")
+
+
+def write_config(model: Any, folder: Path) -> None:
     if hasattr(getattr(model, "config", None), "save_pretrained"):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
@@ -62,7 +67,12 @@ def _write_config(model: Any, folder: Path) -> None:
             model.generation_config.save_pretrained(folder)
 
 
-def _write_weights(shards: list[list[Item]], folder: Path) -> None:
+def has_single_file(folder: Path) -> bool:
+    """from_pretrained prefers that to an index, so one that is there has to be replaced."""
+    return os.path.exists(folder / _SINGLE)
+
+
+def write_weights(shards: list[list[Item]], folder: Path) -> None:
     if len(shards) == 1:
         write_file(folder / _SINGLE, shards[0])
         return
@@ -78,7 +88,7 @@ def _write_weights(shards: list[list[Item]], folder: Path) -> None:
 
 
 @contextmanager
-def _drafting(folder: Path) -> Iterator[Path]:
+def drafting(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` if all goes well."""
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.glob(f"{_DRAFT}*"):
@@ -106,11 +116,10 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
     everyone = group_for(inner).everyone
     with failing_together(everyone, "export", CheckpointError):
         refuse_half_updated(inner)
-    if hasattr(type(inner), "peft_config"):
+    if is_adapted(inner):
         _export_adapter(folder, inner)
         return
-    # from_pretrained prefers a single file to an index, so one that is there has to be replaced.
-    if everyone.exchange_json("export", os.path.exists(folder / _SINGLE))[0]:
+    if everyone.exchange_json("export", has_single_file(folder))[0]:
         limit = 0
     items = [
         Item(n, tuple(t.shape), t.dtype, partial(_whole, t)) for n, t in _weights(inner).items()
@@ -122,13 +131,13 @@ def export(path: PathLike, model: nn.Module, *, max_shard_size: int | str = "5GB
     failure = None
     if everyone.rank == 0:
         try:
-            with _drafting(folder) as draft:
-                _write_config(inner, draft)
+            with drafting(folder) as draft:
+                write_config(inner, draft)
                 streamed = [
                     [item._replace(make=lambda: next(gathered)) for item in shard]
                     for shard in shards
                 ]
-                _write_weights(streamed, draft)
+                write_weights(streamed, draft)
         except Exception as error:
             failure = error
     for _ in gathered:  # the others' whole part; and the first rank's too, after a failure
@@ -150,7 +159,7 @@ def _export_adapter(folder: Path, model: Any) -> None:
     whole = {name: _whole(t) if id(t) in used else t for name, t in state.items()}
     with failing_together(everyone, "export", CheckpointError):
         if everyone.rank == 0:
-            with explaining("export to", folder), _drafting(folder) as draft:
+            with explaining("export to", folder), drafting(folder) as draft:
                 with suppress(FileNotFoundError):  # peft adds to the model card that is there
                     shutil.copy(folder / "README.md", draft)
                 model.save_pretrained(str(draft), state_dict=whole)

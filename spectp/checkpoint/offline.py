@@ -1,5 +1,7 @@
 """Inspects and converts checkpoints in one process, holding one tensor at a time."""
 
+import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint import blocks, folder
-from spectp.checkpoint.files import Item, write_file
+from spectp.checkpoint.exporting import drafting, has_single_file, write_weights
+from spectp.checkpoint.files import Item, explaining, write_file
 from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
@@ -18,6 +21,9 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
 from spectp.spec.mesh import COL, DP, MAX_RANKS, TP, Mesh
 
+_TRAINING_FILE = re.compile(
+    rf"{folder.DATA_FILE.pattern}|\..*|manifest\.json|trainer_state\.json|training_args\.bin|.*\.pt"
+)
 Progress = Callable[[int, int], object]  # called with (steps done, steps in all)
 
 
@@ -49,6 +55,41 @@ def check(path: PathLike, *, progress: Progress | None = None) -> None:
             reader.verify(key, record.whole())
             if progress:
                 progress(done, len(reader.records))
+
+
+def saved_weights(reader: Reader, with_ties: bool) -> dict[str, str]:
+    """The key of each tensor in the model's state dict. Of a tie's names, the first comes first."""
+    with reader.parsing():
+        named = reader.contents["model"].items()
+        keys = {
+            name: one["tensor"] for name, one in named if isinstance(one, dict) and "tensor" in one
+        }
+    return {name: key for name, key in keys.items() if with_ties or key == f"model/{name}"}
+
+
+def export_saved(source: PathLike, target: PathLike, max_shard_size: int | str) -> list[str]:
+    """Turns a Trainer's `checkpoint-N`, or any checkpoint, into a folder for `from_pretrained`.
+
+    Returns the names of the files. An adapter is in such a folder already, and is only copied.
+    """
+    source, limit = Path(source), blocks.parse_size(max_shard_size)
+    if source.resolve() == Path(target).resolve():
+        raise CheckpointError("export to another folder than the checkpoint's own")
+    with Reader.of(source) as reader, explaining("export to", Path(target)):
+        others = [path for path in source.iterdir() if not _TRAINING_FILE.fullmatch(path.name)]
+        names = {path.name for path in others}
+        keys = saved_weights(reader, with_ties="config.json" not in names)
+        records = {name: reader.records[key] for name, key in keys.items()}
+        items = [
+            Item(n, r.shape, r.dtype, partial(reader.read, keys[n])) for n, r in records.items()
+        ]
+        with drafting(Path(target)) as draft:
+            for path in others:
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
+            if not any(draft.rglob("adapter_config.json")):
+                limit = 0 if has_single_file(Path(target)) else limit
+                write_weights(blocks.in_shards(items, lambda item: item.nbytes, limit), draft)
+            return sorted(path.name for path in draft.iterdir())
 
 
 def merge(

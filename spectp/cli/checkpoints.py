@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from spectp import checkpoint
+from spectp.checkpoint.offline import export_saved
 from spectp.cli.output import Result, progress, status
 from spectp.plan.plan import Plan
 
@@ -29,3 +30,11 @@ def convert(options: Namespace) -> Result:
         progress=progress,
     )
     return inspect(Namespace(path=options.target))
+
+
+def export(options: Namespace) -> Result:
+    status(f"writing {options.target}")
+    files = export_saved(options.path, options.target, options.max_shard_size)
+    is_described = any(name.endswith("config.json") for name in files)
+    note = "" if is_described else "\nThe checkpoint has no config.json: add the model's."
+    return Result({"files": files}, f"wrote {', '.join(files)}{note}")

@@ -97,7 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     layout = redist.add_mutually_exclusive_group(required=True)
     layout.add_argument("--tp", type=_count, help="cut evenly for so many tensor ranks")
     layout.add_argument("--plan", metavar="FILE", help="cut as a saved plan says")
-    for converter in (merge, redist):
+    export = _command(group, "export", checkpoints.export, "write a folder for from_pretrained")
+    for converter in (merge, redist, export):
         converter.add_argument("path")
         converter.add_argument("target")
         converter.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE)

@@ -7,7 +7,8 @@ lazy tensors. `init_module` then reads what each rank needs.
 import inspect
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ import torch
 from torch import Tensor
 
 from spectp.checkpoint.files import Overlap, read_header
-from spectp.checkpoint.index import ALONE, ranges_of
+from spectp.checkpoint.folder import MANIFEST
+from spectp.checkpoint.index import ALONE, Reader, ranges_of
+from spectp.checkpoint.offline import saved_weights
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
@@ -25,6 +28,7 @@ from spectp.errors import CheckpointError, missing_extra
 from spectp.runtime.init_module import init_module
 from spectp.spec.layout import WHOLE, Layout
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "subfolder", "local_files_only", "force_download")
 
 
@@ -44,6 +48,44 @@ class _Stored(SliceReader):
         with open(self._path, "rb") as file:
             Overlap(stored, wanted, self._dtype, self._offset).copy(file, shard)
         return shard
+
+
+class _Saved(SliceReader):
+    def __init__(self, reader: Reader, key: str) -> None:
+        self._reader, self._key = reader, key
+
+    def __call__(self) -> Tensor:
+        return self._reader.read(self._key)
+
+    def shard(self, layout: Layout, pg: ProcessGroup) -> Tensor:
+        shape = self._reader.records[self._key].shape
+        return self._reader.read(self._key, ranges_of(shape, layout, pg.mesh, pg.rank()))
+
+
+def _sources(name: str, hub: dict[str, Any], stack: ExitStack) -> Iterator[tuple[Any, ...]]:
+    """Each weight's name, reader, shape and dtype. `stack` keeps a checkpoint's files in place."""
+    if Path(name, MANIFEST).is_file() and not any(Path(name).glob("model*.safetensors")):
+        reader = stack.enter_context(Reader.of(Path(name)))
+        for weight, key in saved_weights(reader, with_ties=False).items():
+            yield weight, _Saved(reader, key), reader.records[key].shape, reader.records[key].dtype
+        return
+    for path in _weight_files(name, hub):
+        for weight, (dtype, shape, offset) in read_header(path).items():
+            yield weight, _Stored(path, dtype, shape, offset), shape, dtype
+
+
+def _base_of_adapter(name: str) -> str | None:
+    """For a folder that holds only an adapter: the model that it belongs to."""
+    if not Path(name, _ADAPTER_CONFIG).is_file() or Path(name, "config.json").is_file():
+        return None
+    with missing_extra("trl"):
+        import peft
+    if not (base := peft.PeftConfig.from_pretrained(name).base_model_name_or_path):
+        raise CheckpointError(
+            f"{name!r} holds only an adapter, and does not name its base model: load that, and "
+            "call load_adapter on it"
+        )
+    return base
 
 
 def _weight_files(name: str, hub: dict[str, Any]) -> list[Path]:
@@ -100,23 +142,22 @@ def lazy_from_config(name: str, model_class: Any = None, dtype: torch.dtype | No
         return concrete(config)
 
 
-def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any]) -> Any:
+def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any], stack: ExitStack) -> Any:
     with missing_extra("transformers"):
         import transformers
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     config = options.pop("config", None)
+    if config is None and Path(name, MANIFEST).is_file() and not Path(name, "config.json").exists():
+        raise CheckpointError(f"{name!r} is a checkpoint with no config.json: pass config= too")
     if config is None:
         config, options = read_config(name, return_unused_kwargs=True, **hub, **options)
         options.pop("name_or_path", None)
     state = {
-        key: deferred(
-            _Stored(path, dtype, shape, offset),
-            torch.empty(shape, dtype=dtype, device="meta"),
-            torch.device("cpu"),
+        weight: deferred(
+            source, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu")
         )
-        for path in _weight_files(name, hub)
-        for key, (dtype, shape, offset) in read_header(path).items()
+        for weight, source, shape, dtype in _sources(name, hub, stack)
     }
     with still_building():  # some models' initialisers run on loaded weights too
         model = _concrete_class(config, model_class).from_pretrained(
@@ -139,6 +180,7 @@ def from_pretrained(
 ) -> Any:
     """A pretrained transformers model, already sharded; no rank ever holds all of it.
 
+    It also opens a Trainer's `checkpoint-N`, and an adapter's folder on top of the base it names.
     `model_class` is a model class or an Auto class; by default, the one that the config names.
     Options of `init_module` (`mode`, `plan`, ...) go there, the others (`dtype`, `revision`, config
     values, ...) to transformers.
@@ -147,7 +189,12 @@ def from_pretrained(
     sharding = {
         key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options
     }
-    with failing_together(pg.everyone, "from_pretrained", CheckpointError):
-        model = _lazy_pretrained(os.fspath(name_or_folder), model_class, options)
-    init_module(model if device is None else model.to(device), pg=pg, **sharding)
+    name = os.fspath(name_or_folder)
+    with ExitStack() as stack:
+        with failing_together(pg.everyone, "from_pretrained", CheckpointError):
+            base = _base_of_adapter(name)
+            model = _lazy_pretrained(base or name, model_class, options, stack)
+        init_module(model if device is None else model.to(device), pg=pg, **sharding)
+    if base is not None:
+        model.load_adapter(name)
     return model

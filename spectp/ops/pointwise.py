@@ -50,7 +50,8 @@ def _result_order(
 def _is_linear(op: _torch.Op, args: Args, kwargs: Kwargs) -> bool:
     name = _torch.op_name(op).removesuffix("_")
     if name == "_to_copy":
-        return bool(kwargs.get("dtype", args[0].dtype).is_floating_point)
+        dtype = kwargs.get("dtype") or args[0].dtype  # a narrower one would round each rank's part
+        return bool(dtype.is_floating_point and dtype.itemsize >= args[0].dtype.itemsize)
     return name in ("clone", "neg") or (name == "add" and isinstance(args[1], torch.Tensor))
 
 

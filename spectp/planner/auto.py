@@ -1,13 +1,12 @@
 """Fills a draft from the model's dataflow; without a trace, layer by layer."""
 
-import warnings
 from statistics import median_low
 from typing import Any
 
 import torch
 from torch import nn
 
-from spectp.errors import ShardError
+from spectp.errors import ShardError, warn_once
 from spectp.layers.modes import modes_of
 from spectp.plan.plan import UNREACHED
 from spectp.planner.balance import Choice, choose_cuts
@@ -47,10 +46,9 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     shapes = {name: tuple(p.shape) for name, p in draft.module.named_parameters()}
     traced = _traced(draft.module, example_inputs) if sizes else Trace()
     if isinstance(traced, str) and not quiet:
-        warnings.warn(
+        warn_once(
             f"spectp splits this model layer by layer, which is right but slower, because "
-            f"{traced}. Pass example_inputs= to init_module",
-            stacklevel=4,
+            f"{traced}. Pass example_inputs= to init_module"
         )
     with torch.device("cpu"):
         analysis = analyse(Trace() if isinstance(traced, str) else traced, shapes, parts)

@@ -51,21 +51,28 @@ def fingerprint() -> int:
     return crc
 
 
+def states(generators: list[Accessors] | None = None) -> list[Any]:
+    """Those of the default generators, unless others are given, in values that pickle quickly."""
+    found = [get() for get, _ in generators or _defaults()]
+    return [bytes(memory_of(one)) if isinstance(one, torch.Tensor) else one for one in found]
+
+
+def set_states(new: list[Any], generators: list[Accessors] | None = None) -> None:
+    for (_, put), state in zip(generators or _defaults(), new, strict=True):
+        is_tensor = isinstance(state, bytes)
+        put(torch.frombuffer(bytearray(state), dtype=torch.uint8) if is_tensor else state)
+
+
 def share(axis: Axis, modules: Iterable[nn.Module] = ()) -> None:
     """A tensor group acts as one process, so all get its first rank's state.
 
     That goes for the default generators, and for those that `modules` hold.
     """
-    if axis.size == 1:
-        return
-    held = (accessors(value) for module in modules for value in vars(module).values())
-    generators = [*_defaults(), *filter(None, held)]
-    states = [get() for get, _ in generators]
-    states = [bytes(memory_of(one)) if isinstance(one, torch.Tensor) else one for one in states]
-    first = pickle.loads(axis.exchange_bytes("the random state", pickle.dumps(states))[0])
-    for (_, put), state in zip(generators, first, strict=True):
-        is_tensor = isinstance(state, bytes)
-        put(torch.frombuffer(bytearray(state), dtype=torch.uint8) if is_tensor else state)
+    if axis.size > 1:
+        held = (accessors(value) for module in modules for value in vars(module).values())
+        generators = [*_defaults(), *filter(None, held)]
+        first = axis.exchange_bytes("the random state", pickle.dumps(states(generators)))[0]
+        set_states(pickle.loads(first), generators)
 
 
 def capture() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch
 
+_LISTS = (nn.ModuleList, nn.Sequential)
 _HOOKS: "weakref.WeakValueDictionary[int, RootHook]" = weakref.WeakValueDictionary()
 _begin_in_graph = _torch.define_effect(
     "begin_pass(Tensor handle, Tensor[] inputs, bool has_gradients) -> ()",
@@ -17,10 +18,21 @@ _begin_in_graph = _torch.define_effect(
 )
 
 
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
 def entrances(model: nn.Module) -> list[nn.Module]:
-    """Wrappers such as peft's call the root's forward() directly, so its main part counts too."""
-    parts = sorted(model.children(), key=lambda sub: sum(p.numel() for p in sub.parameters()))
-    return [model, *parts[-1:]]
+    """`model`, its largest part, and the main part of that, down to a list of layers.
+
+    Wrappers such as peft's call a forward() directly, and generate() calls an inner module.
+    """
+    found = [model, *sorted(model.children(), key=_size)[-1:]]
+    while main := [part for part in found[-1].children() if 2 * _size(part) > _size(model)]:
+        if isinstance(found[-1], _LISTS) or isinstance(main[0], _LISTS):
+            break
+        found.append(main[0])
+    return found
 
 
 class RootHook:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch
 from spectp.comm.agreement import new_serial
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
+from spectp.runtime.root_hook import entrances
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
@@ -55,17 +57,23 @@ class ShardedModel(Wrapper):
             # Hooks, because generate() and its like call the module, not this wrapper.
             self.module.register_forward_pre_hook(passes.begin, with_kwargs=True)
             self.module.register_forward_hook(passes.end, always_call=True)
+            parts = (part for main in entrances(self.module) for part in main.children())
+            for part in dict.fromkeys(p for p in parts if next(p.parameters(), None) is not None):
+                part.register_forward_pre_hook(passes.begin_part, with_kwargs=True)
+                part.register_forward_hook(passes.end_part, always_call=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedModel":
         twin = ShardedModel.__new__(ShardedModel)
         hooks = [
             hook
-            for hook in _torch.forward_hooks(self.module)
+            for part in self.module.modules()
+            for hook in _torch.forward_hooks(part)
             if isinstance(getattr(hook, "__self__", None), _Passes)
         ]
         memo.update({id(hook): hook for hook in hooks})
         module = copy.deepcopy(self.module, memo)
-        _torch.drop_hooks(module, hooks.__contains__)
+        for part in module.modules():
+            _torch.drop_hooks(part, hooks.__contains__)
         Wrapper.__init__(twin, module, self.pg, copy.copy(self._policy))
         self._copies, twin._copies = self._copies + 1, 0
         serial = zlib.crc32(bytes(self._copies), self._gatherer.serial)
@@ -91,7 +99,19 @@ class _Passes:
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
         data_axis.forward.leave(_torch.module_call())
         has_failed = output is None and sys.exc_info()[0] is not None
-        if has_failed or data_axis.forward or _torch.in_backward():
+        if has_failed or _torch.in_backward():
             self._gatherer.forget()
         else:
             self._gatherer.end_forward()
+
+    @_torch.never_compiled_alone
+    def begin_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """A pass may start further in: at an encoder, or at the model inside peft's."""
+        if is_dynamo_compiling() or data_axis.forward or _torch.in_backward():
+            return None
+        return self.begin(module, args, kwargs)
+
+    @_torch.never_compiled_alone
+    def end_part(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not is_dynamo_compiling() and data_axis.forward.frames[-1:] == [_torch.module_call()]:
+            self.end(module, args, output)

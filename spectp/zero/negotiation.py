@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import RankError
+from spectp.errors import EVERY_RANK, RankError
 from spectp.spec.mesh import DP
 
 
@@ -22,6 +22,7 @@ class Need(enum.IntEnum):
     END_OF_FORWARD = enum.auto()
     AVERAGING = enum.auto()
     END_OF_BACKWARD = enum.auto()
+    MEETING = enum.auto()  # before any other collective of the data ranks
 
 
 class Vote(NamedTuple):
@@ -39,6 +40,7 @@ class Lender(Protocol):
     def bring(self, bundle: int, votes: list[Vote]) -> Any: ...
 
 
+_PASSING = {Need.WEIGHTS, Need.END_OF_FORWARD}  # a rank that has these will vote anew
 _VOTE = struct.Struct("B?Iii??")
 
 
@@ -62,6 +64,8 @@ class Negotiator:
                     weights = self.lenders[model].bring(bundle, votes)
                 else:
                     self.lenders[model].bring(bundle, votes)
+            if Need.MEETING in needs and len(needs) > 1 and not needs & _PASSING:
+                raise RankError(f"only some data ranks have run a backward pass. {EVERY_RANK}")
             # A rank that is still in forward may call zero_grad() before its backward.
             is_last = needs == {Need.END_OF_BACKWARD}
             averages = is_last or (Need.AVERAGING in needs and all(v.in_backward for v in votes))
@@ -72,6 +76,7 @@ class Negotiator:
                 Need.END_OF_FORWARD: all(vote.in_backward for vote in borrowers),
                 Need.AVERAGING: averages,
                 Need.END_OF_BACKWARD: is_last,
+                Need.MEETING: needs == {Need.MEETING},
             }[Need(mine.need)]:
                 return weights
 

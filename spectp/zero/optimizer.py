@@ -7,6 +7,7 @@ tensor, optimizers that look at whole matrices take their usual step.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from spectp.tensor.boundaries import conform, full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import install
-from spectp.tensor.wrapper import assemble, layout_of, order_of
+from spectp.tensor.wrapper import assemble, layout_of, order_of, stored
 from spectp.zero.late_parameters import give_first_values
 from spectp.zero.partition import Share, buckets, data_group, share_of, start_gather
 from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
@@ -93,6 +94,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             grad = assemble(piece, share.layout, self.pg, order)
         shadow.grad = grad
 
+    def _write_settings(self) -> None:
+        for group, inner in zip(self.param_groups, self.optim.param_groups, strict=True):
+            inner.update(_settings(group))
+
     def _read_back(self) -> None:
         for group, inner in zip(self.param_groups, self.optim.param_groups, strict=True):
             group.update(_settings(inner))
@@ -133,8 +138,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 return self.pg.axis(DP).all_reduce(loss) / self.pg.dp_world_size()
 
         self._consolidated = None
-        for group, inner in zip(self.param_groups, self.optim.param_groups, strict=True):
-            inner.update(_settings(group))
+        self._write_settings()
         asks = inspect.signature(self.optim.step).parameters.get("closure")
         if closure is not None and asks is not None and asks.default is asks.empty:
             self._take_gradients()
@@ -142,12 +146,41 @@ class ShardedOptimizer(torch.optim.Optimizer):
         else:
             loss = evaluate()
             self.optim.step()
-        self._publish(p for p in self._parameters() if p.grad is not None)
+        self._finish(p for p in self._parameters() if p.grad is not None)
+        return loss
+
+    def _finish(self, updated: Iterable[Tensor]) -> None:
+        self._publish(updated)
         for shadow, share in self._shadows.values():
             if share is not None:
                 shadow.grad = None
         self._read_back()
-        return loss
+
+    def holds_any(self, parameters: Iterable[Tensor]) -> bool:
+        return any(parameter in self._shadows for parameter in parameters)
+
+    def __getattr__(self, name: str) -> Any:
+        """The inner optimizer's own, such as a schedule-free one's `train` and `eval`."""
+        if name.startswith("_") or "optim" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        found = getattr(self.optim, name)
+        return partial(self._call_inner, found) if inspect.ismethod(found) else found
+
+    def _call_inner(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A collective if `method` writes to the parameters."""
+
+        def versions() -> list[int]:
+            return [_torch.version(stored(self._shadows[p][0])) for p in self._parameters()]
+
+        with torch.no_grad():
+            self._write_settings()
+            for parameter in self._parameters():
+                self._point_shadow(parameter)
+        before, result = versions(), method(*args, **kwargs)
+        rows = zip(self._parameters(), before, versions(), strict=True)
+        with torch.no_grad():
+            self._finish([parameter for parameter, old, new in rows if old != new])
+        return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -216,3 +249,22 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._consolidated = None
         self.state.clear()
         self._read_back()
+
+
+def shard_in_place(optimizer: Any, pg: ProcessGroup) -> None:
+    """Turns `optimizer` into a ShardedOptimizer around its former self. State and hooks stay."""
+    saved = optimizer.state_dict() if optimizer.state else None
+    inner, hooks = _torch.hollow_out(optimizer)
+
+    def with_shadows(groups: list[dict[str, Any]]) -> Any:
+        for own, group in zip(inner.param_groups, groups, strict=True):
+            own["params"][:] = group["params"]  # some optimizers keep that very list
+        inner.state.clear()
+        return inner
+
+    optimizer.__class__ = ShardedOptimizer
+    groups = [group | {"params": list(group["params"])} for group in inner.param_groups]
+    ShardedOptimizer.__init__(optimizer, groups, with_shadows, pg)
+    vars(optimizer).update(hooks)
+    if saved is not None:
+        optimizer.load_state_dict(saved)

@@ -13,7 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
@@ -102,6 +102,9 @@ class Reducer:
             elif take_over and (policy.scatters or not is_data_split(parameter)):
                 entry.policy = policy
             entry.share = share
+
+    def manages(self, model: nn.Module) -> bool:
+        return all(p in self._by_parameter for p in filter(can_have_gradient, model.parameters()))
 
     @contextmanager
     def pausing(self, parameters: Iterable[Tensor]) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""What the adapters for transformers, accelerate and Lightning share. It imports none of them."""

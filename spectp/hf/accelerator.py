@@ -1,0 +1,311 @@
+"""accelerate's Accelerator on a tensor x data mesh."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.data_loader import prepare_data_loader
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from spectp import checkpoint
+from spectp.adapters import data_ranks
+from spectp.adapters.spreader import Spreader
+from spectp.checkpoint.blocks import bare_optimizer, optimizer_state
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError
+from spectp.runtime import random_state
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.placement import group_of_tensors
+from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.wrapper import Wrapper, unwrapped
+
+
+class _Scheduler(AcceleratedScheduler):
+    """accelerate's steps once for each process, and this one once for each data rank."""
+
+    def __init__(self, steps: int, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options, split_batches=True)  # which means a single step
+        self._steps = steps
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        super().step(*args, **kwargs)
+        is_due = self.step_with_optimizer and self.gradient_state.sync_gradients
+        for _ in range(self._steps - 1 if is_due else 0):
+            if self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", float("inf")):
+                super().step(*args, **kwargs)
+
+
+def only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(id, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+class Accelerator(accelerate.Accelerator):
+    """A drop-in for `accelerate.Accelerator`, to which a tensor group is one process.
+
+    `pg` is the mesh: by default `ProcessGroup(tp_degree)`, or a split model's. `prepare` splits
+    models, shares optimizers out as `zero_stage` (0 to 3) says, and deals loaders to the data
+    ranks.
+    """
+
+    _models: list[nn.Module]
+    _optimizers: list[Any]
+
+    def __init__(
+        self,
+        *args: Any,
+        pg: ProcessGroup | None = None,
+        tp_degree: int | None = None,
+        cp_degree: int = 1,
+        zero_stage: int = 0,
+        **options: Any,
+    ) -> None:
+        self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
+            options["cpu"] = True  # or accelerate would take every rank for the only one
+        super().__init__(*args, **options)
+        state = self.state
+        rivals = {"deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config"}
+        if rival := next((name for name in rivals if getattr(state, name, None)), None):
+            raise ShardError(f"spectp splits the model itself, and cannot work with {rival}")
+        if state.num_processes != self.pg.world_size():
+            raise ShardError(
+                f"accelerate sees {state.num_processes} of the {self.pg.world_size()} ranks: it "
+                "was started earlier, without cpu=True. Make this Accelerator before any other"
+            )
+
+    @property
+    def pg(self) -> ProcessGroup:
+        return self._spreader.pg
+
+    @property
+    def num_processes(self) -> int:
+        """The number of data ranks."""
+        return self.pg.dp_world_size()
+
+    @property
+    def process_index(self) -> int:
+        """The data rank. For what one process should do, ask `is_main_process`."""
+        return self.pg.dp_local_rank()
+
+    def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
+        models = [one for one in args if isinstance(one, nn.Module)]
+        for model in models:
+            self._spreader.follow(model)
+        moves = dict(zip(map(id, args), device_placement or (), strict=False))
+        for model in models:  # before the optimizers, in whatever order they were given
+            self._spread(model, moves.get(id(model)), trains=True)
+        return super().prepare(*args, device_placement=device_placement)
+
+    def _spread(self, model: nn.Module, moves: bool | None, trains: bool) -> None:
+        parameters = list(model.parameters())
+        shared_out = (one.optimizer for one in self._optimizers)
+        if group_of_tensors(parameters) is None and any(
+            isinstance(one, ShardedOptimizer) and one.holds_any(parameters) for one in shared_out
+        ):
+            raise ShardError("prepare the model before its optimizer, or in the same call")
+        device = self.device if (self.device_placement if moves is None else moves) else None
+        self._spreader.spread(model, device, trains=trains)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        self._spread(model, device_placement, trains=not evaluation_mode)
+        # In evaluation mode, accelerate adds mixed precision and compiling, and not DDP.
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        self._spreader.share_out(bare_optimizer(optimizer))
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if isinstance(scheduler, AcceleratedScheduler):
+            return super().prepare_scheduler(scheduler)
+        stock = super().prepare_scheduler(scheduler)
+        steps = 1 if self.split_batches else self._spreader.commit().dp_world_size()
+        self._schedulers[-1] = _Scheduler(
+            steps, scheduler, stock.optimizers, step_with_optimizer=stock.step_with_optimizer
+        )
+        return self._schedulers[-1]
+
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: Any = None,
+    ) -> Any:
+        if not getattr(data_loader, "_is_accelerate_prepared", False):
+            pg = self._spreader.commit()
+            moves = self.device_placement if device_placement is None else device_placement
+            data_loader = self._prepared_loader(data_loader, pg, moves)
+            vars(data_loader)["_is_accelerate_prepared"] = True
+        return super().prepare_data_loader(data_loader)
+
+    def _data_seed(self) -> int:
+        """By default torch's seed, and then the first rank's: data ranks are seeded apart."""
+        if (seed := self.dataloader_config.data_seed) is not None:
+            return int(seed)
+        return data_ranks.sizes_of(torch.initial_seed(), data_ranks.meet(self.pg))[0]
+
+    def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
+        # For one process, accelerate leaves the shuffle to the default generator.
+        synchronized = ["torch"] if pg.mesh.dp == 1 < pg.mesh.tp else []
+        return prepare_data_loader(
+            loader,
+            self.device,
+            num_processes=pg.dp_world_size(),
+            process_index=pg.dp_local_rank(),
+            split_batches=self.split_batches,
+            put_on_device=moves,
+            rng_types=[*self.rng_types, *synchronized],
+            dispatch_batches=False,
+            even_batches=self.even_batches,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self._data_seed(),
+            non_blocking=self.non_blocking,
+            use_stateful_dataloader=self.use_stateful_dataloader,
+        )
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with self._spreader.accumulating(model):
+            yield
+
+    def _own_count(self, for_metrics: bool) -> int | None:
+        """How many of this rank's rows count, if not all do."""
+        return None
+
+    def _gather(self, data: Any, count: int | None, as_objects: bool) -> Any:
+        if as_objects:
+            return data_ranks.gather_items(data, self.pg, count)
+        gather = data_ranks.gather_rows
+        return recursively_apply(gather, data, self.pg, count, error_on_other_type=True)
+
+    def gather(self, tensor: Any) -> Any:
+        return self._gather(tensor, self._own_count(for_metrics=False), as_objects=False)
+
+    def gather_object(self, items: Any) -> list[Any]:
+        return self._gather(items, self._own_count(for_metrics=False), as_objects=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        as_objects = use_gather_object or not only_tensors(input_data)
+        data = self._gather(input_data, self._own_count(for_metrics=True), as_objects)
+        rows = self.gradient_state.remainder
+        if not self.gradient_state.end_of_dataloader or rows <= 0:
+            return data
+        return data[:rows] if as_objects else recursively_apply(lambda t: t[:rows], data)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        how = reduction if reduction in ("mean", "max") else "sum"
+        return recursively_apply(data_ranks.reduce, tensor, self.pg, how, error_on_other_type=True)
+
+    def pad_across_processes(
+        self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+    ) -> Any:
+        def pad(one: Tensor) -> Tensor:
+            one = full_tensor(one)
+            if not -one.ndim <= dim < one.ndim:
+                return one
+            lack = (
+                max(data_ranks.sizes_of(one.shape[dim], data_ranks.meet(self.pg))) - one.shape[dim]
+            )
+            widths = [0, 0] * (one.ndim - 1 - dim % one.ndim) + (
+                [lack, 0] if pad_first else [0, lack]
+            )
+            return nn.functional.pad(one, widths, value=pad_index) if lack else one
+
+        return recursively_apply(pad, tensor, error_on_other_type=True)
+
+    @contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        if isinstance(inputs, dict):
+            yield {key: self._own_part(value, apply_padding) for key, value in inputs.items()}
+        else:
+            yield self._own_part(inputs, apply_padding)
+
+    def _own_part(self, items: Any, pads: bool) -> Any:
+        (size, extra), rank = divmod(len(items), self.num_processes), self.process_index
+        start = rank * size + min(rank, extra)
+        chosen = [*range(start, start + size + (rank < extra))]
+        chosen += [len(items) - 1] * (pads and rank >= extra > 0)
+        if isinstance(items, list | tuple):
+            return type(items)(items[index] for index in chosen)
+        return items.select(chosen) if hasattr(items, "column_names") else items[chosen]
+
+    def wait_for_everyone(self) -> None:
+        data_ranks.meet(self.pg)
+        super().wait_for_everyone()
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **options: Any) -> nn.Module:
+        inner: nn.Module = super().unwrap_model(model, *args, **options)
+        return inner.module if isinstance(inner, Wrapper) else inner
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole tensors, on every rank. All ranks must call it."""
+        data_ranks.meet(self.pg)
+        return checkpoint.full_state_dict(model)
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: Any,
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """Writes safetensors that plain `from_pretrained` opens. All ranks must call it."""
+        data_ranks.meet(self.pg)
+        checkpoint.export(save_directory, model, max_shard_size=max_shard_size)
+
+    @contextmanager
+    def _without_weights(self) -> Iterator[tuple[nn.Module, Any, list[Any]]]:
+        """Leaves accelerate the rest of the state. Yields one model for all, the optimizer that a
+        checkpoint can hold beside it, and the other optimizers."""
+        models, optimizers = self._models, self._optimizers
+        inner = list(dict.fromkeys(map(unwrapped, models)))
+        model = inner[0] if len(inner) == 1 else nn.ModuleList(inner)
+        own, bare = set(map(id, model.parameters())), list(map(bare_optimizer, optimizers))
+        fits = (o for o in bare if all(id(p) in own for g in o.param_groups for p in g["params"]))
+        first = next(fits, None)
+        data_ranks.meet(self.pg)
+        self._models, self._optimizers = [], []
+        try:
+            yield model, first, [one for one in bare if one is not first]
+        finally:
+            self._models, self._optimizers = models, optimizers
+
+    def save_state(self, output_dir: Any = None, *args: Any, **options: Any) -> Any:
+        """Models and optimizers go to a spectp checkpoint. All ranks must call it."""
+        with self._without_weights() as (model, optimizer, others):
+
+            def save(models: Any, weights: Any, folder: str) -> None:
+                checkpoint.save(folder, model, optimizer, extra=[*map(optimizer_state, others)])
+
+            with self.register_save_state_pre_hook(save):
+                folder = super().save_state(output_dir, *args, **options)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, input_dir: Any = None, *args: Any, **options: Any) -> None:
+        """Takes what `save_state` wrote, on any number of ranks."""
+        with self._without_weights() as (model, optimizer, others):
+
+            def load(models: Any, folder: str) -> None:
+                states = checkpoint.load(Path(folder), model, optimizer)
+                for other, state in zip(others, states, strict=True):
+                    other.load_state_dict(state)
+                loaded.append(random_state.capture())
+
+            loaded: list[dict[str, Any]] = []
+            with self.register_load_state_pre_hook(load):
+                super().load_state(input_dir, *args, **options)
+        random_state.restore(loaded[0])  # accelerate's goes by process, whatever the mesh is now

@@ -1,0 +1,81 @@
+"""The Accelerator inside a Trainer. It pads no batch, and weighs each rank's loss instead."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import seed_worker
+
+from spectp.adapters.dealing import Hand, dealt
+from spectp.comm.process_group import ProcessGroup
+from spectp.hf.accelerator import Accelerator, only_tensors
+
+
+class DealtLoader(DataLoader[Any]):
+    """Yields this rank's batches, and tells `accelerator` each one's Hand. Else it is `whole`."""
+
+    def __init__(self, whole: Any, hands: Any, accelerator: "DealingAccelerator") -> None:
+        vars(self).update(_whole=whole, _hands=hands, _accelerator=accelerator, samples_seen=0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_whole" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def __len__(self) -> int:
+        return len(self._hands)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self.samples_seen = 0
+        try:
+            for batch, hand in self._hands:
+                self._accelerator.hand = hand = Hand(*hand)
+                self.samples_seen += hand.everyone
+                yield batch
+        finally:
+            self._accelerator.hand = None
+
+    def skipping(self, steps: int) -> "DealtLoader":
+        return DealtLoader(self._whole, skip_first_batches(self._hands, steps), self._accelerator)
+
+
+class DealingAccelerator(Accelerator):
+    hand: Hand | None = None  # of the batch that is being worked on
+    loss_weight = 1.0
+    is_making_training_loader = False
+    pads = False  # for a trainer that finds its rows in gathered ones by the rank's index
+
+    def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
+        if getattr(loader.worker_init_fn, "func", None) is seed_worker:
+            workers, rank = loader.num_workers, pg.dp_local_rank()
+            loader.worker_init_fn = partial(seed_worker, num_workers=workers, rank=rank)
+        alone = partial(
+            prepare_data_loader, num_processes=1, process_index=0, dispatch_batches=False
+        )
+        whole = alone(
+            loader,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self._data_seed(),
+        )
+        hands = dealt(
+            whole.base_dataloader, pg, is_training=self.is_making_training_loader, pads=self.pads
+        )
+        hands = alone(hands, self.device, put_on_device=moves, non_blocking=self.non_blocking)
+        return DealtLoader(whole, hands, self)
+
+    def _own_count(self, for_metrics: bool) -> int | None:
+        if self.hand is None or self.hand.is_full:
+            return None
+        if for_metrics:
+            return self.hand.samples
+        return None if self.hand.samples or self.pads else 0
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        as_objects = use_gather_object or not only_tensors(input_data)
+        return self._gather(input_data, self._own_count(for_metrics=True), as_objects)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        super().backward(loss if self.loss_weight == 1 else loss * self.loss_weight, **options)

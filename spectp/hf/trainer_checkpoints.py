@@ -1,0 +1,128 @@
+"""A Trainer's `checkpoint-N` and final model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from spectp import _torch, checkpoint
+from spectp.adapters.data_ranks import meet, seed_apart
+from spectp.checkpoint.exporting import is_adapted, write_config
+from spectp.checkpoint.folder import MANIFEST, read_manifest
+from spectp.comm.agreement import failing_together
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import CheckpointError
+from spectp.runtime import random_state
+from spectp.zero.wrapper import unwrapped
+
+
+class _Part(nn.Module):
+    """A model, with only `names` in its state dict."""
+
+    def __init__(self, model: nn.Module, names: set[str]) -> None:
+        super().__init__()
+        _torch.share_members(self, model)
+        vars(self).update(_model=model, _names=names)
+
+    def state_dict(self, **options: Any) -> Any:
+        state = vars(self)["_model"].state_dict(**options)
+        return {name: value for name, value in state.items() if name in vars(self)["_names"]}
+
+
+def _what_trains(model: nn.Module) -> nn.Module:
+    """Of a peft model: its adapters, whatever else is not frozen, and its buffers."""
+    if not is_adapted(model):
+        return model
+    adapters = {f".{name}." for name in model.peft_config}  # type: ignore[union-attr]
+    frozen = {
+        name
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad and not any(part in f"{name}." for part in adapters)
+    }
+    return _Part(model, model.state_dict().keys() - frozen)
+
+
+def _what_is_saved(model: nn.Module, folder: str) -> nn.Module:
+    if not is_adapted(model):
+        return model
+    return _Part(model, {*read_manifest(Path(folder))["model"], *_what_trains(model).state_dict()})
+
+
+def _is_stock(folder: str) -> bool:
+    """Was it written by the stock Trainer? A folder with no weights at all gets our message."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return MANIFEST not in names and any("model" in name and "-rank" not in name for name in names)
+
+
+class Checkpointing(transformers.Trainer):
+    """Stands right above the stock Trainer, so that a subclass's own methods come first."""
+
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    pg: ProcessGroup
+    _random_state: dict[str, Any] | None = None
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes a folder that plain `from_pretrained` opens. Every rank must call it."""
+        folder, model = Path(output_dir or self.args.output_dir or ""), unwrapped(self.model)
+        meet(self.pg)
+        if not _internal_call or is_adapted(model):
+            checkpoint.export(folder, model)
+        if _internal_call and self.args.save_only_model:
+            checkpoint.save(folder, _what_trains(model))
+        elif _internal_call:
+            extra = {"scheduler": self.lr_scheduler and self.lr_scheduler.state_dict()}
+            checkpoint.save(folder, _what_trains(model), self.optimizer, extra=extra)
+        with failing_together(self.pg.everyone, "save_model", CheckpointError):
+            if self.args.should_save:
+                self._save_descriptions(folder, _internal_call and not is_adapted(model))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_descriptions(self, folder: Path, with_config: bool) -> None:
+        if with_config:
+            write_config(unwrapped(self.model), folder)
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """`save_model` has saved them."""
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """`save_model` has saved it."""
+
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
+        folder, self._random_state = resume_from_checkpoint, None
+        if _is_stock(folder):
+            super()._load_from_checkpoint(folder, model)
+        else:
+            checkpoint.load(folder, _what_is_saved(unwrapped(self.model), folder), rng=False)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(os.fspath(self.state.best_model_checkpoint or ""))
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if folder is None or _is_stock(folder):
+            super()._load_optimizer_and_scheduler(folder)
+        elif checkpoint.inspect(folder)["optimizer"]:
+            present, model = random_state.capture(), _what_is_saved(unwrapped(self.model), folder)
+            extra = checkpoint.load(folder, model, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self._random_state = random_state.capture()  # due only once the data has been skipped
+            random_state.restore(present)
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        if self._random_state is not None:
+            random_state.restore(self._random_state)
+        elif folder is not None and _is_stock(folder):
+            super()._load_rng_state(folder)
+        seed_apart(self.pg)

@@ -1,0 +1,97 @@
+"""What the two strategies share. Each derives from Lightning's for DDP, which starts the ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from spectp.adapters import data_ranks
+from spectp.adapters.spreader import Spreader
+from spectp.comm.agreement import failing_together
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import CheckpointError, ShardError
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.classes import SpecTensor
+
+
+class OnMesh:
+    checkpoint_io: Any
+    root_device: torch.device
+
+    def __init__(
+        self,
+        pg: ProcessGroup | None = None,
+        tp_degree: int | None = None,
+        cp_degree: int = 1,
+        zero_stage: int = 0,
+        **options: Any,
+    ) -> None:
+        self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
+        super().__init__(**options)
+
+    @property
+    def pg(self) -> ProcessGroup:
+        return self._spreader.pg
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        pg = self._spreader.commit()
+        return {"num_replicas": pg.dp_world_size(), "rank": pg.dp_local_rank()}
+
+    def _check_world(self: Any) -> None:
+        if self.world_size != self.pg.world_size():
+            raise ShardError(
+                f"Lightning counts {self.world_size} processes, but {self.pg.world_size()} are "
+                "running: set devices= to the number of ranks on each host"
+            )
+
+    def _spread(self, module: nn.Module) -> None:
+        self._spreader.spread(module, self.root_device)
+        for metric in module.modules() if self.pg.mesh.tp > 1 else ():
+            is_metric = any(
+                kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__
+            )
+            if is_metric and metric.process_group is None:  # it would count every tensor rank
+                metric.process_group = self.pg.dp_process_group()
+
+    def _meet(self) -> None:
+        if torch.distributed.is_initialized():
+            data_ranks.meet(self.pg)
+
+    def _data_group(self, group: Any) -> Any:
+        if group is not None or not torch.distributed.is_initialized():
+            return group
+        self._meet()
+        return self.pg.dp_process_group()
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        whole = full_tensor(tensor)
+        return super().all_gather(whole, self._data_group(group), sync_grads)  # type: ignore[misc]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._meet()
+        return all != self.pg.everyone.union("a decision", [bool(decision) != all])[0]
+
+    def barrier(self, *args: Any, **options: Any) -> None:
+        self._meet()
+        super().barrier(*args, **options)  # type: ignore[misc]
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._meet()
+        return super().broadcast(obj, src)  # type: ignore[misc]
+
+    def _save_whole(self, state: Mapping[str, Any], path: Any, storage_options: Any) -> None:
+        """Lightning's usual file, which any layout loads. Only the first rank holds it whole."""
+        is_first = self.pg.rank() == 0
+
+        def whole(tensor: Tensor) -> Tensor | None:
+            value = full_tensor(tensor.detach())
+            return value.cpu() if is_first else None
+
+        self._meet()
+        state = apply_to_collection(state, SpecTensor, whole, allow_frozen=True)
+        with failing_together(self.pg.everyone, "saving a checkpoint", CheckpointError):
+            if is_first:
+                self.checkpoint_io.save_checkpoint(state, path, storage_options=storage_options)

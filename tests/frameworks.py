@@ -1,0 +1,74 @@
+"""Runs a framework's job on a mesh, and with its stock classes in one process."""
+
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import stored_share
+
+import spectp
+
+
+class Mesh(NamedTuple):
+    tp: int = 1
+    dp: int = 1
+    stage: int = 0
+
+    def __str__(self):
+        return f"{self.tp}x{self.dp}-stage{self.stage}"
+
+    @property
+    def options(self):
+        return {"tp_degree": self.tp, "zero_stage": self.stage}
+
+
+ALONE = Mesh()  # stands for the stock classes
+TENSOR, BOTH = Mesh(2), Mesh(2, 2, 3)
+DATA = [Mesh(1, 2, stage) for stage in range(4)]
+
+
+def on_meshes(*quick):
+    """`make test` takes these, and `make sweep` the others."""
+    every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH])
+    marked = [pytest.param(m, marks=() if m in quick else pytest.mark.sweep) for m in every]
+    return pytest.mark.parametrize("mesh", marked, ids=str)
+
+
+def weights(model):
+    return {name: spectp.full_tensor(p).detach().clone() for name, p in model.named_parameters()}
+
+
+def assert_spread(model, mesh):
+    most = 1 / (mesh.tp * (mesh.dp if mesh.stage == 3 else 1))
+    assert stored_share(model) < most + 0.15
+
+
+def assert_shared_out(optimizer, mesh):
+    state = [t for one in optimizer.state.values() for t in one.values() if getattr(t, "ndim", 0)]
+    share = sum(spectp.local_tensor(t).numel() for t in state) / sum(t.numel() for t in state)
+    assert share < 1 / (mesh.dp if mesh.stage else 1) + 0.05
+
+
+_jobs = []
+
+
+def _run_latest():
+    return _jobs[-1]()
+
+
+def run_on(mesh, job):
+    """`job(mesh)` on the first rank. One process is forked too, since frameworks keep state."""
+    if mesh is not ALONE:
+        return spectp.spawn(job, mesh.tp * mesh.dp, mesh, timeout=400, threads=1)[0]
+    _jobs.append(lambda: pickle.dumps(job(ALONE)))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pickle.loads(pool.submit(_run_latest).result())
+
+
+def assert_like_one_process(mesh, job, tolerance=1e-3):
+    ours, theirs = run_on(mesh, job), run_on(ALONE, job)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance / 10)
+    return ours
