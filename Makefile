@@ -34,6 +34,7 @@ bench: $(VENV)/.bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/benchmarks/races.py
 	$(BIN)/python tests/benchmarks/compile_time.py
 	$(BIN)/python tests/benchmarks/overheads.py
+	$(BIN)/python tests/benchmarks/adapters.py
 	$(BIN)/python tests/benchmarks/memory.py
 	$(BIN)/python tests/benchmarks/count_modes.py
 

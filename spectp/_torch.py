@@ -285,7 +285,7 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
 
 def module_call() -> types.FrameType:
     """In a module's forward hook or pre-hook: the frame that lasts as long as the call."""
-    calls = (frame for frame in _callers() if frame.f_code.co_name == "_call_impl")
+    calls = (frame for frame in callers() if frame.f_code.co_name == "_call_impl")
     return next(calls, sys._getframe(2))
 
 
@@ -499,13 +499,13 @@ class UnflattenMethod(classmethod):
     """
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        callers = islice(_callers(), 6) if instance is not None else ()
-        if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in callers):
+        frames = islice(callers(), 6) if instance is not None else ()
+        if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in frames):
             raise AttributeError("__tensor_unflatten__")
         return super().__get__(instance, owner)
 
 
-def _callers() -> Iterator[types.FrameType]:
+def callers() -> Iterator[types.FrameType]:
     frame: types.FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
@@ -515,7 +515,7 @@ def _callers() -> Iterator[types.FrameType]:
 def is_new_in_graph(tensor: torch.Tensor) -> bool:
     """Is this, the first argument of the op that AOTAutograd is at, untouched from a factory?"""
     code = torch.fx.Interpreter.run_node.__code__
-    node = next((frame.f_locals["n"] for frame in _callers() if frame.f_code is code), None)
+    node = next((frame.f_locals["n"] for frame in callers() if frame.f_code is code), None)
     if node is None or not is_functionalized(tensor):
         return False
     made = node.args[0]
@@ -530,7 +530,7 @@ def map_incoming_gradients(change: Callable[[Any], Any]) -> None:
 
     Hooks cannot do this. They run before autograd makes plain zeros for the unused outputs.
     """
-    frames = (frame for frame in _callers() if frame.f_code.co_name == "forward")
+    frames = (frame for frame in callers() if frame.f_code.co_name == "forward")
     node = next((frame.f_locals.get("ctx") for frame in frames), None)
     kind: Any = getattr(node, "_forward_cls", None)
     if hasattr(kind, "maybe_subclass_metadata") and "_forward_cls" not in vars(node):

@@ -41,6 +41,7 @@ def test_every_export_is_in_the_reference():
         spectp.checkpoint,
         spectp.hf,
         spectp.layers,
+        spectp.lightning,
         spectp.testing,
     ):
         assert set(package.__all__) <= words

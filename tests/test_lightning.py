@@ -20,7 +20,7 @@ from frameworks import (
     run_on,
     weights,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import spectp
 
@@ -74,7 +74,9 @@ def fit(mesh, folder, resume=None, **options):
         **options,
     )
     model, loader = Module(), DataLoader(IDS, 4 // mesh.dp)
-    trainer.fit(model, loader, loader, ckpt_path=resume)
+    # Lightning shuffles the training rows whenever it deals them out.
+    shuffled = DataLoader(IDS, 4, sampler=DistributedSampler(IDS, 1, 0)) if mesh.dp == 1 else loader
+    trainer.fit(model, shuffled, loader, ckpt_path=resume)
     assert_spread(model, mesh), assert_shared_out(trainer.optimizers[0], mesh)
     loss, (metrics,) = (
         trainer.callback_metrics["loss"],

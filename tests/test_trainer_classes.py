@@ -216,7 +216,7 @@ def test_each_data_rank_has_its_own_dropout_and_all_evaluate_alike(tmp_path):
     run_on(Mesh(2, 2), job)
 
 
-@pytest.mark.parametrize("option", ["bf16", "torch_compile"])
+@pytest.mark.parametrize("option", ["bf16", pytest.param("torch_compile", marks=pytest.mark.sweep)])
 @on_meshes(Mesh(2, 2, 2))
 def test_mixed_precision_and_compiling(mesh, option, tmp_path):
     def job(mesh):

@@ -139,7 +139,7 @@ def test_grpo(mesh, is_adapted, models, tmp_path):
 
         model.generate = steered
         options = {"reward_funcs": models["judge"]}
-        options |= {name: texts("prompt", 3, 4) for name in ("train_dataset", "eval_dataset")}
+        options |= {name: texts("prompt", 4, 4) for name in ("train_dataset", "eval_dataset")}
         arguments = {"num_generations": 4, "max_completion_length": 3, "beta": 0.1}
         arguments |= {"per_device_eval_batch_size": 4 // mesh.dp}
         return train("GRPO", mesh, tmp_path, model, is_adapted, "prompt", options, **arguments)

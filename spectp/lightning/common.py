@@ -61,7 +61,8 @@ class OnMesh:
             data_ranks.meet(self.pg)
 
     def _data_group(self, group: Any) -> Any:
-        if group is not None or not torch.distributed.is_initialized():
+        is_everyone = group is None or group is torch.distributed.group.WORLD
+        if not is_everyone or not torch.distributed.is_initialized():
             return group
         self._meet()
         return self.pg.dp_process_group()

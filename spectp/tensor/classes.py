@@ -27,6 +27,7 @@ from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
 from spectp.tensor import boundaries, data_axis, dispatch, flattening, lazy_view, placement
 from spectp.tensor.meta import TensorSpec
+from spectp.tensor.rivals import refuse_rivals
 from spectp.tensor.wrapper import CLASSES, Sharded
 
 # Attributes that belong to one tensor object and are not copied to another.
@@ -104,6 +105,8 @@ class SpecTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        if isinstance(self, ShardedParameter):
+            refuse_rivals()
         vars(self).pop("_viewed", None)
         if not data_axis.assign_in_model(self, value):
             placement.set_data(self, value)
@@ -238,6 +241,12 @@ class ShardedTensor(Sharded, SpecTensor):
 
 class ShardedParameter(ShardedTensor, SpecParameter):
     _gatherer: Any = None  # set by ZeRO-3
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        if not torch.compiler.is_dynamo_compiling():
+            refuse_rivals()
+        return self._meta.device
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]

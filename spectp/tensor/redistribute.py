@@ -9,6 +9,7 @@ from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import DP
 from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 
@@ -66,6 +67,10 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
         return convert(tensor, WHOLE, layout, pg)
     if (meta := tensor._meta).is_lazy:
         return shard_of(settled(tensor), layout, pg)
+    gatherer = vars(tensor).get("_gatherer")  # ZeRO-3's, which lets data ranks take their own paths
+    borrows = gatherer and meta.layout.on(DP) and not layout.on(DP)
+    if borrows and (whole := gatherer(meta.dtype)) is not None:
+        return shard_of(whole, layout, pg)
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:
         return convert(convert(tensor._local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)
     return convert(tensor._local, meta.layout, layout, pg)

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from common import TrainingStep, bert, decoding, llama, sharded, token_batch
 
 import spectp
-from spectp.runtime.guards import _CheckInputs, _leave
 
 
 def microseconds(run, number=1000):
@@ -69,11 +68,22 @@ def one_rank():
     return [("`init_module` on one rank, decoding a small Llama", f"{cost:+.1%}", "under 2%")]
 
 
+class Idle(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+
+    def forward(self, **inputs):
+        return None
+
+
 def guards():
     model = sharded(llama())
     inputs = {"input_ids": token_batch(1, 1), "attention_mask": torch.ones(1, 48)}
-    check = _CheckInputs(spectp.ProcessGroup())
-    cost = microseconds(lambda: (check(model, (), inputs), _leave(model, (), None)))
+    guarded, unguarded = Idle(), Idle()
+    spectp.init_module(guarded, mode="col")
+    spectp.init_module(unguarded, mode="col", guards=False)
+    times = best_in_turns([partial(one, **inputs) for one in (guarded, unguarded)], number=20)
+    cost = times[0] - times[1]
     step = microseconds(decoding(model), number=1) / 32
     return [
         (

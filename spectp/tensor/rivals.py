@@ -1,0 +1,38 @@
+"""Stops a framework that would spread a split model over the processes in its own way.
+
+None of them has a hook for a model to object in. But as each takes a model, it asks where the
+parameters are, or moves them, and a split parameter then looks who is asking.
+"""
+
+from spectp import _torch
+from spectp.errors import ShardError
+
+_DDP = "DistributedDataParallel", "spectp.zero.data_parallel(model)"
+_FSDP = "FSDP", "spectp.zero.ShardedModel(model)"
+_LIGHTNING = "a stock strategy of Lightning", "spectp.lightning.Strategy or FabricStrategy"
+# By module and function: what it is, and what to use instead.
+_RIVALS = {
+    ("transformers.trainer", "__init__"): (
+        "a stock Trainer",
+        "spectp.hf.Trainer, or for a subclass spectp.hf.parallel(TheClass)",
+    ),
+    ("accelerate.accelerator", "prepare_model"): ("the stock Accelerator", "spectp.hf.Accelerator"),
+    ("torch.nn.parallel.distributed", "__init__"): _DDP,
+    ("torch.distributed._composable.replicate", "replicate"): _DDP,
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "__init__"): _FSDP,
+    ("torch.distributed.fsdp._fully_shard._fully_shard", "fully_shard"): _FSDP,
+    ("lightning.pytorch.strategies.strategy", "setup"): _LIGHTNING,
+    ("lightning.pytorch.strategies.ddp", "setup"): _LIGHTNING,
+    ("lightning.fabric.fabric", "_move_model_to_device"): _LIGHTNING,
+}
+
+
+def refuse_rivals() -> None:
+    for frame in _torch.callers():
+        place = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if place in _RIVALS:
+            owner = frame.f_locals.get("self")
+            kinds = type(getattr(owner, "__dict__", {}).get("_strategy", owner)).__mro__  # Fabric's
+            if not any(kind.__module__.startswith("spectp.") for kind in kinds):
+                rival, ours = _RIVALS[place]
+                raise ShardError(f"{rival} cannot take a model that is split: use {ours}")
