@@ -16,7 +16,7 @@ from helpers import (
 from torch import nn
 
 import spectp
-from spectp.checkpoint import files
+from spectp.hf import lazy_files
 
 
 class Quirky(nn.Module):
@@ -131,11 +131,10 @@ def test_from_pretrained_reads_only_its_rows(tmp_path):
     plain = tiny_models.build("LlamaForCausalLM")
     plain.save_pretrained(tmp_path)
     torch.distributed.barrier()
-    read, original = [], files.read_into
+    read, original = [], lazy_files._Mapped.read
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            files, "read_into", lambda *args: read.append(len(args[2])) or original(*args)
-        )
+        counted = lambda *args: read.append((found := original(*args)).nbytes) or found  # noqa: E731
+        patch.setattr(lazy_files._Mapped, "read", counted)
         spectp.hf.from_pretrained(tmp_path, mode="col", plan={"*embed*": "row"})
     assert 0.45 < sum(read) / sum(p.nbytes for p in plain.parameters()) < 0.55
     torch.distributed.barrier()

@@ -25,7 +25,6 @@ from spectp.spec.layout import intersect
 
 CHUNK_BYTES = 4 << 20  # each has a checksum, so that a rank can verify just what it reads
 _EARLY_WRITE_BYTES, _SYNC_FILE_RANGE_WRITE = 1 << 20, 2
-MAX_HEADER_BYTES = 100_000_000
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64,
@@ -79,10 +78,12 @@ def in_file_order(items: Iterable[Item]) -> list[Item]:
     return sorted(items, key=lambda item: -item.dtype.itemsize)
 
 
-def write_file(path: Path, items: Iterable[Item]) -> dict[str, Any]:
+def write_file(
+    path: Path, items: Iterable[Item], metadata: dict[str, str] | None = None
+) -> dict[str, Any]:
     """Writes and syncs a new file. Returns its size, and each part's place and checksums."""
     ordered, end = in_file_order(items), 0
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     for item in ordered:
         span = [end, end := end + item.nbytes]
         entries[item.name] = {
@@ -141,26 +142,6 @@ def read_into(file: BinaryIO, offset: int, memory: memoryview) -> None:
     file.seek(offset)
     if file.readinto(memory) != len(memory):  # type: ignore[attr-defined]
         raise CheckpointError(f"{file.name!r} is truncated")
-
-
-def read_header(path: Path) -> dict[str, tuple[torch.dtype, tuple[int, ...], int]]:
-    """Each tensor's dtype, shape and offset in any safetensors file."""
-    try:
-        with open(path, "rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > MAX_HEADER_BYTES:
-                raise ValueError("its header is too large")
-            entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
-        end = max((one["data_offsets"][1] for one in entries.values()), default=0)
-        if 8 + length + end > path.stat().st_size:
-            raise ValueError("it is truncated")
-        return {
-            name: (DTYPES[one["dtype"]], tuple(one["shape"]), 8 + length + one["data_offsets"][0])
-            for name, one in entries.items()
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {str(path)!r} as safetensors: {error}") from error
 
 
 def _placed(common: Sequence[tuple[int, int]], held: Sequence[tuple[int, int]]) -> list[slice]:

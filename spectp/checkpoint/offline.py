@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint import blocks, folder
-from spectp.checkpoint.exporting import drafting, has_single_file, write_weights
+from spectp.checkpoint.exporting import drafting, has_single_file
 from spectp.checkpoint.files import Item, explaining, write_file
 from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
+from spectp.checkpoint.library_format import write_model, write_weights
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
 from spectp.plan.plan import Plan
@@ -67,10 +68,13 @@ def saved_weights(reader: Reader, with_ties: bool) -> dict[str, str]:
     return {name: key for name, key in keys.items() if with_ties or key == f"model/{name}"}
 
 
-def export_saved(source: PathLike, target: PathLike, max_shard_size: int | str) -> list[str]:
+def export_saved(
+    source: PathLike, target: PathLike, max_shard_size: int | str, model: Any = None
+) -> list[str]:
     """Turns a Trainer's `checkpoint-N`, or any checkpoint, into a folder for `from_pretrained`.
 
     Returns the names of the files. An adapter is in such a folder already, and is only copied.
+    `model`, a lazy one that reads from `source`, gives the weights its library's names.
     """
     source, limit = Path(source), blocks.parse_size(max_shard_size)
     if source.resolve() == Path(target).resolve():
@@ -88,7 +92,10 @@ def export_saved(source: PathLike, target: PathLike, max_shard_size: int | str) 
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
             if not any(draft.rglob("adapter_config.json")):
                 limit = 0 if has_single_file(Path(target)) else limit
-                write_weights(blocks.in_shards(items, lambda item: item.nbytes, limit), draft)
+                if model is None:
+                    write_weights(items, draft, limit)
+                else:
+                    write_model(model, draft, limit, lambda tensor: tensor.detach())
             return sorted(path.name for path in draft.iterdir())
 
 

@@ -1,10 +1,14 @@
 """The `spectp checkpoint` commands."""
 
+import os
 from argparse import Namespace
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from spectp import checkpoint
 from spectp.checkpoint.offline import export_saved
 from spectp.cli.output import Result, progress, status
+from spectp.hf.loading import lazy_pretrained
 from spectp.plan.plan import Plan
 
 
@@ -34,7 +38,12 @@ def convert(options: Namespace) -> Result:
 
 def export(options: Namespace) -> Result:
     status(f"writing {options.target}")
-    files = export_saved(options.path, options.target, options.max_shard_size)
+    with ExitStack() as stack:
+        model = None
+        if Path(options.path, "config.json").is_file():
+            with suppress(ImportError, ValueError):  # a model's own code is not run for this
+                model = stack.enter_context(lazy_pretrained(os.fspath(options.path)))
+        files = export_saved(options.path, options.target, options.max_shard_size, model)
     is_described = any(name.endswith("config.json") for name in files)
     note = "" if is_described else "\nThe checkpoint has no config.json: add the model's."
     return Result({"files": files}, f"wrote {', '.join(files)}{note}")

@@ -14,7 +14,8 @@ import torch
 from spectp.cli.output import Result, status
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
-from spectp.hf.loading import from_pretrained, lazy_from_config, read_config
+from spectp.hf.classes import class_of
+from spectp.hf.loading import from_pretrained, lazy_from_config
 from spectp.plan.table import human_bytes
 from spectp.planner.examples import guesses
 from spectp.planner.make import make_plan
@@ -107,7 +108,7 @@ def _load(options: Namespace) -> Any:
 def _on_ranks(work: Any, options: Namespace) -> Any:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
     _transformers()
-    read_config(options.model)  # a bad name fails here, once
+    class_of(options.model, {})  # a bad name fails here, once
     status(f"loading {options.model} on {options.tp} ranks")
     return spawn(work, options.tp, options)[0]
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ class DeferredTensor(torch.Tensor):
         value = self._value()
         with _torch.no_dispatch_modes():
             return value.numpy(force=force)
+
+    def untyped_storage(self) -> Any:
+        """Libraries find ties by comparing addresses. No memory can have this one."""
+        cell = self.slot.cell
+        return SimpleNamespace(data_ptr=lambda: (1 << 62) + id(cell), nbytes=lambda: cell.nbytes)
+
+    def data_ptr(self) -> int:
+        offset = self.slot.like.storage_offset() * self.itemsize
+        return int(self.untyped_storage().data_ptr() + offset)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ShardError(_NOT_YET)

@@ -1,53 +1,33 @@
-"""Loads a pretrained model straight into its shards.
-
-transformers does the loading, with all its renaming, tying and fusing of weights, but is handed
-lazy tensors. `init_module` then reads what each rank needs.
-"""
+"""Loads a pretrained model straight into its shards, through its library's own loader."""
 
 import inspect
-import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from spectp.checkpoint.files import Overlap, read_header
 from spectp.checkpoint.folder import MANIFEST
-from spectp.checkpoint.index import ALONE, Reader, ranges_of
+from spectp.checkpoint.index import Reader, ranges_of
+from spectp.checkpoint.library_format import parts_of
 from spectp.checkpoint.offline import saved_weights
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
 from spectp.deferred.materialize import SliceReader
 from spectp.deferred.tensors import deferred, still_building
-from spectp.errors import CheckpointError, missing_extra
+from spectp.errors import CheckpointError, ShardError, expect
+from spectp.hf.classes import class_of, hub_options
+from spectp.hf.lazy_files import deferring_weights
 from spectp.runtime.init_module import init_module
-from spectp.spec.layout import WHOLE, Layout
+from spectp.runtime.placing import postponing_deferred
+from spectp.spec.layout import Layout
+from spectp.zero.model import ShardedModel
 
-_ADAPTER_CONFIG = "adapter_config.json"
-_HUB_OPTIONS = ("cache_dir", "revision", "token", "subfolder", "local_files_only", "force_download")
-
-
-class _Stored(SliceReader):
-    def __init__(self, path: Path, dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> None:
-        self._path, self._dtype, self._shape, self._offset = path, dtype, shape, offset
-
-    def __call__(self) -> Tensor:
-        return self.shard(WHOLE, ProcessGroup.simulated(ALONE))
-
-    def shard(self, layout: Layout, pg: ProcessGroup) -> Tensor:
-        place = pg.mesh, pg.rank()
-        shard = torch.empty(
-            layout.local_shape(self._shape, *place), dtype=self._dtype, device="cpu"
-        )
-        stored, wanted = (ranges_of(self._shape, one, *place) for one in (WHOLE, layout))
-        with open(self._path, "rb") as file:
-            Overlap(stored, wanted, self._dtype, self._offset).copy(file, shard)
-        return shard
+_RIVAL_OPTIONS = "device_map tp_plan tp_size device_mesh distributed_config parallel_config".split()
 
 
 class _Saved(SliceReader):
@@ -61,113 +41,87 @@ class _Saved(SliceReader):
         shape = self._reader.records[self._key].shape
         return self._reader.read(self._key, ranges_of(shape, layout, pg.mesh, pg.rank()))
 
-
-def _sources(name: str, hub: dict[str, Any], stack: ExitStack) -> Iterator[tuple[Any, ...]]:
-    """Each weight's name, reader, shape and dtype. `stack` keeps a checkpoint's files in place."""
-    if Path(name, MANIFEST).is_file() and not any(Path(name).glob("model*.safetensors")):
-        reader = stack.enter_context(Reader.of(Path(name)))
-        for weight, key in saved_weights(reader, with_ties=False).items():
-            yield weight, _Saved(reader, key), reader.records[key].shape, reader.records[key].dtype
-        return
-    for path in _weight_files(name, hub):
-        for weight, (dtype, shape, offset) in read_header(path).items():
-            yield weight, _Stored(path, dtype, shape, offset), shape, dtype
+    def deferred(self) -> Tensor:
+        record = self._reader.records[self._key]
+        like = torch.empty(record.shape, dtype=record.dtype, device="meta")
+        return deferred(self, like, torch.device("cpu"))
 
 
-def _base_of_adapter(name: str) -> str | None:
-    """For a folder that holds only an adapter: the model that it belongs to."""
-    if not Path(name, _ADAPTER_CONFIG).is_file() or Path(name, "config.json").is_file():
-        return None
-    with missing_extra("trl"):
-        import peft
-    if not (base := peft.PeftConfig.from_pretrained(name).base_model_name_or_path):
-        raise CheckpointError(
-            f"{name!r} holds only an adapter, and does not name its base model: load that, and "
-            "call load_adapter on it"
-        )
-    return base
+def _is_of(kind: Any, library: str) -> bool:
+    return any(base.__module__.startswith(f"{library}.") for base in kind.__mro__)
 
 
-def _weight_files(name: str, hub: dict[str, Any]) -> list[Path]:
-    from transformers.utils import cached_file
-
-    def find(file: str) -> Path | None:
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-        return None if found is None else Path(found)
-
-    if single := find("model.safetensors"):
-        return [single]
-    if (index := find("model.safetensors.index.json")) is None:
-        raise CheckpointError(f"{name!r} has no model.safetensors or index of safetensors files")
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {str(index)!r}: {error!r}") from error
-    paths = {file: find(file) if Path(file).name == file else None for file in names}
-    if missing := [file for file, path in paths.items() if path is None]:
-        raise CheckpointError(f"{str(index)!r} lists {missing[0]!r}, which is not in its folder")
-    return [path for path in paths.values() if path]
+def _concrete(kind: Any, config: Any, trusts: bool) -> Any:
+    if issubclass(kind, nn.Module):
+        return kind
+    with torch.device("meta"):  # an Auto class shows its choice only by making one
+        return type(kind.from_config(config, trust_remote_code=trusts))
 
 
-def _concrete_class(config: Any, model_class: Any) -> Any:
+def lazy_from_config(name: str, dtype: torch.dtype | None = None) -> Any:
+    """The architecture as a lazy model, or a pipeline's denoiser. Only configs are read."""
+    kind, options = class_of(name, {}), {}
+    if _is_of(kind, "diffusers"):
+        if not issubclass(kind, nn.Module):
+            listed = kind.load_config(name)
+            options["subfolder"] = "transformer" if "transformer" in listed else "unet"
+            kind = class_of(name, options)
+        with ShardInitContext(lazy=True, dtype=dtype):
+            return kind.from_config(kind.load_config(name, **options))
     import transformers
 
-    if model_class is None:
-        named = (getattr(transformers, name, None) for name in config.architectures or ())
-        model_class = next(filter(None, named), transformers.AutoModel)
-    if issubclass(model_class, transformers.PreTrainedModel):
-        return model_class
-    with torch.device("meta"):  # an Auto class shows its choice only by making one
-        return type(model_class.from_config(config))
-
-
-def read_config(name: str, **options: Any) -> Any:
-    with missing_extra("transformers"):
-        import transformers
-    try:
-        return transformers.AutoConfig.from_pretrained(name, **options)
-    except OSError as error:
-        if os.path.exists(name):
-            raise
-        raise OSError(
-            f"there is no folder {name!r}, and the hub gave no model of that name: {error}"
-        ) from error
-
-
-def lazy_from_config(name: str, model_class: Any = None, dtype: torch.dtype | None = None) -> Any:
-    """The model's architecture as a lazy model. Only its config is read."""
-    config = read_config(name)
-    concrete = _concrete_class(config, model_class)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    concrete = _concrete(kind, config, trusts=False)
     with ShardInitContext(lazy=True, dtype=dtype or config.dtype):
         return concrete(config)
 
 
-def _lazy_pretrained(name: str, model_class: Any, options: dict[str, Any], stack: ExitStack) -> Any:
-    with missing_extra("transformers"):
-        import transformers
-    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
-    config = options.pop("config", None)
-    if config is None and Path(name, MANIFEST).is_file() and not Path(name, "config.json").exists():
-        raise CheckpointError(f"{name!r} is a checkpoint with no config.json: pass config= too")
-    if config is None:
-        config, options = read_config(name, return_unused_kwargs=True, **hub, **options)
-        options.pop("name_or_path", None)
-    state = {
-        weight: deferred(
-            source, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu")
+def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, Any]) -> Any:
+    import transformers
+
+    trusts = options.pop("trust_remote_code")
+    kept = ("dtype", "torch_dtype", "generation_config", "output_loading_info")
+    own = {key: options.pop(key) for key in (*kept, "ignore_mismatched_sizes") if key in options}
+    if (config := options.pop("config", None)) is None:
+        config, options = transformers.AutoConfig.from_pretrained(
+            name, return_unused_kwargs=True, trust_remote_code=trusts, **options
         )
-        for weight, source, shape, dtype in _sources(name, hub, stack)
-    }
-    with still_building():  # some models' initialisers run on loaded weights too
-        model = _concrete_class(config, model_class).from_pretrained(
+        options.pop("name_or_path", None)
+    keys = saved_weights(reader, with_ties=False)
+    state = {weight: _Saved(reader, key).deferred() for weight, key in keys.items()}
+    with still_building():
+        found = _concrete(kind, config, trusts).from_pretrained(
             None, config=config, state_dict=state, **own, **options
         )
+    model = found[0] if isinstance(found, tuple) else found
     model.name_or_path = model.config.name_or_path = name
-    if model.can_generate():
+    vars(model).pop("_weight_conversions", None)  # none was needed, but saving it needs them all
+    if model.can_generate() and "generation_config" not in own:
         with suppress(OSError):  # many models have none
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
-    return model
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                name, **hub_options(options)
+            )
+    return found
+
+
+@contextmanager
+def lazy_pretrained(name: str, kind: Any = None, **options: Any) -> Iterator[Any]:
+    """What the library's `from_pretrained` returns, with weights that are read within the context."""
+    folder = Path(name, options.get("subfolder") or "")
+    has_files = any(file.name.count("-rank") == 0 for file in folder.glob("*model*.safetensors"))
+    is_checkpoint = (folder / MANIFEST).is_file() and not has_files
+    if is_checkpoint and "config" not in options and not (folder / "config.json").exists():
+        raise CheckpointError(f"{name!r} is a checkpoint with no config.json: pass config= too")
+    kind = kind or class_of(name, options)
+    if not _is_of(kind, "diffusers"):
+        options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # None would ask
+    if is_checkpoint:
+        with Reader.of(folder) as reader:
+            yield _from_checkpoint(reader, name, kind, options)
+        return
+    with deferring_weights():
+        found = kind.from_pretrained(name, **options)
+    yield found
 
 
 def from_pretrained(
@@ -176,25 +130,36 @@ def from_pretrained(
     *,
     pg: ProcessGroup | None = None,
     device: torch.device | str | None = None,
+    zero_stage: int = 0,
     **options: Any,
 ) -> Any:
-    """A pretrained transformers model, already sharded; no rank ever holds all of it.
+    """What transformers' or diffusers' `from_pretrained` gives, already split; no rank holds it all.
 
-    It also opens a Trainer's `checkpoint-N`, and an adapter's folder on top of the base it names.
-    `model_class` is a model class or an Auto class; by default, the one that the config names.
-    Options of `init_module` (`mode`, `plan`, ...) go there, the others (`dtype`, `revision`, config
-    values, ...) to transformers.
+    It also opens a Trainer's `checkpoint-N`. `model_class` is a model, pipeline or Auto class; by
+    default, the one that the config names. With `zero_stage=3` the data ranks share the weights
+    out too, and a model comes in its `ShardedModel`. Options of `init_module` (`mode`, `plan`, ...)
+    go there, the others (`dtype`, `variant`, `revision`, config values, ...) to the library.
     """
-    pg = pg or ProcessGroup()
+    expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
+    if type(zero_stage) is not int or not 0 <= zero_stage <= 3:
+        raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
+    if rival := next((key for key in _RIVAL_OPTIONS if options.get(key) is not None), None):
+        raise ShardError(f"spectp places the weights itself: leave {rival} out, and use device=")
+    if options.get("weights_only") is False:
+        raise ShardError("spectp reads pickles only with weights_only=True")
+    pg = pg or ProcessGroup(tp_degree=1 if zero_stage == 3 else None)
     sharding = {
         key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options
     }
-    name = os.fspath(name_or_folder)
     with ExitStack() as stack:
         with failing_together(pg.everyone, "from_pretrained", CheckpointError):
-            base = _base_of_adapter(name)
-            model = _lazy_pretrained(base or name, model_class, options, stack)
-        init_module(model if device is None else model.to(device), pg=pg, **sharding)
-    if base is not None:
-        model.load_adapter(name)
-    return model
+            name = os.fspath(name_or_folder)
+            found = stack.enter_context(lazy_pretrained(name, model_class, **options))
+        loaded, *report = found if isinstance(found, tuple) else [found]
+        for model in parts_of(loaded):
+            with postponing_deferred() if zero_stage == 3 else nullcontext():
+                init_module(model if device is None else model.to(device), pg=pg, **sharding)
+            if zero_stage == 3:
+                wrapped = ShardedModel(model, pg)
+                loaded = wrapped if model is loaded else loaded
+    return (loaded, *report) if report else loaded

@@ -1,7 +1,8 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 from torch import nn
@@ -19,6 +20,17 @@ from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.placement import install, set_layout, stored_layout
 
 Placement = tuple[Layout, ComputeSpec | None]
+_POSTPONES = ContextVar("postpones", default=False)
+
+
+@contextmanager
+def postponing_deferred() -> Iterator[None]:
+    """Deferred parameters only learn their layout, for a later call that cuts them further."""
+    token = _POSTPONES.set(True)
+    try:
+        yield
+    finally:
+        _POSTPONES.reset(token)
 
 
 def make_equal(tensor: torch.Tensor, axis: Axis) -> None:
@@ -46,6 +58,11 @@ def place_parameters(
     """Lays each parameter out as `placements` says, materialising those that are lazy."""
     watch_model(module)
     lazy = [tensor for tensor in placements if isinstance(tensor, DeferredTensor)]
+    if _POSTPONES.get():
+        for tensor in lazy:
+            vars(tensor)["_declared"] = pg, *placements[tensor]
+        placements = {t: at for t, at in placements.items() if not isinstance(t, DeferredTensor)}
+        lazy = []
     devices = {tensor.device for tensor in lazy}
     # In the order of their last ops, the chain of random draws is replayed only once.
     order = {id(tensor): tensor.slot.cell.writers[-1].time for tensor in lazy}

@@ -1,0 +1,88 @@
+"""Lends whole tensors to a job on the first rank, one at a time and in any order.
+
+The job has a thread of its own. The first rank's main thread tells the others what the job needs,
+or that it is still busy, so a slow disk is never taken for a stalled rank.
+"""
+
+import queue
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from spectp.comm.axis import Axis
+from spectp.deferred.tensors import deferred
+from spectp.plan.table import human_bytes
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.classes import ShardedTensor
+
+PROGRESS_SECONDS, _BEAT_SECONDS = 10.0, 0.2
+_DONE, _BUSY = -1, -2
+
+
+class Lending:
+    def __init__(self, models: list[nn.Module], everyone: Axis) -> None:
+        found = (t for model in models for t in (*model.parameters(), *model.buffers()))
+        self._tensors = list({id(t): t for t in found if isinstance(t, ShardedTensor)}.values())
+        self._everyone, self._is_open = everyone, True
+        self._wishes: queue.SimpleQueue[tuple[int, Future[Tensor]]] = queue.SimpleQueue()
+        self._fetch = lru_cache(maxsize=1)(self._ask)
+        self._shown = {
+            id(tensor): deferred(
+                partial(self._fetch, number),
+                torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"),
+                torch.device("cpu"),
+            )
+            for number, tensor in enumerate(self._tensors)
+        }
+
+    def shown(self, tensor: Tensor) -> Tensor:
+        """What the job may use in place of one of the models' tensors."""
+        return self._shown[id(tensor)] if id(tensor) in self._shown else tensor.detach().cpu()
+
+    def _ask(self, number: int) -> Tensor:
+        self._wishes.put((number, answer := Future()))
+        while self._is_open:
+            if wait([answer], _BEAT_SECONDS).done:
+                return answer.result()
+        raise InterruptedError("the other ranks lend no more")
+
+    def _agree(self, number: int) -> int:
+        message = number.to_bytes(4, "big", signed=True)
+        return int.from_bytes(self._everyone.exchange("export", message)[0], "big", signed=True)
+
+    def serve(self, job: Callable[[], None]) -> None:
+        """On the first rank."""
+        sizes, lent, reported = [t.nbytes for t in self._tensors], set[int](), time.monotonic()
+        with ThreadPoolExecutor(1, "spectp-export") as pool:
+            try:
+                running = pool.submit(job)
+                running.add_done_callback(lambda _: self._wishes.put((_BUSY, Future())))
+                while not running.done():
+                    number = _BUSY
+                    with suppress(queue.Empty):
+                        number, answer = self._wishes.get(timeout=_BEAT_SECONDS)
+                    if self._agree(number) >= 0:
+                        lent.add(number)
+                        whole = full_tensor(self._tensors[number]).detach().cpu().contiguous()
+                        answer.set_result(whole)
+                        del whole, answer
+                    if time.monotonic() > reported + PROGRESS_SECONDS:
+                        reported, done = time.monotonic(), sum(sizes[one] for one in lent)
+                        amounts = human_bytes(done), human_bytes(sum(sizes))
+                        print("spectp: exported {} of {}".format(*amounts), file=sys.stderr)
+            finally:
+                self._is_open = False
+        self._fetch.cache_clear()
+        running.result()
+
+    def lend(self) -> None:
+        """The other ranks' whole part. On the first, it tells them that the job is over."""
+        while (number := self._agree(_DONE)) != _DONE:
+            if number != _BUSY:
+                full_tensor(self._tensors[number])

@@ -1,0 +1,107 @@
+"""Writes a model in its library's own format, one tensor at a time.
+
+The model's own `save_pretrained` runs, on deferred tensors: it renames, unfuses and unties them,
+and writes whatever describes the model. Only the writing of safetensors files is ours.
+"""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spectp.checkpoint import blocks
+from spectp.checkpoint.files import Item, write_file
+from spectp.deferred import tape
+from spectp.deferred.substitution import substituting
+from spectp.deferred.tensors import DeferredTensor, still_building
+from spectp.zero.wrapper import unwrapped
+
+SINGLE, INDEX = "model.safetensors", ".index.json"
+
+
+def parts_of(model: Any) -> list[nn.Module]:
+    """The models of a pipeline, or the model itself."""
+    components = {} if isinstance(model, nn.Module) else getattr(model, "components", {})
+    return [unwrapped(one) for one in components.values() if isinstance(one, nn.Module)] or [
+        unwrapped(model)
+    ]
+
+
+def write_weights(items: list[Item], folder: Path, limit: int) -> None:
+    """As transformers lays its files out."""
+    shards = blocks.in_shards(items, lambda item: item.nbytes, limit)
+    if len(shards) == 1:
+        write_file(folder / SINGLE, shards[0])
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_file(folder / name, shard)
+        places |= {item.name: name for item in shard}
+    index = {"metadata": {"total_size": sum(item.nbytes for item in items)}, "weight_map": places}
+    (folder / (SINGLE + INDEX)).write_text(json.dumps(index, indent=2))
+
+
+def _items(tensors: dict[str, Tensor]) -> list[Item]:
+    @lru_cache(maxsize=1)  # the pieces of a fused weight come one after another
+    def memory(cell: tape.Cell) -> Tensor:
+        like = torch.empty(cell.nbytes, dtype=torch.uint8, device="meta")
+        return tape.evaluate(tape.Slot(cell, like))
+
+    def value(tensor: Tensor) -> Tensor:
+        is_deferred = isinstance(tensor, DeferredTensor)
+        return tensor.slot.within(memory(tensor.slot.cell)) if is_deferred else tensor.detach()  # type: ignore[attr-defined]
+
+    return [Item(name, tuple(t.shape), t.dtype, partial(value, t)) for name, t in tensors.items()]
+
+
+def _save_file(_: Any, tensors: dict[str, Tensor], filename: Any, metadata: Any = None) -> None:
+    Path(filename).unlink(missing_ok=True)
+    write_file(Path(filename), _items(tensors), metadata)
+
+
+def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: Any) -> Any:
+    return save({item.name: item.make() for item in _items(tensors)}, *args, **options)
+
+
+@contextmanager
+def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
+    """State dicts hold `shown(tensor)`, and what saving notes in the configs is taken back."""
+
+    def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        own = module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False)
+        buffers = module.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False)
+        state.update({name: shown(tensor) for name, tensor in (*own, *buffers) if name in state})
+
+    with ExitStack() as stack:
+        for module in (module for part in parts_of(model) for module in part.modules()):
+            # A partial, because torch marks the object that it is given.
+            stack.enter_context(module.register_state_dict_post_hook(partial(hook)))
+            if settings := getattr(vars(module).get("config"), "__dict__", None):
+                stack.callback(settings.update, dict(settings))
+        yield
+
+
+def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any]) -> None:
+    """`shown` gives a plain or deferred tensor for each of the model's, the same for a tie."""
+    with _showing(model, shown), still_building():
+        if not hasattr(model, "save_pretrained"):
+            state = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
+            write_weights(_items(state), folder, limit)
+            return
+        import safetensors.torch
+
+        # To make its card, sentence-transformers would run the model, on this rank alone.
+        options = {"max_shard_size": limit or 2**62, "create_model_card": False}
+        accepted = inspect.signature(model.save_pretrained).parameters
+        with (
+            substituting(safetensors.torch.save_file, _save_file),
+            substituting(safetensors.torch.save, _save_bytes),
+        ):
+            model.save_pretrained(str(folder), **{k: v for k, v in options.items() if k in accepted})
