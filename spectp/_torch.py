@@ -1,11 +1,12 @@
 """Every private torch API that spectp uses. A new torch release can only break this file."""
 
+import importlib
 import sys
 import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import islice
 from traceback import walk_stack
@@ -248,6 +249,20 @@ def never_compiled_alone(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def flex_attention_op() -> Any:
+    """What `flex_attention` calls, with its mask as a tuple whose last item is the mask_mod."""
+    return importlib.import_module("torch._higher_order_ops.flex_attention").flex_attention
+
+
+def compiler_off() -> AbstractContextManager[Any]:
+    is_loaded = "torch._dynamo" in sys.modules  # it takes a second to import
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
+
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 def allow_foreach(*classes: type) -> None:

@@ -17,6 +17,7 @@ from helpers import (
     mlp,
     mlp_pair,
     on_ranks,
+    rank,
     with_twin,
 )
 from torch import nn
@@ -233,7 +234,7 @@ def test_without_an_example_it_warns_once_and_is_right():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model, _ = with_twin(mlp())
-    assert ["example_inputs" in str(one.message) for one in caught] == [True]
+    assert ["example_inputs" in str(one.message) for one in caught] == [True] * (rank() == 0)
     assert_sharded(model)
     assert spectp.verify(model, torch.randn(3, 6)) < 1e-5
 

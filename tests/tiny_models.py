@@ -11,10 +11,11 @@ _SIZES = {
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim d_embed "
     "word_embed_proj_dim attention_hidden_size lru_width true_hidden_size intra_bottleneck_size "
     "input_embedding_size output_embedding_size d_latents entity_emb_size max_position_embeddings "
-    "n_positions max_seq_len max_target_positions",
+    "n_positions max_seq_len max_target_positions projection_dim out_hidden_size",
+    32: "image_size",
     112: "intermediate_size ffn_dim d_ff n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim dff "
     "ffn_hidden_size d_inner dim_ff feed_forward_size intermediate_size_mlp "
-    "dense_intermediate_size",
+    "dense_intermediate_size mlp_dim",
     48: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size",
     16: "head_dim d_kv d_head dim_head kv_channels v_head_dim q_lora_rank kv_lora_rank "
@@ -25,7 +26,7 @@ _SIZES = {
     "decoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
     "linear_num_value_heads "
-    "index_n_heads num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers",
+    "index_n_heads num_hidden_layers n_layer n_layers num_layers depth encoder_layers decoder_layers",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group n_groups first_k_dense_replace",
 }
@@ -62,6 +63,19 @@ def families():
         "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     }
     return {(family, kind): name for kind, names in kinds.items() for family, name in names.items()}
+
+
+def other_families():
+    """One class of every other family, whatever its task."""
+    found = {}
+    for table in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL"):
+        found = dict(getattr(modeling_auto, f"{table}_MAPPING_NAMES")) | found
+    for table in sorted(name for name in vars(modeling_auto) if name.endswith("_MAPPING_NAMES")):
+        found = dict(getattr(modeling_auto, table)) | found if table.startswith("MODEL") else found
+    known = {family for family, _ in families()}
+    both = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    names = {family: name if isinstance(name, str) else name[0] for family, name in found.items()}
+    return {(f, "other"): name for f, name in names.items() if f not in known or f in both}
 
 
 def build(class_name, *, dropout=0.0, seed=0, most=20_000_000, **overrides):

@@ -104,4 +104,6 @@ def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any
             substituting(safetensors.torch.save_file, _save_file),
             substituting(safetensors.torch.save, _save_bytes),
         ):
-            model.save_pretrained(str(folder), **{k: v for k, v in options.items() if k in accepted})
+            model.save_pretrained(
+                str(folder), **{k: v for k, v in options.items() if k in accepted}
+            )

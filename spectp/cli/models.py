@@ -17,7 +17,7 @@ from spectp.errors import ShardError, missing_extra
 from spectp.hf.classes import class_of
 from spectp.hf.loading import from_pretrained, lazy_from_config
 from spectp.plan.table import human_bytes
-from spectp.planner.examples import guesses
+from spectp.planner.exploring import explore
 from spectp.planner.make import make_plan
 from spectp.planner.simulation import simulate
 from spectp.runtime.verify import verify as verify_model
@@ -35,10 +35,10 @@ def _transformers() -> Any:
 
 
 def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
-    inputs = next(guesses(model), None)
-    if inputs is None:
+    found = explore(model)
+    if found.problem or not found.runs:
         raise ShardError(f"spectp cannot make up inputs for {options.model!r}: use the Python API")
-    return inputs
+    return dict(found.runs[0][1])
 
 
 def plan(options: Namespace) -> Result:
@@ -70,9 +70,14 @@ def plan(options: Namespace) -> Result:
     try:
         tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
         inputs = {
-            key: tokens if key.endswith("input_ids") else value[:1]
+            key: tokens if key.endswith("input_ids") else value
             for key, value in _example(model, options).items()
         }
+        inputs |= (
+            {"attention_mask": tokens + 1}
+            if "attention_mask" in inputs and "input_ids" in inputs
+            else {}
+        )
         cost = simulate(model, made, inputs)
     except Exception as error:  # models that branch on their data cannot run without any
         return Result(

@@ -5,6 +5,7 @@ step. Both are refused here, on every rank.
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
@@ -32,6 +33,8 @@ class _Passes(OpenCalls):
 
     def begin(self) -> None:
         global _latest
+        if not self.has_begun:
+            _runners.add(threading.current_thread())
         self.has_begun, _latest = True, get_ident()
 
     def is_overtaken(self) -> bool:
@@ -39,6 +42,7 @@ class _Passes(OpenCalls):
 
 
 passes, _latest = _Passes(), get_ident()
+_runners = weakref.WeakSet[threading.Thread]()  # the threads that have begun a pass
 
 
 class Turn:
@@ -50,15 +54,18 @@ class Turn:
 
     def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
         thread = get_ident()
-        if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
-            self.refuse_thread(doing)
         if not self._lock.acquire(False):
             self._watch.give_up(_INTERRUPTED if self._thread in (thread, None) else _THREADS, doing)
         try:
             self._thread = thread
+            # Under the lock, or another thread's pass could begin between this and the collective.
+            if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
+                self.refuse_thread(doing)
             result = collective(*args)
-        except MismatchError:  # all ranks have found this, at the same point
+        except MismatchError as error:  # all ranks have found this, at the same point
             self._lock.release()
+            if len(_runners) > 1:
+                raise MismatchError(f"{error} Or else {_THREADS}") from None
             raise
         except BaseException:
             self._thread = None

@@ -53,8 +53,12 @@ def _convolution(op: Any, *args: Any, **kwargs: Any) -> Any:
     return as_its_weight_asks(op, rule, args, kwargs)
 
 
-@rule_for(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
-def _pooling(op: Any, input: Tensor, *_: Any, **kwargs: Any) -> Rule | None:
-    if input.ndim != 4 or kwargs.get("return_indices"):
+@rule_for(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+def _transposed(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 2 or (*args[6:], kwargs.get("groups", 1))[0] != 1:
         return None
-    return Rule([["b", "c", None, None]], [["b", "c", None, None]])
+    space, count = [None] * (args[1].ndim - 2), len(tensor_arguments(args, kwargs))
+    inputs: Any = [["b", "in", *space], ["in", "out", *space], ["out"]][:count]
+    rule = Rule(inputs, [["b", "out", *space]], addend=2 if count > 2 else None, product=True)
+    fits = rule.fits([tensor.shape for tensor in tensor_arguments(args, kwargs)])
+    return as_its_weight_asks(op, rule, args, kwargs) if fits else None

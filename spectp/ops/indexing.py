@@ -22,35 +22,55 @@ Indices = Sequence[torch.Tensor | None]
     aten.cumsum_,
     aten.cumprod,
     aten.flip,
-    aten.gather,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.logcumsumexp.default,
+    aten.scatter_reduce,
+    aten.scatter_reduce_,
     aten.scatter,
     aten.scatter_,
     aten.scatter_add,
     aten.scatter_add_,
 )
-def _along(op: Any, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
+def along(op: Any, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
     dims = all_but(dim, tensor.ndim)
     return Rule([dims] * len(tensor_arguments((tensor, *args), kwargs)), [dims] * 2)  # as sort has
 
 
 @rule_for(aten.sort.default, aten.sort.stable, aten.glu.default)
 def _along_last(op: Any, tensor: torch.Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
-    return _along(op, tensor, dim)
+    return along(op, tensor, dim)
 
 
-@rule_for(aten.topk.default)
-def _topk(op: Any, tensor: torch.Tensor, k: int, dim: int = -1, *_: Any) -> Rule:
-    return _along_last(op, tensor, dim)
+rule_for(aten.linalg_cross.default)(lambda op, x, y, dim=-1: along(op, x, dim, y))
+rule_for(aten.slice_scatter.default)(lambda op, x, part, dim=0, *_: along(op, x, dim, part))
+rule_for(aten.rot90.default)(lambda op, x, k=1, dims=(0, 1): along(op, x, dims))
+
+
+@rule_for(aten.searchsorted.Tensor)
+def _search(op: Any, table: torch.Tensor, values: torch.Tensor, **kwargs: Any) -> Rule | None:
+    return along(op, table, -1, values, **kwargs) if table.ndim > 1 else None
+
+
+@rule_for(aten.renorm.default)
+def _renorm(op: Any, tensor: torch.Tensor, p: Any, dim: int, *_: Any) -> Rule:
+    dims = [None if other is not None else "kept" for other in all_but(dim, tensor.ndim)]
+    return Rule([dims], [dims], needs_data=True)
+
+
+@rule_for(aten.bucketize.Tensor, aten.isin.Tensor_Tensor)
+def _in_a_table(op: Any, values: torch.Tensor, table: torch.Tensor, **_: Any) -> Rule:
+    return Rule([range(values.ndim), [None] * table.ndim], [range(values.ndim)])
 
 
 @rule_for(aten.roll.default)
 def _roll(op: Any, tensor: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Rule:
-    return _along(op, tensor, dims)
+    return along(op, tensor, dims)
 
 
 @rule_for(aten.tril, aten.tril_, aten.triu, aten.triu_)
 def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
-    return _along(op, tensor, (-2, -1)) if tensor.ndim >= 2 else None
+    return along(op, tensor, (-2, -1)) if tensor.ndim >= 2 else None
 
 
 @rule_for(
@@ -61,6 +81,8 @@ def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
     aten.index_copy_.default,
     aten.index_fill.int_Scalar,
     aten.index_fill_.int_Scalar,
+    aten.index_reduce.default,
+    aten.index_reduce_.default,
 )
 def _by_index(
     op: Any, tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: Any

@@ -55,7 +55,7 @@ def _is_linear(op: _torch.Op, args: Args, kwargs: Kwargs) -> bool:
     return name in ("clone", "neg") or (name == "add" and isinstance(args[1], torch.Tensor))
 
 
-def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
+def pointwise(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
     tensors = tensor_arguments(args, kwargs)
     full = broadcast_shape(tensor.shape for tensor in tensors)
     if full is None or any(tensor.shape != full for tensor in written_tensors(op, args, kwargs)):
@@ -72,11 +72,11 @@ def _family(op: _torch.Op) -> Callable[..., Rule | None] | None:
     name = _torch.op_name(op)
     name = name if name.endswith("__") else name.removesuffix("_")
     if op.namespace == "aten" and name in _UNTAGGED:
-        return _pointwise
+        return pointwise
     twin = getattr(getattr(aten, name, None), _torch.overload_name(op), op)
     tags = {*op.tags, *(twin.tags if op.namespace == "aten" else ())}
     varies = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & tags
-    return _pointwise if torch.Tag.pointwise in tags and not varies else None
+    return pointwise if torch.Tag.pointwise in tags and not varies else None
 
 
 FAMILIES.append(_family)
@@ -92,7 +92,7 @@ def _common(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
     is_large = any(backends.is_large(t.shape, stored(t)) for t in tensor_arguments(args, kwargs))
     if is_large and not written_tensors(op, args, kwargs):
         return None  # the ATen op can be given its memory
-    return _pointwise(op, *args, **kwargs)
+    return pointwise(op, *args, **kwargs)
 
 
 @rule_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)

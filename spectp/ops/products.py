@@ -19,6 +19,16 @@ rule_for(aten.mm.default)(pattern_rule("m k, k n -> m n"))
 rule_for(aten.bmm.default)(pattern_rule("b m k, b k n -> b m n"))
 rule_for(aten.mv.default)(pattern_rule("m k, k -> m"))
 rule_for(aten.dot.default)(pattern_rule("k, k -> "))
+rule_for(aten.addr.default)(pattern_rule("m n, m, n -> m n"))
+rule_for(F.bilinear)(pattern_rule("... _, ... _, n _ _, n -> ... n"))
+
+
+@rule_for(aten.addmv.default)
+def _add_vector(op: Any, bias: Tensor, matrix: Tensor, *_: Any, **__: Any) -> Rule:
+    added = broadcast_dims(bias.shape, matrix.shape[:1], ["m"])
+    return Rule([added, ["m", "k"], ["k"]], [["m"]], addend=0, product=True, needs_data=True)
+
+
 _GROUPED = pattern_rule("_ k, _ k n, _ -> _ n")
 
 

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 DimList = int | Sequence[int] | None
 
 
-def _reduction(
+def reduction(
     reduce: str | None,
     op: Any,
     tensor: torch.Tensor,
@@ -38,20 +38,12 @@ def _reduction(
     return Rule([range(tensor.ndim)], [result], reduce, linear=linear, needs_data=not is_sum)
 
 
-rule_for(aten.amax, aten.max.default, aten.any.default, aten.any.dim)(partial(_reduction, "max"))
-rule_for(aten.amin, aten.min.default, aten.all.default, aten.all.dim)(partial(_reduction, "min"))
-rule_for(
-    aten.argmax,
-    aten.argmin,
-    aten.max.dim,
-    aten.min.dim,
-    aten.prod.dim_int,
-    aten.logsumexp.default,
-    aten.var.correction,
-    aten.std.correction,
-    aten.var_mean.correction,
-    aten.std_mean.correction,
-)(partial(_reduction, None))
+rule_for(aten.amax, aten.max.default, aten.any.default, aten.any.dim)(partial(reduction, "max"))
+rule_for(aten.amin, aten.min.default, aten.all.default, aten.all.dim)(partial(reduction, "min"))
+_ALONG_A_WHOLE_DIM = aten.prod.dim_int, aten.median.dim, aten.nanmedian.dim
+rule_for(*_ALONG_A_WHOLE_DIM)(partial(reduction, None))
+rule_for(aten.mode.default)(lambda op, x, dim=-1, *rest: reduction(None, op, x, dim, *rest))
+rule_for(aten.kthvalue.default)(lambda op, x, k, dim=-1, *rest: reduction(None, op, x, dim, *rest))
 
 
 def reduces_a_split(tensor: torch.Tensor, dim: DimList) -> bool:
@@ -69,7 +61,7 @@ def _sum_or_mean(
     """Over a split dim in half precision, a rank's share could overflow or round too early."""
     kind, is_mean = dtype or tensor.dtype, op.overloadpacket is aten.mean
     if not reduces_a_split(tensor, dim) or (not is_mean and accumulating_dtype(kind) == kind):
-        return _reduction("sum", op, tensor, dim, keepdim, dtype=dtype)
+        return reduction("sum", op, tensor, dim, keepdim, dtype=dtype)
     if not (kind.is_floating_point or kind.is_complex):
         raise RuntimeError(f"mean(): needs a floating point or complex dtype, got {kind}")
     dims = sorted(wrapped_dims(dim, tensor.ndim))
@@ -103,7 +95,7 @@ def _norm(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Any:
-    rule = replace(_reduction("sum", op, tensor, dim, keepdim), linear=False)
+    rule = replace(reduction("sum", op, tensor, dim, keepdim), linear=False)
     if not reduces_a_split(tensor, dim):
         return rule
     pg, dims = tensor._meta.pg, sorted(wrapped_dims(dim, tensor.ndim))

@@ -6,37 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from spectp.errors import ShardError, warn_once
+from spectp.errors import warn_once
 from spectp.layers.modes import modes_of
 from spectp.plan.plan import UNREACHED
 from spectp.planner.balance import Choice, choose_cuts
 from spectp.planner.dataflow import Analysis, ParamDim, analyse
 from spectp.planner.draft import Decision, Draft
-from spectp.planner.examples import guesses, self_describing
-from spectp.planner.trace import Trace, trace
+from spectp.planner.exploring import Exploration, build_of, explore
+from spectp.planner.trace import Trace
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL
 
 # A weight under this share of the median matrix is not worth collectives of its own.
 _WORTHWHILE = 1 / 4
-
-
-def _traced(module: nn.Module, example_inputs: Any) -> Trace | str:
-    """The trace, or why there is none."""
-    if example_inputs is not None:
-        try:
-            return trace(module, module, example_inputs)
-        except ShardError:
-            raise
-        except Exception as error:
-            raise ShardError(f"the model fails on example_inputs: {error!r}") from error
-    model, problem = self_describing(module), "it has no example inputs"
-    for inputs in guesses(model) if model is not None else ():
-        try:
-            return trace(module, model or module, inputs)
-        except Exception as error:
-            problem = f"it fails on the inputs that spectp guessed ({error!r:.200})"
-    return problem
+_COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 
 def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool) -> None:
@@ -44,15 +27,20 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     least = int(median_low(sizes or [0]) * _WORTHWHILE)
     parts = draft.mesh.side if on_grid else draft.mesh.tp
     shapes = {name: tuple(p.shape) for name, p in draft.module.named_parameters()}
-    traced = _traced(draft.module, example_inputs) if sizes else Trace()
-    if isinstance(traced, str) and not quiet:
+    found = (
+        explore(draft.module, example_inputs)
+        if sizes
+        else Exploration(Trace(), [], set(), set(), "")
+    )
+    with torch.device("cpu"):
+        analysis = analyse(found.trace, shapes, parts)
+        choices = choose_cuts(analysis, least)
+    traced = sum(p.numel() for name, p in draft.parameters.items() if name in found.traced)
+    if found.problem and 2 * traced < sum(sizes) and not quiet:
         warn_once(
             f"spectp splits this model layer by layer, which is right but slower, because "
-            f"{traced}. Pass example_inputs= to init_module"
+            f"{found.problem}. Pass example_inputs= to init_module"
         )
-    with torch.device("cpu"):
-        analysis = analyse(Trace() if isinstance(traced, str) else traced, shapes, parts)
-        choices = choose_cuts(analysis, least)
     draft.matrices = analysis.matrices
     tables, matrices = _by_module_type(draft)
     tables, matrices = tables - analysis.reached | analysis.tables, matrices | analysis.matrices
@@ -77,8 +65,10 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
             draft.split(name, None if whole else matrices[name][1], "col+gather", cause)
         else:
             draft.decisions[name] = Decision(note="no product or lookup uses it")
-    if not isinstance(traced, str):
-        _mark_unreached(draft, analysis.reached)
+    if found.runs:
+        _follow_twins(draft, found.traced)
+    for name in draft.parameters.keys() - found.reached if not found.problem else ():
+        draft.decisions[name] = draft.decisions[name]._replace(note=UNREACHED)
 
 
 def _serves_a_region(analysis: Analysis, name: str) -> bool:
@@ -89,6 +79,7 @@ def _serves_a_region(analysis: Analysis, name: str) -> bool:
         ParamDim(name, outer) in analysis.failed
         and 2 * shape[outer] <= shape[inner]
         and name in analysis.feeds_heads
+        and len(shape) == 2
     )
 
 
@@ -114,19 +105,17 @@ def _by_module_type(draft: Draft) -> tuple[set[str], dict[str, tuple[int, int]]]
     return tables, matrices
 
 
-def _mark_unreached(draft: Draft, reached: set[str]) -> None:
+def _follow_twins(draft: Draft, reached: set[str]) -> None:
     """An unused module, such as an idle expert, is split like a used sibling of the same build."""
     twins: dict[str, str] = {}
     for parent in draft.modules.values():
         used: dict[tuple[Any, ...], list[str]] = {}
         children = []
         for child in parent.children() if len(draft.modules) > 1 else ():
-            own = dict(child.named_parameters())
-            build = (type(child), *((key, p.shape) for key, p in own.items()))
-            names = [draft.names[id(p)] for p in own.values()]
+            build, names = build_of(child), [draft.names[id(p)] for p in child.parameters()]
             if reached.intersection(names):
                 used.setdefault(build, names)
-            elif any(True for _ in child.children()):
+            elif any(True for _ in child.children()) or isinstance(parent, _COLLECTIONS):
                 children.append((build, names))
         for build, names in children:
             twins.update(zip(names, used.get(build, ()), strict=False))

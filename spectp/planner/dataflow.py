@@ -11,6 +11,7 @@ so the trace is read again without it, until no more fail.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from math import inf, prod
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,8 @@ from spectp.planner.units import WHOLE_UNIT, Units, first_along, varying
 from spectp.tensor.rules import Rule
 
 _MAX_PASSES = 8
-_NEEDS_ONLY_SHAPE = ("new_empty", "new_zeros", "new_ones", "new_full", "sym_size", "_assert")
+_NEEDS_ONLY_SHAPE = ("sym_size", "_assert")
+_MADE_LIKE = ("new_empty", "new_zeros", "new_ones", "new_full")
 
 
 class ParamDim(NamedTuple):
@@ -69,10 +71,13 @@ class Analysis:
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)  # (input dim, output dim)
     feeds_heads: set[str] = field(default_factory=set)  # weights whose output meets a region
     _flows: dict[int, Flow] = field(default_factory=dict)
+    _attending: set[ParamDim] = field(default_factory=set)
     _causes: dict[ParamDim, str] = field(default_factory=dict)
 
     def read(self, trace: Trace) -> None:
         for event in trace.events:
+            if event.is_idle:
+                continue
             flows = [self._flow(value, trace) for value in event.inputs]
             if any(flow.learned for flow in flows):
                 results = self._through(event, flows)
@@ -81,7 +86,11 @@ class Analysis:
                 )
         for source, atoms in self.sources.items():
             units = self.units.find(atoms)
-            if 2 * int((units == WHOLE_UNIT).sum()) >= len(units) or len(units.unique()) < 2:
+            whole = int((units == WHOLE_UNIT).sum())
+            # Fetching some rows of a fused output, such as shared keys, takes more collectives
+            # than gathering it all. That pays only where the rest stays split for a long scan.
+            is_worthwhile = source in self.closed and source not in self._attending
+            if whole >= (len(units) / 2 if is_worthwhile else 1) or len(units.unique()) < 2:
                 self.failed.setdefault(
                     source, self._causes.get(source, "it is tied to an output that is needed whole")
                 )
@@ -117,6 +126,9 @@ class Analysis:
         plain = Flow(learned=True, closings=max(flow.closings for flow in flows))
         if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
             return []
+        if name.startswith(_MADE_LIKE):
+            labels = movement.lined_up(event, flows[0].labels)
+            return [] if labels is None else [replace(flows[0], labels=labels, indices={})]
         if movement.is_movement(event):
             cause = f"{name} needs its output whole"
             return self._moved(event, self._join_along(flows[0], movement.whole_dims(event), cause))
@@ -174,6 +186,10 @@ class Analysis:
         """The flow over the op's factors, after joining what the op needs on one rank."""
         whole = [dim for dim, factor in enumerate(space.rule.inputs[index]) if factor is None]
         flow = self._join_along(flow, whole, f"{name} needs its output whole")
+        for dim, factor in enumerate(space.rule.inputs[index]):
+            if flow.labels is not None and flow.labels.shape[dim] > space.groups.get(factor, inf):
+                grouped = flow.labels.unflatten(dim, (space.groups[factor], -1))
+                self.units.join(grouped, first_along(grouped, [dim + 1]))
         kept = {k: v for k, v in flow.indices.items() if not set(varying(v)) & set(whole)}
         return replace(
             flow,
@@ -225,11 +241,15 @@ class Analysis:
 
     def _combined(self, space: FactorSpace, flows: list[Flow], plain: Flow, name: str) -> Flow:
         """Any other op: labels that meet are joined."""
-        attends = space.rule.product or space.event.op is F.scaled_dot_product_attention
+        attends = space.rule.product or "attention" in name
+        if "attention" in name or "softmax" in name:
+            self._attending.update(flow.source for flow in flows if flow.source)
         if space.rule.product:
             flows = [self._batch_only(space, flow, name) for flow in flows]
         if name in ("add", "add_"):
             flows = self._without_residuals(space.event, flows)
+        if name.rstrip("_") in ("add", "mul", "addcmul"):
+            flows = self._without_modulations(space.event, flows)
         if space.event.in_place and flows[0].labels is None:
             flows = [
                 self._need_whole(flow, f"{name} writes its output to a whole tensor")
@@ -312,6 +332,29 @@ class Analysis:
             elif (is_whole and by_feature) or comes_back:
                 flows[index] = self._need_whole(flow, "its output joins a residual stream")
         return flows
+
+    def _without_modulations(self, event: Event, flows: list[Flow]) -> list[Flow]:
+        """What scales or shifts a whole tensor's features is gathered, and not that tensor cut."""
+        full = event.outputs[0].shape
+        pairs = list(zip(flows, event.inputs, strict=True))
+        if not any(
+            flow.labels is None and flow.learned and not flow.is_weight and value.shape == full
+            for flow, value in pairs
+            if not flow.indices
+        ):
+            return flows
+
+        def modulates(flow: Flow, shape: tuple[int, ...]) -> bool:
+            dims = [] if flow.labels is None else varying(flow.labels)
+            scales_features = event.name.startswith("mul") and dims == [len(full) - 1]
+            return len(dims) == 1 and (prod(shape) < prod(full) or scales_features)
+
+        return [
+            self._need_whole(flow, "its output modulates a whole tensor")
+            if modulates(flow, value.shape)
+            else flow
+            for flow, value in pairs
+        ]
 
     def _is_bottleneck(self, source: ParamDim) -> bool:
         shape, dims = self.shapes[source.name], self.matrices.get(source.name)

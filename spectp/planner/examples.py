@@ -11,8 +11,9 @@ _TEXT_SHAPE = (2, 8)
 
 
 def self_describing(module: nn.Module) -> nn.Module | None:
-    """`module`, or the outermost module in it, that has a config and names its main input."""
-    described = (sub for sub in module.modules() if hasattr(type(sub), "main_input_name"))
+    """`module`, or the outermost module in it, that has a config and can be saved with it."""
+    marks = ("main_input_name", "config_name")  # of transformers, and of diffusers
+    described = (sub for sub in module.modules() if any(hasattr(type(sub), m) for m in marks))
     return next((sub for sub in described if hasattr(sub, "config")), None)
 
 
@@ -56,7 +57,7 @@ def guesses(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
         "input_features": spectrogram,
         "input_values": lambda: noise(1, 4000),
     }
-    main = str(model.main_input_name)
+    main = str(getattr(type(model), "main_input_name", None) and model.main_input_name)
     if main not in makers:
         return
     inputs = {main: makers[main]()}

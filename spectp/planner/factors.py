@@ -13,7 +13,7 @@ class FactorSpace:
     """Lines the operands of one op up, with one dim for each factor of its rule."""
 
     def __init__(self, rule: Rule, event: Event) -> None:
-        self.rule, self.event = rule, event
+        self.rule, self.event, self.groups = rule, event, rule.groups or {}
         named = (factor for dims in (*rule.outputs, *rule.inputs) for factor in dims)
         self.factors: list[Hashable] = [f for f in dict.fromkeys(named) if f is not None]
         self._sizes = dict.fromkeys(self.factors, 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spectp.planner.factors import rearranged
 from spectp.planner.trace import Event
-from spectp.planner.units import compact, reshape
+from spectp.planner.units import compact, first_along, reshape
 from spectp.tensor.rules import Rule, View
 
 _ALL = slice(None)
@@ -45,6 +45,15 @@ def move(event: Event, labels: Tensor) -> Sequence[Tensor | None]:
             None if 0 in shape else compact(rearranged(picked, range(len(old)), rule.dims))
         )
     return results
+
+
+def lined_up(event: Event, labels: Tensor | None) -> Tensor | None:
+    """A tensor that is made from another is split as that is, along the dims that they share."""
+    old, new = event.inputs[0].shape, event.outputs[0].shape
+    if labels is None or len(old) != len(new):
+        return None
+    labels = first_along(labels, [dim for dim, size in enumerate(old) if size != new[dim]])
+    return labels if labels.numel() > 1 else None
 
 
 def join(pieces: Sequence[Tensor], sizes: Sequence[int], dim: int) -> Tensor:

@@ -3,8 +3,10 @@
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,11 @@ class Event(NamedTuple):
     in_place: bool
 
     @property
+    def is_idle(self) -> bool:
+        """It makes nothing, as in an expert that got no tokens."""
+        return bool(self.outputs) and all(0 in output.shape for output in self.outputs)
+
+    @property
     def name(self) -> str:
         return _torch.op_name(self.op) if isinstance(self.op, _torch.Op) else ""
 
@@ -72,6 +79,7 @@ class _Recorder(_torch.TorchDispatchMode):
         self.hollow: dict[int, torch.Tensor] = {}  # storages that stand for missing weights
         self.protected: dict[int, torch.Tensor] = {}
         self.backups: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.failed_call: tuple[Args, Kwargs] | None = None
         self._values, self._count = WeakIdKeyDictionary(), 0
         self._generator = torch.Generator().manual_seed(0)
 
@@ -147,7 +155,14 @@ class _Composites(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        try:
+            return self._record(function, args, kwargs or {})
+        except Exception:
+            self._recorder.failed_call = args, kwargs or {}
+            raise
+
+    def _record(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        recorder = self._recorder
         if function is F.multi_head_attention_forward:
             with self:
                 return _torch.without_override_check(function)(*args, **kwargs)
@@ -160,7 +175,8 @@ class _Composites(TorchFunctionMode):
             if local and any(map(recorder.is_hollow, tensor_arguments(args, kwargs))):
                 with _torch.no_dispatch_modes():
                     return recorder.run(local, args, kwargs)
-            return function(*args, **kwargs)
+            with _torch.no_dispatch_modes() if _torch.is_higher_order(function) else nullcontext():
+                return function(*args, **kwargs)
 
         recorder.paused = True
         try:
@@ -203,8 +219,19 @@ def restoring(module: nn.Module) -> Iterator[None]:
             yield
         finally:
             for container, contents in containers:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+                if _has_changed(container, contents):  # some refuse every write
+                    container.clear()
+                    (container.extend if isinstance(container, list) else container.update)(
+                        contents
+                    )
+
+
+def _has_changed(container: Any, contents: list[Any]) -> bool:
+    if isinstance(container, dict):
+        present, contents = [*chain(*container.items())], [*chain(*contents)]
+    else:
+        present = list(container)
+    return len(present) != len(contents) or any(map(is_not, present, contents))
 
 
 def call(module: nn.Module, inputs: Any) -> Any:
@@ -214,30 +241,66 @@ def call(module: nn.Module, inputs: Any) -> Any:
     return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
 
 
-def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
-    """Runs `module`, which is `root` or part of it, in eval mode. Weights may be missing."""
-    forms = torch.Tensor | tuple | list | Mapping
-    expect(inputs, forms, "example_inputs must be a tensor, a tuple or a dict")
-    recorder = _Recorder()
-    weightless = any(map(_is_missing, root.parameters()))
+class Tracer:
+    """Adds runs of a model, or of its parts, to one trace. `tracing` makes it."""
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    def __init__(self, weightless: bool) -> None:
+        self.recorder, self._weightless = _Recorder(), weightless
+        self.trace = self.recorder.trace
+        self.reached: set[str] = set()
+        self.progress = 0  # how many ops the last run got through
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, DeferredTensor) and not isinstance(tensor, nn.Parameter):
             return _stand_in_if_deferred(tensor)
         if _is_missing(tensor):
             if not tensor.is_floating_point():
                 return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-            return (
-                recorder.noise_like(tensor)
-                if tensor.numel() <= _SMALL
-                else recorder.hollow_like(tensor)
-            )
-        return tensor.detach().cpu() if weightless else tensor.detach()
+            is_small = tensor.numel() <= _SMALL
+            return (self.recorder.noise_like if is_small else self.recorder.hollow_like)(tensor)
+        return tensor.detach().cpu() if self._weightless else tensor.detach()
 
-    with restoring(root), torch.inference_mode(False), torch.no_grad():
+    def run(self, module: nn.Module, inputs: Any, is_part: bool = False) -> None:
+        """A run that fails leaves no events. What a part returns is taken to be needed whole."""
+        forms = torch.Tensor | tuple | list | Mapping
+        expect(inputs, forms, "example_inputs must be a tensor, a tuple or a dict")
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        inputs = _torch.tree_map_only(torch.Tensor, lambda t: self.stand_in(t).clone(), inputs)
+        recorder, events, start = self.recorder, self.trace.events, len(self.trace.events)
+        recorder.failed_call = None
+        try:
+            with restoring(module), _Composites(recorder), recorder:
+                output = call(module, inputs)
+        except Exception:
+            self.progress = len(events) - start
+            del events[start:]
+            raise
+        self._note_reached(events[start:])
+        if is_part:
+            results = [t for t in _torch.tree_leaves(output) if isinstance(t, torch.Tensor)]
+            values = list(map(recorder.value, results))
+            events.append(Event("its module's caller", values, values[:1], None, False))
+
+    def _note_reached(self, events: list[Event]) -> None:
+        """A parameter counts once it, or what is made of parameters alone, has met some data."""
+        origins = {value: {name} for value, name in self.trace.parameters.items()}
+        for event in events:
+            found = [origins[value.id] for value in event.inputs if value.id in origins]
+            if found and len(found) == len(event.inputs):
+                origins.update(dict.fromkeys((v.id for v in event.outputs), set().union(*found)))
+            elif not event.is_idle:
+                self.reached.update(*found)
+
+
+@contextmanager
+def tracing(root: nn.Module) -> Iterator[Tracer]:
+    """Inside, `root` is in eval mode, and has stand-ins for its weights, which may be missing."""
+    tracer = Tracer(any(map(_is_missing, root.parameters())))
+    recorder = tracer.recorder
+    with restoring(root), _torch.compiler_off(), torch.inference_mode(False), torch.no_grad():
         substitutes: dict[int, torch.Tensor] = {}
         for name, parameter in root.named_parameters():
-            value = stand_in(parameter)
+            value = tracer.stand_in(parameter)
             substitutes[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
             recorder.trace.parameters[recorder.value(substitutes[id(parameter)]).id] = name
             recorder.protected[_torch.storage_id(value)] = value
@@ -249,17 +312,13 @@ def trace(root: nn.Module, module: nn.Module, inputs: Any) -> Trace:
             for table in _torch.tensor_tables(sub):
                 for key, tensor in table.items():
                     if tensor is not None and id(tensor) not in substitutes:
-                        substitutes[id(tensor)] = stand_in(tensor).clone()
+                        substitutes[id(tensor)] = tracer.stand_in(tensor).clone()
                     table[key] = tensor if tensor is None else substitutes[id(tensor)]
             for tensor in vars(sub).values():
                 if type(tensor) is torch.Tensor and not tensor.is_sparse:
                     recorder.protected[_torch.storage_id(tensor)] = tensor
-        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        inputs = _torch.tree_map_only(torch.Tensor, lambda tensor: stand_in(tensor).clone(), inputs)
         try:
-            with _Composites(recorder), recorder:
-                call(module, inputs)
+            yield tracer
         finally:
             for tensor, backup in recorder.backups:
                 tensor.data.copy_(backup)
-    return recorder.trace

@@ -21,6 +21,7 @@ from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
 from spectp.runtime.placing import make_equal
 from spectp.runtime.root_hook import RootHook, entrances
 from spectp.runtime.steps import refuse_half_updated
+from spectp.runtime.stopping import stop_together
 from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
@@ -143,6 +144,7 @@ def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
 
 def remove_hooks(module: nn.Module) -> None:
     _torch.drop_hooks(module, lambda hook: getattr(hook, "__module__", None) == __name__)
+    stop_together(module, None)
 
 
 def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
@@ -151,6 +153,8 @@ def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
     if pg.tp_world_size() == 1:
         return
     module.register_forward_hook(_plain_outputs)
+    for sub in module.modules():
+        stop_together(sub, pg)
     if guards:
         random_state.share(pg.axis(TP), module.modules())
         mark_known(module.parameters(), TP)

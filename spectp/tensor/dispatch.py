@@ -176,6 +176,8 @@ def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level)
 
 def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None:
     answer, level = RULES[function]
+    if kwargs.get("out") is not None and function not in USER_RULES:
+        return None
     if level is not _SHORTCUT:
         return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     tensors = tensor_arguments(args, kwargs)

@@ -50,7 +50,8 @@ def gathering_for(op: object) -> Iterator[None]:
         caller = next((f for f in frames if not f.f_code.co_filename.startswith(skipped)), None)
         location = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else "backward"
         for log in open_logs:
-            log.append(Fallback(str(op), sum(record.nbytes for record in collectives), location))
+            name = op if isinstance(op, _torch.Op) else getattr(op, "__name__", op)
+            log.append(Fallback(str(name), sum(one.nbytes for one in collectives), location))
 
 
 def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:

@@ -152,7 +152,8 @@ class OnShards(Recipe):
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         """Autograd sees the call on bare shards, so that its backward runs on them too."""
         rule, solution, pg = self.rule, self.solution, self.pg
-        shards = to_shards(tensor_arguments(args, kwargs), solution.gradients, pg)
+        with gathering_for(self.op) if self._gathers and not rule.product else nullcontext():
+            shards = to_shards(tensor_arguments(args, kwargs), solution.gradients, pg)
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]
             shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)

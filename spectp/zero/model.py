@@ -85,6 +85,9 @@ class _Passes:
     def __init__(self, gatherer: Gatherer) -> None:
         self._gatherer = gatherer
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Passes":
+        return self  # the copy of a layer may well join the same model
+
     @_torch.hidden_from_compiler
     def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         data_axis.forward.enter(_torch.module_call())

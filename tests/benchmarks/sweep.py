@@ -1,21 +1,26 @@
-"""Splits every causal and masked language model family of transformers, and compares it with
-itself.
+"""Splits every family of transformers and diffusers that builds small, and compares it with itself.
 
-python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY ...]
+python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY or KIND ...]
 """
 
 import argparse
 import copy
+import multiprocessing
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import diffusers
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import spectp
+from spectp.planner.exploring import explore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import tiny_diffusers
 import tiny_models
 from helpers import stored_share
 
@@ -23,11 +28,21 @@ GOOD_SHARE = 0.65
 TABLE_HEAD = "| family | kind | result | fullest rank | collectives a step | gathering ops |"
 
 
-def step(model):
+def step(model, runs):
+    """A language model takes a batch. Others are run as the planner found that they can be."""
     torch.manual_seed(1)
-    output = model(**tiny_models.text_batch())
-    (output.logits.square().mean() if output.loss is None else output.loss).backward()
-    return output.logits
+    if runs is None:
+        output = model(**tiny_models.text_batch())
+        (output.logits.square().mean() if output.loss is None else output.loss).backward()
+        return [output.logits]
+    found = []
+    for name, inputs in runs:
+        leaves = tree_leaves(model.get_submodule(name)(**copy.deepcopy(inputs)))
+        found += [
+            t for t in leaves if isinstance(t, torch.Tensor) and t.requires_grad and t.numel()
+        ]
+    sum(spectp.full_tensor(tensor).sin().mean() for tensor in found).backward()
+    return found
 
 
 def differs(actual, expected, floor):
@@ -37,28 +52,62 @@ def differs(actual, expected, floor):
     return not error <= 1e-3 * max(expected.abs().max(), floor)
 
 
-def examine(class_name, options):
-    try:
-        plain = tiny_models.build(class_name)
-        model = copy.deepcopy(plain)
-        expected = step(plain).detach()
-        gradients = [p.grad for p in plain.parameters()]
-        largest = max(grad.abs().max() for grad in gradients if grad is not None)
-        if not largest.isfinite():
-            return None
-    except Exception:
-        return None  # transformers itself cannot run it at this size
+def compare(model, runs, expected, options):
+    """`model` comes with the gradients that it should get."""
+    gradients = [p.grad for p in model.parameters()]
+    largest = max(grad.abs().max() for grad in gradients if grad is not None)
+    model.zero_grad()
     plan = spectp.init_module(model, mode=options.mode, sequence_parallel=options.sequence_parallel)
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
-        logits = step(model)
-    wrong = [differs(logits, expected, 0)]
+        outputs = step(model, runs)
+    wrong = [differs(*pair, 0) for pair in zip(outputs, expected, strict=True)]
     wrong += [
         differs(p.grad, g, largest / 100)
         for p, g in zip(model.parameters(), gradients, strict=True)
     ]
     if options.verbose and torch.distributed.get_rank() == 0:
-        print(plan, *fallbacks, sep="\n")
+        matrices = (line for line in str(plan).splitlines() if ".bias " not in line)
+        print(*matrices, [name for name, _ in runs or ()], *dict.fromkeys(fallbacks), sep="\n")
     return any(wrong), stored_share(model), len(collectives), len(fallbacks)
+
+
+def examine(kind, class_name, options):
+    """The row's result, share, collectives and fallbacks. None if the plain model does not run."""
+    try:
+        model = (tiny_diffusers if kind == "diffusers" else tiny_models).build(class_name)
+    except Exception:
+        return None
+    runs, result = None, "same"
+    if kind not in ("causal", "masked"):
+        found, names = explore(model.eval()), {sub: name for name, sub in model.named_modules()}
+        runs = [(names[module], inputs) for module, inputs in found.runs]
+        result = "same" if len(runs) == 1 and not found.problem else "same, in parts"
+    try:
+        plain = copy.deepcopy(model)
+        expected = [tensor.detach() for tensor in step(plain, runs)]
+        gradients = [p.grad for p in plain.parameters() if p.grad is not None]
+        if not gradients or not all(t.isfinite().all() for t in (*expected, *gradients)):
+            return None
+    except Exception:
+        return None
+    for parameter, twin in zip(model.parameters(), plain.parameters(), strict=True):
+        parameter.grad = twin.grad
+    found = spectp.spawn(
+        compare, options.ranks, model, runs, expected, options, timeout=120, threads=1
+    )
+    wrong, *figures = map(max, zip(*found, strict=True))
+    return "WRONG" if wrong else result, *figures
+
+
+def examine_apart(job):
+    """In a process of its own, which a model cannot spoil for the next."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(examine, *job).result()
+    except Exception as error:
+        if job[-1].verbose:
+            raise
+        return f"CRASH {error!r:.200}", 1, "", ""
 
 
 def main():
@@ -72,39 +121,32 @@ def main():
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    diffusers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     rows, shares, skipped, bad = [], [], 0, 0
-    for (family, kind), class_name in sorted(tiny_models.families().items()):
-        if options.families and family not in options.families:
-            continue
-        try:
-            getattr(transformers, class_name)  # imported once, not once a rank
-        except (AttributeError, ImportError):
-            skipped += 1
-            continue
-        try:
-            found = spectp.spawn(examine, options.ranks, class_name, options, timeout=120)
-        except Exception as error:
-            if options.verbose:
-                raise
-            bad += 1
-            rows.append(f"| {family} | {kind} | CRASH {error!r:.200} | | | |")
-        else:
-            if None in found:
+    every = sorted(tiny_models.families().items()) + sorted(tiny_models.other_families().items())
+    every += [((name, "diffusers"), name) for name in tiny_diffusers.class_names()]
+    every = [one for one in every if not options.families or {*one[0]} & {*options.families}]
+    tiny_models.build("LlamaModel"), tiny_diffusers.build("FluxTransformer2DModel")  # the imports
+    jobs = [(kind, class_name, options) for (_, kind), class_name in every]
+    with ProcessPoolExecutor(
+        1 if options.verbose else 2, multiprocessing.get_context("fork")
+    ) as pool:
+        for ((family, kind), _), found in zip(every, pool.map(examine_apart, jobs), strict=True):
+            if found is None:
                 skipped += 1
                 continue
-            wrong, share, collectives, fallbacks = map(max, zip(*found, strict=True))
-            bad += wrong
+            result, share, collectives, fallbacks = found
+            bad += not result.startswith("same")
             shares.append(share)
-            result = "WRONG" if wrong else "same"
             rows.append(
                 f"| {family} | {kind} | {result} | {share:.0%} | {collectives} | {fallbacks} |"
             )
-        print(rows[-1], flush=True)
+            print(rows[-1], flush=True)
     good = sum(share <= GOOD_SHARE for share in shares)
     summary = (
         f"{len(rows)} models ran on {options.ranks} ranks with transformers "
-        f"{transformers.__version__}: "
+        f"{transformers.__version__} and diffusers {diffusers.__version__}: "
         f"{bad} wrong or crashing, {good} with at most {GOOD_SHARE:.0%} of the "
         "parameters on a rank. "
         f"{skipped} more do not build or run at this size even unsharded."
