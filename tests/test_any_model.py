@@ -196,3 +196,19 @@ def test_channels_stay_split_between_two_convolutions(norm):
     assert not fallbacks and spectp.local_tensor(model[-1].weight).shape[0] < 12
     assert_close(model[0].weight.grad, plain[0].weight.grad)
     assert_close(model.eval()(x), plain.eval()(x))
+
+
+class Tokens(nn.Module):
+    def forward(self, x):
+        return x.flatten(2).transpose(1, 2)
+
+
+@on_ranks(2)
+def test_a_gradient_lies_in_memory_as_its_input_does():
+    """Else torch's batch norm gets it wrong, for a batch of one."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.BatchNorm2d(8), Tokens(), nn.Linear(8, 8)).eval()
+    (model, plain), x = with_twin(net, mode="col"), torch.randn(1, 8, 3, 3)
+    for one in (model, plain):
+        one(x).sin().sum().backward()
+    assert_close(model[0].bias.grad, plain[0].bias.grad)

@@ -1,5 +1,7 @@
 """Any transformers family at a tiny size, for tests and for the sweep."""
 
+import contextlib
+
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -34,19 +36,33 @@ SIZES = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 _TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
 
-def _shrunk(config, dropout):
+_LAYERS = "num_hidden_layers n_layer n_layers num_layers".split()
+_LISTS = {"num_heads": 4, "depths": 1, "hidden_sizes": 64}
+_UNSET = {
+    "vocab_size": VOCABULARY,
+    "num_key_value_heads": 2,
+    "prediction_length": 2,
+    "head_dim": 16,
+}
+
+
+def _shrunk(config, dropout, kept=()):
     """The arguments for a tiny version of `config`."""
     values, arguments = config.to_dict(), {}
-    for key, value in values.items():
-        part = getattr(config, key, None)
+    for key, value in ((key, value) for key, value in values.items() if key not in kept):
+        part = vars(config).get(key)
         if isinstance(part, transformers.PreTrainedConfig):
-            arguments[key] = {"model_type": part.model_type} | _shrunk(part, dropout)
-        elif key in SIZES and (type(value) is int or (value is None and key == "head_dim")):
+            arguments[key] = {"model_type": part.model_type} | _shrunk(part, dropout, kept)
+        elif key in _LISTS and isinstance(value, list | tuple):
+            arguments[key] = [_LISTS[key]] * len(value)
+        elif value is None and key in _UNSET and (key == "head_dim" or kept):
+            arguments[key] = _UNSET[key]
+        elif key in SIZES and type(value) is int:
             arguments[key] = value if value == 0 else SIZES[key]
         elif key in _TOKEN_IDS:
             arguments[key] = _TOKEN_IDS[key]
         elif ("dropout" in key or "pdrop" in key) and type(value) in (int, float):
-            arguments[key] = dropout
+            arguments[key] = dropout or (0 if type(value) is int and kept else 0.0)
     if "kv_lora_rank" in values:  # latent attention has a key head for each query head
         arguments |= {"num_key_value_heads": 4}
         arguments.pop("head_dim", None)
@@ -78,10 +94,10 @@ def other_families():
     return {(f, "other"): name for f, name in names.items() if f not in known or f in both}
 
 
-def build(class_name, *, dropout=0.0, seed=0, most=20_000_000, **overrides):
+def build(class_name, *, dropout=0.0, seed=0, most=20_000_000, kept=(), **overrides):
     model_class = getattr(transformers, class_name)
     config_class = model_class.config_class
-    config = config_class(**_shrunk(config_class(), dropout) | overrides)
+    config = config_class(**_shrunk(config_class(), dropout, kept) | overrides)
     if most:
         with torch.device("meta"):
             count = sum(parameter.numel() for parameter in model_class(config).parameters())
@@ -94,6 +110,20 @@ def build(class_name, *, dropout=0.0, seed=0, most=20_000_000, **overrides):
             if parameter.ndim == 1 and parameter.is_floating_point():
                 parameter.add_(torch.randn(parameter.shape), alpha=0.05)
     return model
+
+
+def build_somehow(class_name):
+    """Where sizes depend on each other, some have to stay as they are."""
+    heads = ["head_dim", "num_attention_heads", "num_key_value_heads"]
+    for kept in (
+        [],
+        _LAYERS,
+        [*_LAYERS, *heads, *_LISTS, "max_position_embeddings"],
+        [*SIZES, *_LISTS],
+    ):
+        with contextlib.suppress(Exception):
+            return build(class_name, most=70_000_000, kept=kept)
+    raise ValueError(f"{class_name} does not build at a small size")
 
 
 def text_batch(size=3, length=9, seed=0):

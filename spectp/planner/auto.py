@@ -61,7 +61,7 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
             draft.split(name, 0, "row")
         elif name in matrices:
             cause = analysis.failed.get(ParamDim(name, matrices[name][1]), "")
-            whole = _serves_a_region(analysis, name)
+            whole = _serves_a_region(analysis, name) and 10 * parameter.numel() < sum(sizes)
             draft.split(name, None if whole else matrices[name][1], "col+gather", cause)
         else:
             draft.decisions[name] = Decision(note="no product or lookup uses it")

@@ -204,10 +204,10 @@ def restoring(module: nn.Module) -> Iterator[None]:
     containers = []
     for sub in module.modules():
         inner = (value for value in vars(sub).values() if isinstance(value, dict | list | set))
-        containers += [
-            (one, list(one.items() if isinstance(one, dict) else one))
-            for one in (vars(sub), *inner)
-        ]
+        for one in (vars(sub), *inner):
+            containers.append(
+                (one, list(one.items() if isinstance(one, dict) else one) if one else ())
+            )
     numpy = sys.modules.get("numpy")
     devices = {t.device.index for t in module.parameters() if t.device.type == "cuda"}
     with ExitStack() as stack:
@@ -219,14 +219,16 @@ def restoring(module: nn.Module) -> Iterator[None]:
             yield
         finally:
             for container, contents in containers:
-                if _has_changed(container, contents):  # some refuse every write
+                if (container or contents) and _has_changed(
+                    container, contents
+                ):  # some refuse every write
                     container.clear()
                     (container.extend if isinstance(container, list) else container.update)(
                         contents
                     )
 
 
-def _has_changed(container: Any, contents: list[Any]) -> bool:
+def _has_changed(container: Any, contents: Any) -> bool:
     if isinstance(container, dict):
         present, contents = [*chain(*container.items())], [*chain(*contents)]
     else:

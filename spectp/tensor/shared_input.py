@@ -16,8 +16,9 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.spec.layout import Layout
 from spectp.tensor.boundaries import conform, gradient_layout, hook_leaf, needs_grad
+from spectp.tensor.meta import in_order
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, stored
+from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, order_of, stored
 
 
 class _SumGradients(torch.autograd.Function):
@@ -26,12 +27,17 @@ class _SumGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
         ctx.layout, ctx.pg, ctx.copies = gradient_layout(tensor), pg, []
+        # Some kernels are wrong for a gradient that lies otherwise in memory, as torch's batch norm
+        # is on the CPU for a batch of one. One process's products keep the input's order too.
+        is_permuted = not isinstance(tensor, Sharded) and not tensor.is_contiguous()
+        ctx.order = order_of(tensor) if is_permuted else None
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         ctx.copies.clear()  # every use has had its turn
-        return conform(grad, ctx.layout, ctx.pg), None
+        grad = conform(grad, ctx.layout, ctx.pg)
+        return grad if ctx.order is None else in_order(grad, ctx.order), None
 
 
 _sum_gradients, _NODE = _torch.applier(_SumGradients), _torch.node_class(_SumGradients)

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import torch
 import transformers
 from torch.utils._pytree import tree_leaves
@@ -46,8 +47,8 @@ def step(model, runs):
 
 
 def differs(actual, expected, floor):
-    if actual is None or expected is None:
-        return actual is not expected
+    if actual is None or expected is None or not expected.numel():
+        return (actual is None) != (expected is None)
     error = (spectp.full_tensor(actual.detach()) - expected).abs().max()
     return not error <= 1e-3 * max(expected.abs().max(), floor)
 
@@ -65,19 +66,24 @@ def compare(model, runs, expected, options):
         differs(p.grad, g, largest / 100)
         for p, g in zip(model.parameters(), gradients, strict=True)
     ]
+    if options.verbose and any(wrong):
+        names = [*range(len(outputs)), *dict(model.named_parameters())]
+        print("differ:", *(name for name, one in zip(names, wrong, strict=True) if one))
     if options.verbose and torch.distributed.get_rank() == 0:
         matrices = (line for line in str(plan).splitlines() if ".bias " not in line)
         print(*matrices, [name for name, _ in runs or ()], *dict.fromkeys(fallbacks), sep="\n")
     return any(wrong), stored_share(model), len(collectives), len(fallbacks)
 
 
-def examine(kind, class_name, options):
+def examine(kind, class_name, options, dtype=torch.float32):
     """The row's result, share, collectives and fallbacks. None if the plain model does not run."""
     try:
-        model = (tiny_diffusers if kind == "diffusers" else tiny_models).build(class_name)
+        model = (tiny_diffusers.build if kind == "diffusers" else tiny_models.build_somehow)(
+            class_name
+        )
     except Exception:
         return None
-    runs, result = None, "same"
+    model, runs, result = model.double() if dtype == torch.float64 else model, None, "same"
     if kind not in ("causal", "masked"):
         found, names = explore(model.eval()), {sub: name for name, sub in model.named_modules()}
         runs = [(names[module], inputs) for module, inputs in found.runs]
@@ -96,6 +102,10 @@ def examine(kind, class_name, options):
         compare, options.ranks, model, runs, expected, options, timeout=120, threads=1
     )
     wrong, *figures = map(max, zip(*found, strict=True))
+    if wrong and dtype != torch.float64:  # rounding may have tipped a ReLU or a router
+        again = examine(kind, class_name, options, torch.float64)
+        if again and again[0] != "WRONG":
+            return f"{result}, in float64", *figures
     return "WRONG" if wrong else result, *figures
 
 
@@ -121,6 +131,7 @@ def main():
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs would fetch their parts
     diffusers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     rows, shares, skipped, bad = [], [], 0, 0
