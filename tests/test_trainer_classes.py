@@ -108,6 +108,7 @@ def test_a_subclass_on_rows_that_do_not_come_out_even(mesh, tmp_path):
         options |= {"data_collator": lambda some: collated.extend(some) or padded(some)}
         options |= {"preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
         arguments = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "batch": 6}
+        arguments |= {"include_num_input_tokens_seen": "non_padding"}
         arguments |= {"train_sampling_strategy": "group_by_length", "eval_strategy": "epoch"}
         trainer = trainer_for(mesh, tmp_path, llama(), OwnLoss, options, **arguments)
         trainer.train()

@@ -28,7 +28,8 @@ _SIZES = {
     "decoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
     "linear_num_value_heads "
-    "index_n_heads num_hidden_layers n_layer n_layers num_layers depth encoder_layers decoder_layers",
+    "index_n_heads num_hidden_layers n_layer n_layers num_layers depth "
+    "encoder_layers decoder_layers",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group n_groups first_k_dense_replace",
 }

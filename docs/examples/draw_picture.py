@@ -42,9 +42,8 @@ def main():
         split = spectp.spawn(draw, 2, spectp.hf.from_pretrained, *job)[0]
         whole = draw(diffusers.DiffusionPipeline.from_pretrained, *job)
     diffusers.DiffusionPipeline.numpy_to_pil(split)[0].save(options.picture)
-    print(
-        f"wrote {options.picture}; it is within {numpy.abs(split - whole).max():.1e} of one process's"
-    )
+    difference = numpy.abs(split - whole).max()
+    print(f"wrote {options.picture}; it is within {difference:.1e} of one process's")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Lending:
         return self._shown[id(tensor)] if id(tensor) in self._shown else tensor.detach().cpu()
 
     def _ask(self, number: int) -> Tensor:
-        self._wishes.put((number, answer := Future()))
+        self._wishes.put((number, answer := Future[Tensor]()))
         while self._is_open:
             if wait([answer], _BEAT_SECONDS).done:
                 return answer.result()

@@ -80,7 +80,7 @@ def _of_transformers(config: dict[str, Any], options: dict[str, Any]) -> Any:
     if not (names := config.get("architectures")):
         return transformers.AutoModel
     own = {str(code).rpartition(".")[2]: auto for auto, code in config.get("auto_map", {}).items()}
-    model_type = config.get("model_type")
+    model_type = str(config.get("model_type"))
     for name in map(str, names):
         named = getattr(transformers, name, None)
         made_for = getattr(named, "config_class", None)

@@ -93,7 +93,7 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
         found = _concrete(kind, config, trusts).from_pretrained(
             None, config=config, state_dict=state, **own, **options
         )
-    model = found[0] if isinstance(found, tuple) else found
+    model: Any = found[0] if isinstance(found, tuple) else found
     model.name_or_path = model.config.name_or_path = name
     vars(model).pop("_weight_conversions", None)  # none was needed, but saving it needs them all
     if model.can_generate() and "generation_config" not in own:
@@ -106,7 +106,7 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
 
 @contextmanager
 def lazy_pretrained(name: str, kind: Any = None, **options: Any) -> Iterator[Any]:
-    """What the library's `from_pretrained` returns, with weights that are read within the context."""
+    """What the library's `from_pretrained` returns, with weights to be read in the context."""
     folder = Path(name, options.get("subfolder") or "")
     has_files = any(file.name.count("-rank") == 0 for file in folder.glob("*model*.safetensors"))
     is_checkpoint = (folder / MANIFEST).is_file() and not has_files
@@ -133,12 +133,13 @@ def from_pretrained(
     zero_stage: int = 0,
     **options: Any,
 ) -> Any:
-    """What transformers' or diffusers' `from_pretrained` gives, already split; no rank holds it all.
+    """What transformers' or diffusers' `from_pretrained` gives, already split.
 
-    It also opens a Trainer's `checkpoint-N`. `model_class` is a model, pipeline or Auto class; by
-    default, the one that the config names. With `zero_stage=3` the data ranks share the weights
-    out too, and a model comes in its `ShardedModel`. Options of `init_module` (`mode`, `plan`, ...)
-    go there, the others (`dtype`, `variant`, `revision`, config values, ...) to the library.
+    No rank holds all of it. It also opens a Trainer's `checkpoint-N`. `model_class` is a model,
+    pipeline or Auto class; by default, the one that the config names. With `zero_stage=3` the data
+    ranks share the weights out too, and a model comes in its `ShardedModel`. Options of
+    `init_module` (`mode`, `plan`, ...) go there, the others (`dtype`, `variant`, `revision`, config
+    values, ...) to the library.
     """
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     if type(zero_stage) is not int or not 0 <= zero_stage <= 3:

@@ -170,6 +170,13 @@ class _Around:
             accelerator.hand, accelerator.loss_weight = None, 1.0
         return loss * weight if weight else torch.zeros_like(loss)
 
+    def _track_num_input_tokens(self: Any, inputs: Any) -> None:
+        self.accelerator.hand = self._worth and self._worth.hand  # a filler's do not count
+        try:
+            super()._track_num_input_tokens(inputs)  # type: ignore[misc]
+        finally:
+            self.accelerator.hand = None
+
     def floating_point_ops(self: Any, inputs: Any) -> float:
         """The stock Trainer adds up all ranks' figures."""
         own = super().floating_point_ops(inputs)  # type: ignore[misc]

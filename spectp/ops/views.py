@@ -84,10 +84,12 @@ rule_for(aten.view_as_real.default)(lambda op, tensor: View([*range(tensor.ndim)
 
 @rule_for(aten.diagonal.default)
 def _diagonal(op: Any, tensor: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
-    return View([*(dim for dim in all_but((dim1, dim2), tensor.ndim) if dim is not None), None])
+    return View([*sorted({*range(tensor.ndim)} - wrapped_dims((dim1, dim2), tensor.ndim)), None])
 
 
-rule_for(aten.unfold.default)(lambda op, x, dim, *_: View([*all_but(dim, x.ndim), None]))
+@rule_for(aten.unfold.default)
+def _windows(op: Any, tensor: Tensor, dim: int, *_: Any) -> View:
+    return View([*(None if d == _dim(dim, tensor.ndim) else d for d in range(tensor.ndim)), None])
 
 
 def _one(index: int) -> slice:

@@ -59,8 +59,8 @@ def place_parameters(
     watch_model(module)
     lazy = [tensor for tensor in placements if isinstance(tensor, DeferredTensor)]
     if _POSTPONES.get():
-        for tensor in lazy:
-            vars(tensor)["_declared"] = pg, *placements[tensor]
+        for waiting in lazy:
+            vars(waiting)["_declared"] = pg, *placements[waiting]
         placements = {t: at for t, at in placements.items() if not isinstance(t, DeferredTensor)}
         lazy = []
     devices = {tensor.device for tensor in lazy}

@@ -39,7 +39,8 @@ class _Lister:
         criteria = getattr(type(model), _LISTER)(model, *args, **kwargs)
         may_differ = any(type(one).__name__ not in _BY_TOKENS for one in criteria)
         if self._pg.axis(TP).union("the start of generating", [may_differ])[0]:
-            return _agreeing(type(criteria), self._pg)(criteria)
+            kind: Any = type(criteria)
+            return _agreeing(kind, self._pg)(criteria)
         return criteria
 
 

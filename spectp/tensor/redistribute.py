@@ -67,7 +67,7 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
         return convert(tensor, WHOLE, layout, pg)
     if (meta := tensor._meta).is_lazy:
         return shard_of(settled(tensor), layout, pg)
-    gatherer = vars(tensor).get("_gatherer")  # ZeRO-3's, which lets data ranks take their own paths
+    gatherer: Any = vars(tensor).get("_gatherer")  # ZeRO-3's lets data ranks take their own paths
     borrows = gatherer and meta.layout.on(DP) and not layout.on(DP)
     if borrows and (whole := gatherer(meta.dtype)) is not None:
         return shard_of(whole, layout, pg)

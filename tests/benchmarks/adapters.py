@@ -3,6 +3,7 @@
 All of them train one model of SmolLM2-135M's shape, in turns, a few steps at a time.
 """
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -99,7 +100,7 @@ def race(tp_degree, zero_stage):
             ends.clear()
             loop(model, optimizer, {"tp_degree": tp_degree, "zero_stage": zero_stage}, tp_degree)
             assert len(ends) == STEPS
-            seconds[name] += [end - start for start, end in zip(ends, ends[1:], strict=False)]
+            seconds[name] += [end - start for start, end in itertools.pairwise(ends)]
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
