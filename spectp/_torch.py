@@ -52,6 +52,7 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 # (x, table, indices, offsets, bags, 0): the dot product of each indexed row with its bag's row of x
 dot_with_rows: Any = torch.ops.aten._embedding_bag_per_sample_weights_backward.default._op
 PACKED_SEQUENCE_FUNCTIONS = torch._pack_padded_sequence, torch._pad_packed_sequence
+weight_norm: Any = torch._weight_norm
 grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op

@@ -12,6 +12,7 @@ import transformers
 from helpers import assert_close, on_ranks, rank, stored_share, with_twin
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.utils.parametrizations import weight_norm
 
 import spectp
 from spectp.cli import main
@@ -71,6 +72,14 @@ def test_every_tower_is_split_by_heads(name):
     layers = [n for n, p in model.named_parameters() if p.ndim == 2 and ".1." in n]
     assert len({n.partition(".1.")[0] for n in layers}) >= 2
     assert {plan[name].role for name in layers} == {"col", "row"}
+
+
+def test_heads_and_neurons_that_share_a_projection_are_each_dealt_evenly():
+    plan = spectp.make_plan(tiny_diffusers.build("FluxTransformer2DModel"), 4)
+    assert max(plan.bytes_by_rank()) == min(plan.bytes_by_rank())
+    assert (
+        plan.layout("single_transformer_blocks.0.attn.to_q.weight").splits[0].cut.sizes == (16,) * 4
+    )
 
 
 class Attention(nn.Module):
@@ -196,6 +205,15 @@ def test_channels_stay_split_between_two_convolutions(norm):
     assert not fallbacks and spectp.local_tensor(model[-1].weight).shape[0] < 12
     assert_close(model[0].weight.grad, plain[0].weight.grad)
     assert_close(model.eval()(x), plain.eval()(x))
+
+
+@on_ranks(3)
+def test_convolutions_under_weight_norm_are_split():
+    torch.manual_seed(0)
+    first, second, third = map(weight_norm, (nn.Conv1d(12, 12, 3) for _ in range(3)))
+    net, x = nn.Sequential(first, nn.ELU(), second, third, nn.Tanh()), torch.randn(2, 12, 8)
+    model, _ = with_twin(net, example_inputs=x)
+    assert stored_share(model) < 0.4 and spectp.verify(model, x) < 1e-3
 
 
 class Tokens(nn.Module):

@@ -100,6 +100,10 @@ def test_what_it_refuses(tmp_path):
     edit_config(folder, architectures=["Mystery"])
     with pytest.raises(CheckpointError, match="model_class="):
         spectp.hf.from_pretrained(folder)
+    adapted = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    spectp.checkpoint.save(folder / "saved", adapted)
+    with pytest.raises(CheckpointError, match="holds another model"):
+        spectp.hf.from_pretrained(folder / "saved", AUTO, config=llama().config)
     assert torch.load is torch.serialization.load and torch.load.__name__ == "load"
 
 

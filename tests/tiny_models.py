@@ -123,7 +123,7 @@ def build_somehow(class_name):
         [*SIZES, *_LISTS],
     ):
         with contextlib.suppress(Exception):
-            return build(class_name, most=70_000_000, kept=kept)
+            return build(class_name, most=30_000_000, kept=kept)
     raise ValueError(f"{class_name} does not build at a small size")
 
 

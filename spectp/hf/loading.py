@@ -79,9 +79,9 @@ def lazy_from_config(name: str, dtype: torch.dtype | None = None) -> Any:
 def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, Any]) -> Any:
     import transformers
 
-    trusts = options.pop("trust_remote_code")
-    kept = ("dtype", "torch_dtype", "generation_config", "output_loading_info")
-    own = {key: options.pop(key) for key in (*kept, "ignore_mismatched_sizes") if key in options}
+    trusts, reports = options.pop("trust_remote_code"), options.pop("output_loading_info", False)
+    kept = ("dtype", "torch_dtype", "generation_config", "ignore_mismatched_sizes")
+    own = {key: options.pop(key) for key in kept if key in options}
     if (config := options.pop("config", None)) is None:
         config, options = transformers.AutoConfig.from_pretrained(
             name, return_unused_kwargs=True, trust_remote_code=trusts, **options
@@ -90,10 +90,14 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
     keys = saved_weights(reader, with_ties=False)
     state = {weight: _Saved(reader, key).deferred() for weight, key in keys.items()}
     with still_building():
-        found = _concrete(kind, config, trusts).from_pretrained(
-            None, config=config, state_dict=state, **own, **options
+        model, report = _concrete(kind, config, trusts).from_pretrained(
+            None, config=config, state_dict=state, output_loading_info=True, **own, **options
         )
-    model: Any = found[0] if isinstance(found, tuple) else found
+    if 2 * len(report["unexpected_keys"]) > len(state):
+        raise CheckpointError(
+            f"{name!r} holds another model than {type(model).__name__}, with weights such as "
+            f"{min(report['unexpected_keys'])!r}: build that one, and call spectp.checkpoint.load"
+        )
     model.name_or_path = model.config.name_or_path = name
     vars(model).pop("_weight_conversions", None)  # none was needed, but saving it needs them all
     if model.can_generate() and "generation_config" not in own:
@@ -101,7 +105,7 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
             model.generation_config = transformers.GenerationConfig.from_pretrained(
                 name, **hub_options(options)
             )
-    return found
+    return (model, report) if reports else model
 
 
 @contextmanager

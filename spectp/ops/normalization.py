@@ -1,4 +1,4 @@
-"""Layer norm and softmax. Over a split dim, only their statistics travel."""
+"""Layer norm, weight norm and softmax. Over a split dim, only their statistics travel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
-from spectp.ops.patterns import all_but
+from spectp.ops.patterns import all_but, broadcast_dims
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split
 from spectp.tensor.boundaries import summed
 from spectp.tensor.rules import Rule, rule_for
-from spectp.tensor.wrapper import Sharded
+from spectp.tensor.wrapper import Sharded, layout_of
 
 aten = torch.ops.aten
 
@@ -31,6 +31,25 @@ def _softmax(op: Any, x: Tensor, dim: int, *_: Any) -> Any:
 def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, _: Any) -> Any:
     dims = all_but(dim, grad.ndim)
     return _torch.decomposition(op) if reduces_a_split(output, dim) else Rule([dims] * 2, [dims])
+
+
+@rule_for(_torch.weight_norm)
+def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """What comes of a weight is a weight, and computes as that one does."""
+
+    def spelled_out(v: Any, g: Tensor, dim: int) -> Tensor:
+        others = [other for other in range(v.ndim) if other != dim]
+        weight: Any = (_wide(v) * (g / _wide(v).norm(2, others, keepdim=True))).to(v.dtype)
+        if isinstance(weight, Sharded):
+            weight._meta = weight._meta.replace(compute=v._meta.compute)
+        return weight
+
+    if kwargs or len(args) != 3 or args[0].ndim < 2 or args[2] < -1:
+        return None
+    v, g, _ = args
+    if isinstance(v, Sharded) or isinstance(g, Sharded):
+        return spelled_out if layout_of(v).on_tensor_axes else None
+    return Rule([range(v.ndim), broadcast_dims(g.shape, v.shape)], [range(v.ndim)])  # the planner's
 
 
 def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:

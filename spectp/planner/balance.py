@@ -5,6 +5,7 @@ still uneven after that is made up by the regions that can be cut anywhere, such
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -32,8 +33,30 @@ class _Region:
     constraints: list[Constraint] = field(default_factory=list)
     units: Tensor = field(default_factory=lambda: torch.empty(0))
     size: int = 0  # elements of all its parameters
-    is_fine: bool = False
     takes_turns: bool = True
+
+
+class _Lot(NamedTuple):
+    """A region's units of one kind. It may have several, such as heads beside an MLP's neurons."""
+
+    units: Tensor
+    size: float
+    is_fine: bool
+    takes_turns: bool
+
+
+def _lots(region: _Region, analysis: Analysis) -> Iterator[_Lot]:
+    """A unit's kind is the first source that it has atoms in, and how many."""
+    found = [analysis.units.find(analysis.sources[source]) for source in region.sources]
+    every, left = torch.cat(found), region.units
+    for of_source in found:
+        units, widths = of_source[torch.isin(of_source, left)].unique(return_counts=True)
+        left = left[~torch.isin(left, units)]
+        for width in widths.unique().tolist():
+            alike = units[widths == width]
+            share = int(torch.isin(every, alike).sum()) / int((every != WHOLE_UNIT).sum())
+            is_fine = width <= 2 and len(alike) >= _FINE_UNITS_A_RANK * analysis.parts
+            yield _Lot(alike, region.size * share, is_fine, region.takes_turns)
 
 
 def _regions(analysis: Analysis, least: int) -> list[_Region]:
@@ -65,26 +88,22 @@ def _regions(analysis: Analysis, least: int) -> list[_Region]:
         region.units = units[units != WHOLE_UNIT]
         names = {key.name for key in (*region.sources, *(f.follower for f in region.constraints))}
         region.size = sum(prod(analysis.shapes[name]) for name in names)
-        many = len(region.units) >= _FINE_UNITS_A_RANK * analysis.parts
-        region.is_fine = many and len(atoms[0]) <= 2 * len(region.units)
     return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
 
 
-def _deal(regions: list[_Region], parts: int) -> list[list[int]]:
-    """For each region, how many of its units each rank gets."""
-    counts, load = [list(even_sizes(len(region.units), parts)) for region in regions], [0.0] * parts
-    for region, count in zip(regions, counts, strict=True):
-        if not region.is_fine:
-            if region.takes_turns:
+def _deal(lots: list[_Lot], parts: int) -> list[list[int]]:
+    """For each lot, how many of its units each rank gets."""
+    counts, load = [list(even_sizes(len(lot.units), parts)) for lot in lots], [0.0] * parts
+    for lot, count in zip(lots, counts, strict=True):
+        if not lot.is_fine:
+            if lot.takes_turns:
                 lightest = sorted(range(parts), key=load.__getitem__)
                 count[:] = [count[lightest.index(rank)] for rank in range(parts)]
-            load = [
-                have + region.size * n / sum(count) for have, n in zip(load, count, strict=True)
-            ]
+            load = [have + lot.size * n / sum(count) for have, n in zip(load, count, strict=True)]
     excess = [have - sum(load) / parts for have in load]
-    room = sum(region.size for region in regions if region.is_fine)
-    for region, count in zip(regions, counts, strict=True):
-        if region.is_fine:
+    room = sum(lot.size for lot in lots if lot.is_fine)
+    for lot, count in zip(lots, counts, strict=True):
+        if lot.is_fine:
             total = sum(count)
             step = (
                 _ALIGNMENT if total % (_ALIGNMENT * parts) == 0 and total >= 64 * _ALIGNMENT else 1
@@ -101,8 +120,8 @@ def _deal(regions: list[_Region], parts: int) -> list[list[int]]:
                     break
                 count[taker], count[giver] = count[taker] + step, count[giver] - step
             moved = zip(excess, count, before, strict=True)
-            excess = [over + (n - old) * region.size / total for over, n, old in moved]
-            room -= region.size
+            excess = [over + (n - old) * lot.size / total for over, n, old in moved]
+            room -= lot.size
     return counts
 
 
@@ -115,8 +134,11 @@ def choose_cuts(analysis: Analysis, least: int) -> dict[str, Choice]:
     """The cut of every parameter in a region of at least `least` elements."""
     regions, parts = _regions(analysis, least), analysis.parts
     choices: dict[str, Choice] = {}
-    for region, count in zip(regions, _deal(regions, parts), strict=True):
-        ranks = torch.arange(parts).repeat_interleave(torch.tensor(count))
+    lots = [list(_lots(region, analysis)) for region in regions]
+    counts = iter(_deal([lot for some in lots for lot in some], parts))
+    for region, some in zip(regions, lots, strict=True):
+        dealt = [torch.arange(parts).repeat_interleave(torch.tensor(next(counts))) for _ in some]
+        ranks = torch.cat(dealt)[torch.cat([lot.units for lot in some]).argsort()]
 
         def owners(labels: Tensor, region: _Region = region, ranks: Tensor = ranks) -> Tensor:
             places = torch.searchsorted(region.units, analysis.units.find(labels).contiguous())

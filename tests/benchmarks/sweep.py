@@ -56,7 +56,7 @@ def differs(actual, expected, floor):
 def compare(model, runs, expected, options):
     """`model` comes with the gradients that it should get."""
     gradients = [p.grad for p in model.parameters()]
-    largest = max(grad.abs().max() for grad in gradients if grad is not None)
+    largest = max(grad.abs().max() for grad in gradients if grad is not None and grad.numel())
     model.zero_grad()
     plan = spectp.init_module(model, mode=options.mode, sequence_parallel=options.sequence_parallel)
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
