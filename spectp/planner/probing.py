@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.planner.trace import Tracer
 
-_MOST_TRIES, _CLEAR_GAIN = 150, 5
+_MOST_TRIES, _CLEAR_GAIN, _WIDEST = 150, 5, 2**15
 _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97, 101, 103, 107, 109, 113)
 _ABSENT, _UNKNOWN, _TOKENS = object(), -1, 16
 
@@ -109,6 +109,7 @@ class _Search:
         weights = [p for p in module.parameters() if p.is_floating_point() and p.ndim > 1]
         self._like, self._tries = weights[0], 0
         self._usual = list(dict.fromkeys(weight.shape[1] for weight in weights))[:2]
+        self._widest = min(_WIDEST, max(max(len(w), prod(w.shape[1:])) for w in weights))
         self._seen: set[tuple[Any, ...]] = set()
 
     def _made(self, name: str, form: Any, widths: dict[str, int]) -> Any:
@@ -158,7 +159,8 @@ class _Search:
         ]
         if bold and not failure.clashes:  # the module has checked a width itself
             widths = [(name, width) for name in list(open_)[:1] for width in self._usual]
-        for name, width in list(dict.fromkeys(w for w in widths if w[1] % 1 == 0 < w[1]))[:4]:
+        likely = (pair for pair in widths if pair[1] % 1 == 0 < pair[1] <= self._widest)
+        for name, width in list(dict.fromkeys(likely))[:4]:
             yield guess._replace(widths=guess.widths | {name: int(width)})
 
     def _changes(self, guess: _Guess, failure: _Failure) -> Iterator[_Guess]:

@@ -6,6 +6,7 @@ python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY or
 import argparse
 import copy
 import multiprocessing
+import resource
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,7 @@ import tiny_models
 from helpers import stored_share
 
 GOOD_SHARE = 0.65
+MOST_BYTES = 6 << 30  # some models have small weights and huge activations
 TABLE_HEAD = "| family | kind | result | fullest rank | collectives a step | gathering ops |"
 
 
@@ -112,7 +114,8 @@ def examine(kind, class_name, options, dtype=torch.float32):
 def examine_apart(job):
     """In a process of its own, which a model cannot spoil for the next."""
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        limit = resource.setrlimit, (resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), *limit) as pool:
             return pool.submit(examine, *job).result()
     except Exception as error:
         if job[-1].verbose:
