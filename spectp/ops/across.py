@@ -48,9 +48,8 @@ def _indices(x: Tensor, dim: int) -> Tensor:
 @rule_for(aten.logsumexp.default)
 def _logsumexp(op: Any, x: Tensor, dims: Any, keepdim: bool = False) -> Any:
     def shifted(x: Tensor, *_: Any) -> Tensor:
-        wide = x.to(accumulating_dtype(x.dtype))
-        top = wide.amax(dims, keepdim=True).nan_to_num(0, 0, 0)
-        result = (summed((wide - top).exp().sum(dims, keepdim=True)).log() + top).to(x.dtype)
+        top = x.amax(dims, keepdim=True).nan_to_num(0, 0, 0)  # torch's own steps, and roundings
+        result = summed((x - top).exp().sum(dims, keepdim=True)).log() + top
         return result if keepdim else result.squeeze(dims)
 
     is_across = any(_cut_along(x, dim) for dim in dims)

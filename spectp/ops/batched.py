@@ -3,7 +3,6 @@
 Those that raise on some values (svd, eig, cholesky) are left out: they would on one rank alone.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,8 +31,7 @@ _PATTERNS = {
 
 def _batched(pattern: Any, op: Any, *args: Any, **kwargs: Any) -> Rule | None:
     is_unusual = kwargs.get("check_errors") or any(type(one) is str and one == "r" for one in args)
-    rule = None if is_unusual else pattern(op, *args, **kwargs)
-    return rule and replace(rule, needs_data=True)
+    return None if is_unusual else pattern(op, *args, **kwargs)
 
 
 for _terms, _names in _PATTERNS.items():

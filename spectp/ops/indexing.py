@@ -81,8 +81,6 @@ def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
     aten.index_copy_.default,
     aten.index_fill.int_Scalar,
     aten.index_fill_.int_Scalar,
-    aten.index_reduce.default,
-    aten.index_reduce_.default,
 )
 def _by_index(
     op: Any, tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: Any
