@@ -159,7 +159,7 @@ torch.testing.assert_close(spectp.full_tensor(model.layer.weight), Module().laye
 
 
 @pytest.mark.parametrize(
-    "way", ["popen", *(pytest.param(w, marks=pytest.mark.sweep) for w in ("fork", "torchrun"))]
+    "way", ["fork", *(pytest.param(w, marks=pytest.mark.sweep) for w in ("popen", "torchrun"))]
 )
 def test_launching(way, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)

@@ -11,6 +11,7 @@ from spectp.ops.patterns import all_but, broadcast_dims
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split
 from spectp.tensor.boundaries import summed
 from spectp.tensor.rules import Rule, rule_for
+from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import Sharded, layout_of
 
 aten = torch.ops.aten
@@ -39,6 +40,7 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     def spelled_out(v: Any, g: Tensor, dim: int) -> Tensor:
         others = [other for other in range(v.ndim) if other != dim]
+        g = shared_input(g, v._meta.pg)
         weight: Any = (_wide(v) * (g / _wide(v).norm(2, others, keepdim=True))).to(v.dtype)
         if isinstance(weight, Sharded):
             weight._meta = weight._meta.replace(compute=v._meta.compute)
