@@ -21,16 +21,15 @@ def answer(text):
     return [{"role": "assistant", "content": text}]
 
 
-def stage(trainer_class, config_class, source, rows, target):
+def stage(trainer_class, config_class, source, rows, target, **schedule):
     config = config_class(
         target,
-        num_train_epochs=1,
         per_device_train_batch_size=4,
-        learning_rate=2e-5,
         logging_steps=1,
         save_strategy="no",
         bf16=False,
         use_cpu=not torch.cuda.is_available(),
+        **schedule,
     )
     model = spectp.hf.from_pretrained(source, dtype=torch.float32)
     rows = datasets.Dataset.from_list(rows)
@@ -41,7 +40,7 @@ def stage(trainer_class, config_class, source, rows, target):
 
 def train(name, folder):
     shown = [{"prompt": question(a, b), "completion": answer(f"{a + b}.")} for a, b in SUMS]
-    stage(trl.SFTTrainer, trl.SFTConfig, name, shown, folder / "sft")
+    stage(trl.SFTTrainer, trl.SFTConfig, name, shown, folder / "sft", learning_rate=1e-4)
     compared = [
         {
             "prompt": question(a, b),
@@ -50,7 +49,7 @@ def train(name, folder):
         }
         for a, b in SUMS
     ]
-    stage(trl.DPOTrainer, trl.DPOConfig, folder / "sft", compared, folder / "dpo")
+    stage(trl.DPOTrainer, trl.DPOConfig, folder / "sft", compared, folder / "dpo", max_steps=4)
 
 
 def main():
