@@ -12,6 +12,7 @@ from spectp.layers.modes import register_module
 from spectp.ops.extension import register_op
 from spectp.plan.plan import Plan
 from spectp.planner.make import make_plan
+from spectp.quantized.formats import QuantizedFormat
 from spectp.runtime.init_module import init_module
 from spectp.runtime.verify import VerificationError, verify
 from spectp.spec import ComputePattern, ComputeSpec, ReplicaSpec, ShardSpec
@@ -25,9 +26,9 @@ from spectp.zero.sampler import DataSampler
 
 __version__ = "0.1.0"
 __all__ = [
-    "ComputePattern", "ComputeSpec", "DataSampler", "Plan", "ProcessGroup", "RankError",
-    "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec", "SpecParameter", "SpecTensor",
-    "TensorSpec", "VerificationError", "check_module", "checkpoint", "from_dtensor",
+    "ComputePattern", "ComputeSpec", "DataSampler", "Plan", "ProcessGroup", "QuantizedFormat",
+    "RankError", "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec", "SpecParameter",
+    "SpecTensor", "TensorSpec", "VerificationError", "check_module", "checkpoint", "from_dtensor",
     "full_state_dict", "full_tensor", "hf", "init_module", "layers", "lightning", "local_tensor",
     "make_plan", "record_collectives", "record_fallbacks", "register_module", "register_op",
     "spawn", "testing", "to_dtensor", "verify", "zero",

@@ -368,6 +368,23 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_traced(tensor) or not _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
+def dispatches(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@contextmanager
+def making_subclasses(stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Parameter classes get their instances from `stand_in(cls, data, requires_grad)` meanwhile."""
+    earlier = vars(torch.Tensor).get("_make_subclass")
+    torch.Tensor._make_subclass = staticmethod(stand_in)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del torch.Tensor._make_subclass
+        if earlier is not None:
+            torch.Tensor._make_subclass = earlier  # type: ignore[method-assign]
+
+
 def is_inference(tensor: torch.Tensor) -> bool:
     with no_torch_function():
         return tensor.is_inference()

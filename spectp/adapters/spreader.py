@@ -12,13 +12,12 @@ from spectp.runtime.init_module import init_module
 from spectp.runtime.placing import make_equal
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.model import ShardedModel
 from spectp.zero.optimizer import ShardedOptimizer, shard_in_place
 from spectp.zero.reducer import Policy, reducer_for
-from spectp.zero.wrapper import join_group, unwrapped
+from spectp.zero.wrapper import is_on_data_axis, join_group, unwrapped
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 
@@ -70,7 +69,7 @@ class Spreader:
             init_module(model, pg=pg, example_inputs=getattr(model, "example_input_array", None))
         if device is not None:
             model.to(device)
-        if any(map(is_data_split, model.parameters())):
+        if is_on_data_axis(model):
             self.zero_stage = 3 if trains else self.zero_stage
         elif pg.mesh.dp > 1 and self.zero_stage == 3:
             ShardedModel(model, pg)

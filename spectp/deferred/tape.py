@@ -115,7 +115,7 @@ def _state_after(node: Node) -> torch.Tensor:
         missing.append(earlier)
         earlier = earlier.before
     for step in reversed(missing):
-        _replay([*needed(step.reads, step.time), step], keep=None)
+        _replay([*needed(step.reads, step.time), step], keep=set())
     assert node.after is not None
     return node.after
 
@@ -138,15 +138,22 @@ def needed(cells: list[Cell], time: float = float("inf")) -> list[Node]:
 def evaluate(slot: Slot) -> torch.Tensor:
     if slot.cell.real is not None:
         return slot.within(slot.cell.real)
-    nodes = needed([slot.cell])
+    return evaluate_all([slot])[0]
+
+
+def evaluate_all(slots: list[Slot]) -> list[torch.Tensor]:
+    """The ops that they share run once."""
+    cells = [slot.cell for slot in slots if slot.cell.real is None]
+    nodes = needed(cells)
     with _torch.no_dispatch_modes(), torch.no_grad():
         for node in nodes:  # first, so that their memory is free again before ours is taken
             if isinstance(node.before, Node) and node.before not in nodes:
                 _state_after(node.before)
-        return slot.within(_replay(nodes, keep=slot.cell)[slot.cell])
+        memories = _replay(nodes, keep=set(cells))
+        return [slot.within(memories.get(slot.cell, slot.cell.real)) for slot in slots]  # type: ignore[arg-type]
 
 
-def _replay(nodes: list[Node], keep: Cell | None) -> dict[Cell, torch.Tensor]:
+def _replay(nodes: list[Node], keep: set[Cell]) -> dict[Cell, torch.Tensor]:
     memories: dict[Cell, torch.Tensor] = {}
     last_use = {slot.cell: node for node in nodes for slot in node.slots}
 
@@ -166,7 +173,7 @@ def _replay(nodes: list[Node], keep: Cell | None) -> dict[Cell, torch.Tensor]:
             elif slot is not None:
                 tensor(slot).copy_(result)
         args = kwargs = result = None
-        for cell in {slot.cell for slot in node.slots} - {keep}:
+        for cell in {slot.cell for slot in node.slots} - keep:
             if last_use[cell] is node:
                 del memories[cell]
     return memories

@@ -52,7 +52,7 @@ def _sequence_layout(meta: Meta) -> Layout:
     return Layout.of([Split(TP, 0, Cut.even(shape[0], parts, samples))])
 
 
-def finish(meta: Meta, compute: Callable[[], torch.Tensor], bias: Any = None) -> torch.Tensor:
+def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> torch.Tensor:
     """Runs `compute`, an op on the weight that `meta` describes, and lays out its result."""
     spec = meta.compute
     if spec is not None and spec.sequence_parallel and not spec.output_replicate:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from spectp.spec.layout import Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
 
-FORMAT, VERSION = "spectp-plan", 1
+FORMAT, VERSION = "spectp-plan", 2  # 1 is still written where every itemsize is a whole number
 MAX_FILE_BYTES = 64 << 20
 UNREACHED = "not reached by the example"
 
@@ -22,7 +22,7 @@ UNREACHED = "not reached by the example"
 @dataclass(frozen=True)
 class PlanEntry:
     shape: tuple[int, ...]
-    itemsize: int
+    itemsize: float  # a quantised weight's includes its scales
     spec: DistSpec = ReplicaSpec()  # noqa: RUF009
     compute: ComputeSpec | None = None
     role: str = field(default="whole", compare=False)  # "col", "col+gather", "row", "grid", "split"
@@ -68,7 +68,8 @@ class Plan(Mapping[str, PlanEntry]):
             return list(map(sum, columns))
         entry, layout, mesh = self[name], self.layout(name), self.mesh
         return [
-            entry.itemsize * prod(layout.local_shape(entry.shape, mesh, r)) for r in range(mesh.tp)
+            round(entry.itemsize * prod(layout.local_shape(entry.shape, mesh, r)))
+            for r in range(mesh.tp)
         ]
 
     def __str__(self) -> str:
@@ -83,7 +84,7 @@ class Plan(Mapping[str, PlanEntry]):
 
         head = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 1 if all(type(e.itemsize) is int for e in self.values()) else VERSION,
             "tp_degree": self.tp_degree,
             "depth": self.depth,
         }
@@ -110,7 +111,7 @@ class Plan(Mapping[str, PlanEntry]):
             raise ShardError(
                 f'not a plan: it needs "format": "{FORMAT}" and "parameters", as Plan.save writes'
             )
-        if problem := version_problem(data.get("version"), VERSION):
+        if data.get("version") != 1 and (problem := version_problem(data.get("version"), VERSION)):
             raise ShardError(f"this is not a plan that spectp can read: {problem}")
         mesh = Mesh(data.get("tp_degree"), 1, data.get("depth"))  # type: ignore[arg-type]
         if mesh.tp > MAX_RANKS:
@@ -162,8 +163,9 @@ def _entry(name: str, data: Any) -> PlanEntry:
         entry = PlanEntry(**data | parsed)
     except (TypeError, ShardError) as error:
         raise ShardError(f"plan entry {name!r}: {error}") from error
-    if not all(type(n) is int and n >= 0 for n in (*entry.shape, entry.itemsize)):
-        raise ShardError(f"plan entry {name!r}: shape and itemsize must be whole numbers")
+    is_size = type(entry.itemsize) in (int, float) and 0 <= entry.itemsize < inf
+    if not (is_size and all(type(n) is int and n >= 0 for n in entry.shape)):
+        raise ShardError(f"plan entry {name!r}: shape must be whole numbers, and itemsize a size")
     if not (isinstance(entry.role, str) and isinstance(entry.note, str)):
         raise ShardError(f"plan entry {name!r}: role and note must be text")
     return entry

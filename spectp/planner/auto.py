@@ -22,7 +22,9 @@ _WORTHWHILE = 1 / 4
 _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 
-def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool) -> None:
+def plan_by_dataflow(
+    draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool, blocks: dict[ParamDim, int]
+) -> None:
     sizes = [p.numel() for p in draft.parameters.values() if p.ndim > 1]
     least = int(median_low(sizes or [0]) * _WORTHWHILE)
     parts = draft.mesh.side if on_grid else draft.mesh.tp
@@ -34,7 +36,7 @@ def plan_by_dataflow(draft: Draft, example_inputs: Any, on_grid: bool, quiet: bo
     )
     with torch.device("cpu"):
         analysis = analyse(found.trace, shapes, parts)
-        choices = choose_cuts(analysis, least)
+        choices = choose_cuts(analysis, least, blocks)
     traced = sum(p.numel() for name, p in draft.parameters.items() if name in found.traced)
     if found.problem and 2 * traced < sum(sizes) and not quiet:
         warn_once(

@@ -130,8 +130,25 @@ def _cut(owners: Tensor, parts: int) -> Cut:
     return Cut.from_runs(parts, zip(ranks.tolist(), lengths.tolist(), strict=True))
 
 
-def choose_cuts(analysis: Analysis, least: int) -> dict[str, Choice]:
+def _join_blocks(analysis: Analysis, blocks: dict[ParamDim, int]) -> None:
+    """Makes a unit of each block of a quantised weight, if enough of them are left to share out."""
+    dims = [(source, torch.arange(len(atoms)), atoms) for source, atoms in analysis.sources.items()]
+    joins = []
+    for key, indices, labels in (*dims, *(one[:3] for one in analysis.constraints)):
+        size = analysis.shapes[key.name][key.dim]
+        count = size // blocks.get(key, size + 1)
+        is_even = count % analysis.parts == 0 or count >= _FINE_UNITS_A_RANK * analysis.parts
+        if count and is_even and len(analysis.units.find(labels).unique()) == size:
+            indices, labels = torch.broadcast_tensors(indices // blocks[key], labels)
+            joins.append((labels, labels.new_zeros(size).index_put((indices,), labels)[indices]))
+    for pair in joins:
+        analysis.units.join(*pair)
+
+
+def choose_cuts(analysis: Analysis, least: int, blocks: dict[ParamDim, int]) -> dict[str, Choice]:
     """The cut of every parameter in a region of at least `least` elements."""
+    if blocks:
+        _join_blocks(analysis, blocks)
     regions, parts = _regions(analysis, least), analysis.parts
     choices: dict[str, Choice] = {}
     lots = [list(_lots(region, analysis)) for region in regions]

@@ -1,6 +1,6 @@
 """A plan in the making, and the ways to fill it that need no trace."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -77,6 +77,10 @@ class Draft:
         for index, (key, dim) in enumerate(dims.items()):
             self.split(own[key], dim, "split" if index else mode, note)
         return bool(dims)
+
+    def keep_whole(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            self.apply_mode(module, "replicate")
 
     def align(self) -> None:
         """Fits each bias to its weight, which a tie or the planner may have cut another way."""

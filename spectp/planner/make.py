@@ -12,6 +12,8 @@ from spectp.errors import ShardError, expect
 from spectp.plan.plan import Plan
 from spectp.planner.auto import plan_by_dataflow
 from spectp.planner.draft import Draft
+from spectp.planner.quantized import as_floats, block_sizes, fitted_to_blocks
+from spectp.quantized.finding import quantized_weights, warn_of_unknown
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
 
@@ -52,18 +54,26 @@ def make_plan(
     expect(plan, Mapping | None, "plan must be a Plan, a dict or a path")
     on_grid = mode == "2.5d"
     mesh = Mesh(tp_degree, 1, (1 if depth is None else depth) if on_grid else None)
-    draft = Draft(module, mesh, recursive)
     compute = _compute_spec(compute_spec, mode, mesh, sequence_parallel)
-    if isinstance(plan, Plan):
-        return _fitted(plan, draft, compute if compute_spec or sequence_parallel else None)
-    if mode in ("row", "col"):
-        for sub in draft.modules.values():
-            draft.apply_mode(sub, mode)
-    else:
-        plan_by_dataflow(draft, example_inputs, on_grid, quiet=bool(plan) or tp_degree == 1)
-    draft.override(plan or {})
-    draft.align()
-    return draft.finish(compute, verbatim=mode != "auto")
+    quantized = list(quantized_weights(module, recursive))
+    with as_floats(module, quantized):
+        draft = Draft(module, mesh, recursive)
+        if isinstance(plan, Plan):
+            made = _fitted(plan, draft, compute if compute_spec or sequence_parallel else None)
+        else:
+            if mode in ("row", "col"):
+                for sub in draft.modules.values():
+                    draft.apply_mode(sub, mode)
+            else:
+                quiet = bool(plan) or tp_degree == 1
+                plan_by_dataflow(draft, example_inputs, on_grid, quiet, block_sizes(quantized))
+            draft.keep_whole(one.module for one in quantized if one.format is None)
+            draft.override(plan or {})
+            draft.align()
+            made = draft.finish(compute, verbatim=mode != "auto")
+    if tp_degree > 1:
+        warn_of_unknown(quantized)
+    return fitted_to_blocks(made, quantized)
 
 
 def _compute_spec(

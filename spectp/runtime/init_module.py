@@ -8,11 +8,13 @@ from torch import nn
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
-from spectp.deferred.tensors import DeferredTensor, refuse_inside_lazy_context
+from spectp.deferred.tensors import refuse_inside_lazy_context
 from spectp.errors import RankError, ShardError, expect
 from spectp.ops.products import register_optional_ops
 from spectp.plan.plan import Plan
 from spectp.planner.make import Overrides, make_plan
+from spectp.quantized.converting import with_parts
+from spectp.quantized.finding import stored_tensors
 from spectp.runtime.guards import install_hooks
 from spectp.runtime.placing import place_parameters
 from spectp.settings import guards_enabled
@@ -64,7 +66,7 @@ def init_module(
             sequence_parallel=sequence_parallel,
         )
         parameters = dict(module.named_parameters(recurse=recursive))
-        _check_parameters(parameters, made)
+        _refuse_data_split(parameters)
     check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
     if made.depth is not None and made.depth != pg.mesh.depth:
         pg = pg.with_depth(made.depth)
@@ -72,26 +74,19 @@ def init_module(
     placements: Any = {
         parameter: (made.layout(name), made[name].compute)
         for name, parameter in parameters.items()
-        if isinstance(parameter, SpecParameter)
+        if isinstance(parameter, SpecParameter) or made.layout(name)
     }
+    placements = with_parts(module, placements, pg, recursive)
     place_parameters(module, placements, pg, pg.everyone if guards else None)
     install_hooks(module, pg, guards)
     return made
 
 
-def _check_parameters(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
+def _refuse_data_split(parameters: dict[str, nn.Parameter]) -> None:
     for name, parameter in parameters.items():
-        if layout_of(parameter).on(DP):
+        if any(layout_of(tensor).on(DP) for tensor in stored_tensors([parameter])):
             raise ShardError(
                 f"{name!r} is split on the data axis: call init_module before ShardedModel"
-            )
-        known = type(parameter) is nn.Parameter or isinstance(
-            parameter, SpecParameter | DeferredTensor
-        )
-        if plan.layout(name) and not known:
-            raise ShardError(
-                f"{name!r} is a {type(parameter).__name__}, which spectp cannot split: pass "
-                f"plan={{{name!r}: 'replicate'}}"
             )
 
 

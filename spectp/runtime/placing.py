@@ -13,11 +13,13 @@ from spectp.comm.raw_memory import checksum, libc
 from spectp.deferred import tape
 from spectp.deferred.materialize import materialize_attributes, read_directly
 from spectp.deferred.tensors import DeferredTensor
+from spectp.quantized.finding import inner_tensors, stored_tensors
 from spectp.runtime.steps import watch_model
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.placement import install, set_layout, stored_layout
+from spectp.tensor.wrapper import Composite
 
 Placement = tuple[Layout, ComputeSpec | None]
 _POSTPONES = ContextVar("postpones", default=False)
@@ -35,7 +37,10 @@ def postponing_deferred() -> Iterator[None]:
 
 def make_equal(tensor: torch.Tensor, axis: Axis) -> None:
     """Gives `tensor` the first rank's value. Where they agree already, only checksums travel."""
-    if axis.size > 1 and not (
+    if parts := inner_tensors(tensor):
+        for part in parts.values():
+            make_equal(part, axis)
+    elif axis.size > 1 and not (
         tensor.is_meta or tensor.is_sparse or isinstance(tensor, ShardedTensor)
     ):
         sums = axis.exchange("compare weights", checksum(tensor).to_bytes(4, "big"))
@@ -71,11 +76,19 @@ def place_parameters(
             "order of work", [order.get(id(t), -1) for t in placements]
         )[0]
         order = dict(zip(map(id, placements), first, strict=True))
+    # One quantisation makes all the parts of a weight.
+    groups = (stored_tensors([p]) for p in module.parameters() if lazy and isinstance(p, Composite))
+    siblings, ready = {id(t): group for group in groups for t in group}, dict[int, torch.Tensor]()
     for tensor in sorted(placements, key=lambda tensor: order.get(id(tensor), -1)):
         layout, compute = placements[tensor]
         if isinstance(tensor, DeferredTensor):
             shard = read_directly(tensor, stored_layout(layout, pg), pg)
-            whole = tape.evaluate(tensor.slot) if shard is None else None
+            if shard is None and id(tensor) not in ready:
+                group = [t for t in siblings.get(id(tensor), [tensor]) if "slot" in vars(t)]
+                ready |= zip(
+                    map(id, group), tape.evaluate_all([t.slot for t in group]), strict=True
+                )
+            whole = ready.pop(id(tensor), None)
             del tensor.slot
             if shard is not None:
                 install(tensor, shard, pg, layout, compute)

@@ -14,8 +14,9 @@ from spectp.errors import ShardError
 from spectp.planner.trace import call
 from spectp.runtime.guards import remove_hooks
 from spectp.tensor.boundaries import full_tensor, local_tensor
-from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.placement import group_of_tensors
+from spectp.tensor.wrapper import Composite
 
 Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
 
@@ -98,6 +99,14 @@ def _distances(sharded: nn.Module, plain: nn.Module, inputs: Any) -> Iterator[tu
         )
 
 
+def _whole_parameter(parameter: torch.Tensor) -> torch.Tensor:
+    is_split = isinstance(parameter, ShardedTensor | Composite)
+    value = full_tensor(parameter.detach()) if is_split else local_tensor(parameter).clone()
+    return (
+        value if isinstance(value, nn.Parameter) else nn.Parameter(value, parameter.requires_grad)
+    )
+
+
 def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> float:
     """Checks a sharded model's outputs and gradients against the same model in one process.
 
@@ -109,13 +118,7 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
     pg = group_of_tensors(model.parameters())
     if pg is None:
         raise ShardError("this model is not sharded: call spectp.init_module before spectp.verify")
-    whole = {
-        id(p): nn.Parameter(
-            full_tensor(p.detach()) if isinstance(p, ShardedTensor) else local_tensor(p).clone(),
-            p.requires_grad,
-        )
-        for p in model.parameters()
-    }
+    whole = {id(p): _whole_parameter(p) for p in model.parameters() if isinstance(p, SpecParameter)}
     plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)
     for sub in plain.modules():
         remove_hooks(sub)

@@ -14,7 +14,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.redistribute import owning, settled, shard_of
-from spectp.tensor.wrapper import CLASSES, Sharded, assemble, layout_of, order_of
+from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:
@@ -79,6 +79,8 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The whole value as a plain tensor. A collective, and differentiable."""
     if is_dynamo_compiling():
         return _whole_in_graph(tensor)
+    if isinstance(tensor, Composite):
+        return tensor._whole()
     tensor = _whole(tensor)
     return tensor.as_subclass(torch.Tensor) if isinstance(tensor, CLASSES["SpecTensor"]) else tensor
 
@@ -88,6 +90,8 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     tensor = settled(tensor)
     if isinstance(tensor, Sharded):
         return tensor._local
+    if isinstance(tensor, Composite):
+        return tensor._own()
     return tensor.detach() if isinstance(tensor, CLASSES["SpecTensor"]) else tensor
 
 

@@ -191,6 +191,8 @@ class ShardedTensor(Sharded, SpecTensor):
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and not _OURS.issuperset(types):
+            return dispatch.call_with_others(func, set(types) - _OURS, args, kwargs or {})
         return dispatch.call(func, args, kwargs or {})
 
     @classmethod
@@ -288,6 +290,7 @@ _OPERATORS = dict(__add__="add", __sub__="sub", __mul__="mul", __truediv__="div"
 for _name in (*_VIEWS.split(), *_OPERATORS):
     setattr(ShardedTensor, _name, _fast_method(_name, _OPERATORS.get(_name, _name)))
 _FORMS = SpecTensor, SpecParameter, ShardedTensor, ShardedParameter
+_OURS = {*_FORMS, LazyView, torch.Tensor}
 CLASSES.update({kind.__name__: kind for kind in (*_FORMS, LazyView)})
 _torch.allow_foreach(*_FORMS)
 _torch.check_data_assignments(_check_data_assignment)

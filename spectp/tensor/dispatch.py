@@ -19,13 +19,14 @@ from spectp.tensor import data_axis, special_ops
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
+    map_tensors,
     tensor_arguments,
     with_tensors,
     writes_in_place,
     written_tensors,
 )
-from spectp.tensor.boundaries import summed
-from spectp.tensor.fallback import run_gathered
+from spectp.tensor.boundaries import full_tensor, summed
+from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
 from spectp.tensor.recipes import OnShards, Recipe, Views, ViewShortcut
@@ -41,7 +42,15 @@ from spectp.tensor.rules import (
 )
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
-from spectp.tensor.wrapper import Sharded, group_of, is_lazy, layout_of, link_view, stored
+from spectp.tensor.wrapper import (
+    Composite,
+    Sharded,
+    group_of,
+    is_lazy,
+    layout_of,
+    link_view,
+    stored,
+)
 
 _ATEN, _FUNCTION, _SHORTCUT = Level
 # These call other functions, or users' code, that must find __torch_function__ switched on.
@@ -87,6 +96,17 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
             return function(*args, **kwargs)
         result = through_aten(native or function, args, kwargs, tensors)
     return summed(result) if isinstance(result, Sharded) and result._meta.layout.partial else result
+
+
+def call_with_others(function: Any, others: set[type], args: Args, kwargs: Kwargs) -> Any:
+    """Another library's wrapper subclass knows the function, but perhaps not its ATen ops."""
+    if any(issubclass(kind, Composite) for kind in others):
+        return NotImplemented
+    if _first_operand(function) != 0 or not any(map(_torch.dispatches, others)):
+        return call(function, args, kwargs)
+    with gathering_for(function):
+        args, kwargs = map_tensors(full_tensor, args, kwargs)
+    return function(*args, **kwargs)
 
 
 @_torch.hidden_from_compiler

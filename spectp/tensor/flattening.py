@@ -128,7 +128,7 @@ def coerce_gradient(grad: torch.Tensor, context: Any) -> torch.Tensor:
 
 
 @cache
-def _source_checksum() -> int:
+def source_checksum() -> int:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
@@ -139,5 +139,5 @@ def cache_key(tensor: Any) -> str:
     own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
     kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
     rules = [(getattr(op, "__qualname__", str(op)), rule) for op, rule in USER_RULES.items()]
-    settings = data_axis.in_model(), backends.settings(), rules, _source_checksum()
+    settings = data_axis.in_model(), backends.settings(), rules, source_checksum()
     return repr((own, kind, settings))

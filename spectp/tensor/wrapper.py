@@ -4,6 +4,7 @@ The public classes build on this one, and on the dispatcher, which in turn makes
 So they stand above it, in `classes.py`, and are found here by name.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -36,6 +37,14 @@ class Sharded(torch.Tensor):
 
     def size(self, dim: Any = None) -> Any:
         return self._meta.shape if dim is None else self._meta.shape[dim]
+
+
+class Composite(torch.Tensor):
+    """A tensor that is held as several others, which may be sharded: see `spectp.quantized`."""
+
+    _parts: Callable[[], dict[str, torch.Tensor]]
+    _whole: Callable[[], torch.Tensor]
+    _own: Callable[[], torch.Tensor]
 
 
 def wrap(local: Any, meta: Meta, cls: type | None = None) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
+from spectp.quantized.finding import stored_tensors
 from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
 from spectp.runtime.placing import make_equal
 from spectp.runtime.root_hook import RootHook
@@ -19,12 +20,12 @@ from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split, outside_model
 from spectp.tensor.placement import placement, set_layout
 from spectp.zero.gatherer import Gatherer
-from spectp.zero.partition import share_of
+from spectp.zero.partition import share_of, splittable
 from spectp.zero.reducer import Policy, reducer_for
 
 
 def give_first_values(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:
-    for parameter in parameters:
+    for parameter in stored_tensors(parameters):
         make_equal(parameter, pg.axis(TP))
         if not is_data_split(parameter):
             make_equal(local_tensor(parameter), pg.axis(DP))
@@ -56,10 +57,10 @@ class _TakeIn(RootHook):
         give_first_values(new, pg)
         if self._gatherer is not None and not is_compiled:  # a graph's inputs must stay as they are
             adopt_all(model.modules())
-            for parameter in new:
+            for parameter in splittable(new):
                 if isinstance(parameter, SpecParameter) and (share := share_of(parameter, pg)):
                     set_layout(parameter, pg, share.layout, placement(parameter)[2])
-            self._gatherer.serve([*filter(is_data_split, model.parameters())])
+            self._gatherer.serve([*filter(is_data_split, splittable(model.parameters()))])
         is_split = self._gatherer is None or not is_compiled
         reducer_for(pg).manage(new, self._policy if is_split else Policy())
         mark_known(new, DP)

@@ -18,7 +18,7 @@ from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
 from spectp.zero.late_parameters import keep_managing
-from spectp.zero.partition import data_group
+from spectp.zero.partition import data_group, splittable
 from spectp.zero.reducer import Policy
 from spectp.zero.wrapper import Wrapper, join_group
 
@@ -49,7 +49,7 @@ class ShardedModel(Wrapper):
 
     def _attach(self, gatherer: Gatherer) -> None:
         self._gatherer = gatherer
-        gatherer.serve([p for p in self.module.parameters() if data_axis.is_data_split(p)])
+        gatherer.serve([*filter(data_axis.is_data_split, splittable(self.module.parameters()))])
         is_split = self.pg.mesh.dp > 1 or gatherer.dtype is not None
         keep_managing(self.module, self.pg, self._policy, gatherer if is_split else None)
         if is_split:

@@ -1,7 +1,7 @@
 """How a parameter is shared out over the data ranks, and how many small pieces travel as one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from spectp.comm.pieces import join, resized, take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.transport import Call
 from spectp.errors import ShardError, expect
+from spectp.quantized.parameter import QuantizedParameter
 from spectp.spec.cut import Cut, Run
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP
@@ -37,6 +38,16 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
     if own is not None and (pg is None or own.mesh != pg.mesh):
         return own  # it may be the same ranks as a grid
     return pg or ProcessGroup(tp_degree=1)
+
+
+def splittable(parameters: Iterable[Any]) -> Iterator[Tensor]:
+    """What ZeRO-3 shares out: of a quantised weight, the parts that grow with it."""
+    for parameter in parameters:
+        if isinstance(parameter, QuantizedParameter):
+            dims = parameter._place.format.dims
+            yield from (part for name, part in parameter._parts().items() if name in dims)
+        else:
+            yield parameter
 
 
 def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:

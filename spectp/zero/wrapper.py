@@ -11,6 +11,8 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError, expect
+from spectp.quantized.converting import with_parts
+from spectp.quantized.finding import quantized_weights, stored_tensors, warn_of_unknown
 from spectp.runtime.init_module import check_same_everywhere
 from spectp.runtime.placing import Placement, make_equal, place_parameters
 from spectp.spec.mesh import DP
@@ -18,8 +20,12 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import placement
-from spectp.zero.partition import data_group, share_of
+from spectp.zero.partition import data_group, share_of, splittable
 from spectp.zero.reducer import Policy, reducer_for
+
+
+def is_on_data_axis(module: nn.Module) -> bool:
+    return any(map(is_data_split, stored_tensors(module.parameters())))
 
 
 def join_group(
@@ -27,20 +33,27 @@ def join_group(
 ) -> ProcessGroup:
     """Puts `module` on the data axis: checked, materialised, with the first rank's values."""
     expect(module, nn.Module, "expected an nn.Module")
-    if any(map(is_data_split, module.parameters())):
+    if is_on_data_axis(module):
         raise ShardError(
             "this model is in a ShardedModel already, which averages its gradients too"
         )
     pg = data_group(module.parameters(), pg)
     check_same_everywhere(module, pg, {})
     adopt_all(module.modules())
+    if split:
+        warn_of_unknown(
+            one for one in quantized_weights(module) if not isinstance(one.weight, SpecParameter)
+        )
+    with_parts(module, {}, pg)
     placements: dict[Any, Placement] = {}
-    for parameter in module.parameters():
+    to_split = set(map(id, splittable(module.parameters()))) if split else ()
+    for parameter in stored_tensors(module.parameters()):
         if synchronize and not isinstance(parameter, DeferredTensor):
             make_equal(local_tensor(parameter), pg.axis(DP))
         if isinstance(parameter, SpecParameter):
-            (_, layout, compute), share = placement(parameter), share_of(parameter, pg)
-            placements[parameter] = (share.layout if share and split else layout), compute
+            _, layout, compute = placement(parameter)
+            share = share_of(parameter, pg) if id(parameter) in to_split else None
+            placements[parameter] = (share.layout if share else layout), compute
     place_parameters(module, placements, pg, pg.axis(DP) if synchronize else None)
     return pg
 

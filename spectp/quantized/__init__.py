@@ -1,0 +1,1 @@
+"""Quantised weights: each is held as its plain parts, cut alike, and run by its own library."""

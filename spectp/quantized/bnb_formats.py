@@ -1,0 +1,242 @@
+"""bitsandbytes' linear layers. This file is imported only once bitsandbytes has been.
+
+Their forward calls the library's kernels directly, where no tensor can step in. So each layer gets
+a forward of ours, which calls the same kernels on the shard.
+"""
+
+import copy
+from functools import partial
+from math import gcd
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+import torch.nn.functional as F
+from bitsandbytes import functional
+from torch import Tensor, nn
+
+from spectp import _torch
+from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
+from spectp.quantized.parameter import QuantizedParameter, module_product
+from spectp.tensor.data_axis import is_data_split
+from spectp.tensor.placement import install, placement
+
+_REPACKED_ROWS = 32  # the AVX-512 bfloat16 kernel interleaves this many
+_REPACKED: Any = object()  # its key among the held parts
+
+
+def _forward(module: Any, x: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    if not isinstance(weight, QuantizedParameter):
+        return type(module).forward(module, x)
+    is_inference = not module.training
+    if isinstance(module, bnb.nn.Linear4bit):
+        is_inference = is_inference and module.support_avx512bf16_for_cpu and not x.requires_grad
+    dtype = getattr(module, "compute_dtype", None) or x.dtype
+    bias = None if bias is None else bias.to(dtype)
+    return module_product(x.to(dtype), weight, bias, is_inference).to(x.dtype)
+
+
+def _unpacked(codes: Tensor, state: Any) -> Tensor:
+    """The codes in their usual order. The library would also quantise the scales again."""
+    state = copy.copy(state)
+    state.original_nested = False
+    return functional._convert_weight_packed_for_cpu_inverse(codes, state)[0]
+
+
+# peft and transformers tell these two by name, and by the library's class.
+class Params4bit(QuantizedParameter, bnb.nn.Params4bit):
+    @property
+    def quant_state(self) -> Any:
+        format: Any = self._place.format
+        return format.state({k: v.detach() for k, v in self._parts().items()}, format.everything)
+
+    def _parts(self) -> Parts:
+        if _REPACKED in self._held:
+            codes, state, part = self._held.pop(_REPACKED)
+            with torch.inference_mode(False), torch.no_grad():
+                rows = _unpacked(codes, state).view(torch.uint8).view(state.shape[0], -1)
+                install(part, rows[: self._place.row_count].clone(), *placement(part))
+            self._held["codes"] = part
+        return self._held
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, is_inference: bool) -> Tensor:
+        """Where the library would repack the codes for its CPU kernel, ours give way to those."""
+        format: Any = self._place.format
+        rows, is_possible = self._place.row_count, format.shape[1] % format.blocksize == 0
+        if not (is_inference and is_possible and rows and x.is_cpu) or _torch.is_traced(x):
+            return super()._multiply(x, bias, False)
+        if (repacked := self._held.get(_REPACKED)) is None:
+            with torch.inference_mode(False), torch.no_grad():
+                repacked = self._repack()
+        result = bnb.matmul_4bit(x.contiguous(), repacked[0], repacked[1])[..., :rows]
+        return result.contiguous() if bias is None else result + bias
+
+    def _repack(self) -> Any:
+        shard: Any = self._shard()
+        state, (rows, columns) = copy.copy(shard.quant_state), shard.quant_state.shape
+        extra = -rows % _REPACKED_ROWS
+        state.shape = torch.Size((rows + extra, columns))
+        codes = F.pad(shard.data.view(torch.uint8).flatten(), (0, extra * columns // 2))
+        state.absmax = F.pad(state.absmax, (0, extra * columns // state.blocksize))
+        repacked = functional._convert_weight_packed_for_cpu(codes, state)
+        if not is_data_split(self._held["codes"]):
+            empty = nn.Parameter(codes.new_empty(0), False)
+            vars(empty)["_declared"] = placement(self._held.pop("codes"))
+            self._held[_REPACKED] = (*repacked, empty)  # type: ignore[assignment]
+        return repacked
+
+
+class Int8Params(QuantizedParameter, bnb.nn.Int8Params):
+    CB = property(lambda self: self._parts()["codes"].detach())
+    SCB = property(lambda self: self._parts()["scales"].detach())
+
+
+class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
+    """Blocks run through the flat matrix. Double quantisation scales runs of 256 of them."""
+
+    _parameter_class = Params4bit
+    dims = {"codes": (0, 1), "absmax": (0, 1)}  # noqa: RUF012
+    blocksize: int
+    quant_type: str
+    dtype: torch.dtype
+    storage: torch.dtype
+    nested_blocksize: int | None
+
+    @classmethod
+    def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
+        if type(module).forward is not bnb.nn.Linear4bit.forward or weight.is_meta:
+            return None
+        if not weight.bnb_quantized:
+            weight.to(weight.device)
+        bnb.nn.modules.fix_4bit_weight_quant_state_from_module(module)
+        state = weight.quant_state
+        if getattr(state, "packing_format_for_cpu", False):
+            weight.data = _unpacked(weight.data, state)
+            state.absmax, state.dtype = state.absmax.t().flatten().float(), state.original_dtype
+            state.packing_format_for_cpu = False
+        rows, columns = state.shape
+        step = state.blocksize // gcd(columns, state.blocksize)  # rows that end with a block
+        format = cls(
+            state.shape,
+            blocksize=state.blocksize,
+            quant_type=state.quant_type,
+            dtype=state.dtype,
+            storage=weight.dtype,
+            nested_blocksize=state.state2.blocksize if state.nested else None,
+        )
+        # That CPU kernel rounds its result to bfloat16, which a partial sum must not be.
+        needs_rows = step > 1 or (weight.is_cpu and module.support_avx512bf16_for_cpu)
+        format.steps = (rows if rows % step else step), None if needs_rows else state.blocksize
+        count = 1 if rows % step else rows // step
+        parts = {
+            "codes": weight.data.view(-1).view(torch.uint8).view(count, -1),
+            "absmax": state.absmax.view(count, -1),
+            "quant_map": state.code,
+        }
+        if state.nested:
+            nested = state.state2
+            parts |= {"nested_absmax": nested.absmax, "nested_map": nested.code}
+            parts["offset"] = state.offset
+        return format, parts
+
+    def _scales(self, parts: Parts, ranges: Ranges) -> Tensor:
+        """A shard's own, as floats: it has no whole run of doubly quantised ones."""
+        step = self.blocksize // gcd(self.shape[1], self.blocksize)
+        codes, size = parts["absmax"], self.blocksize
+
+        def indices(pairs: Any, unit: int) -> Tensor:
+            spans = [(start // unit, (start + length) // unit) for start, length in pairs]
+            return torch.cat([torch.arange(*span, device=codes.device) for span in spans])
+
+        across = step * self.shape[1] // size
+        columns = indices(ranges[1] if step == 1 else [(0, across * size)], size)
+        blocks = indices(ranges[0], step)[:, None] * across + columns
+        runs = parts["nested_absmax"][blocks // self.nested_blocksize]
+        return parts["nested_map"][codes.int()] * runs + parts["offset"]
+
+    def state(self, parts: Parts, ranges: Ranges) -> Any:
+        state = partial(
+            functional.QuantState,
+            shape=torch.Size(shape_of(ranges)),
+            code=parts["quant_map"],
+            blocksize=self.blocksize,
+            quant_type=self.quant_type,
+            dtype=self.dtype,
+        )
+        if self.nested_blocksize is None:
+            return state(parts["absmax"].view(-1))
+        if shape_of(ranges) != self.shape:
+            return state(self._scales(parts, ranges).view(-1))
+        nested = functional.QuantState(
+            parts["nested_absmax"],
+            code=parts["nested_map"],
+            blocksize=self.nested_blocksize,
+            dtype=parts["offset"].dtype,
+        )
+        return state(parts["absmax"].view(-1), offset=parts["offset"], state2=nested)
+
+    def as_operand(self, parts: Parts) -> Tensor:
+        codes = parts["codes"].view(-1)
+        return (codes if self.storage == torch.uint8 else codes.view(self.storage)).view(-1, 1)
+
+    def build(self, parts: Parts, ranges: Ranges) -> Tensor:
+        codes, state = parts["codes"].view(-1, 1), self.state(parts, ranges)
+        if _torch.is_traced(codes):
+            vars(codes)["quant_state"] = state
+            return codes
+        codes = self.as_operand(parts) if state.shape == self.shape else codes
+        settings = self.blocksize, state.nested, self.quant_type, codes.dtype
+        return bnb.nn.Params4bit(codes, False, state, *settings, bnb_quantized=True)
+
+    def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
+        return bnb.matmul_4bit(x, shard, shard.quant_state, bias=bias)
+
+    def dequantize(self, shard: Any) -> Tensor:
+        return functional.dequantize_4bit(shard, shard.quant_state)
+
+    def _forward(self, module: Any) -> Any:
+        module.quant_state = None  # a second reference to the whole weight's scales
+        return partial(_forward, module)
+
+
+class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
+    """LLM.int8, which scales each row of the input and looks for outliers in it."""
+
+    _parameter_class = Int8Params
+    dims = {"codes": (0, 1), "scales": (0,)}  # noqa: RUF012
+    steps = 1, None
+    threshold: float
+
+    @classmethod
+    def take(cls, weight: Any, module: Any) -> tuple[QuantizedFormat, Parts] | None:
+        is_linear = type(module).forward is bnb.nn.Linear8bitLt.forward
+        if not is_linear or weight.has_fp16_weights or weight.is_meta:
+            return None
+        if weight.dtype != torch.int8:
+            weight.to(weight.device)
+        scales = module.state.SCB if weight.SCB is None else weight.SCB
+        format = cls(weight.shape, threshold=float(module.state.threshold))
+        return format, {"codes": weight.data, "scales": scales}
+
+    def as_operand(self, parts: Parts) -> Tensor:
+        return parts["codes"]
+
+    def build(self, parts: Parts, ranges: Ranges) -> Tensor:
+        codes = parts["codes"]
+        if _torch.is_traced(codes):
+            vars(codes).update(CB=codes.detach(), SCB=parts["scales"])
+            return codes
+        return bnb.nn.Int8Params(codes, False, CB=codes, SCB=parts["scales"])
+
+    def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
+        state = bnb.MatmulLtState(CB=shard.CB, SCB=shard.SCB)
+        state.has_fp16_weights, state.is_training = False, not is_inference
+        return bnb.matmul(x, shard.CB, state=state, threshold=self.threshold, bias=bias)
+
+    def dequantize(self, shard: Any) -> Tensor:
+        return shard.CB * (shard.SCB.unsqueeze(1) * (1 / 127))
+
+    def _forward(self, module: Any) -> Any:
+        module.state.reset_grads()  # it refers to the whole weight
+        return partial(_forward, module)

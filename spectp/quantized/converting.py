@@ -1,0 +1,89 @@
+"""Turns a library's quantised parameter into ours, in place."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.deferred.tensors import DeferredParameter, DeferredTensor
+from spectp.quantized.cutting import fit, part_layout, steps_of
+from spectp.quantized.finding import Found, quantized_weights, take
+from spectp.quantized.parameter import Place, wrap
+from spectp.spec.layout import Layout
+from spectp.spec.specs import ComputeSpec
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.classes import SpecParameter
+from spectp.tensor.placement import placement, set_layout
+from spectp.tensor.wrapper import Composite, is_lazy
+
+Placements = dict[Tensor, tuple[Layout, ComputeSpec | None]]
+_SETTINGS = bool, int, float, str, torch.dtype
+
+
+def _frozen(part: Tensor) -> Tensor:
+    if isinstance(part, SpecParameter):
+        return part
+    if not isinstance(part, DeferredTensor):
+        return SpecParameter(full_tensor(part) if is_lazy(part) else part.contiguous(), False)
+    part = part.detach()
+    part.__class__ = DeferredParameter
+    return part
+
+
+def convert(
+    found: Found, pg: ProcessGroup, layout: Layout, compute: ComputeSpec | None
+) -> Placements:
+    """Returns where its parts must now be put."""
+    weight, format = found.weight, found.format
+    assert format is not None
+    steps = steps_of(format, found.parts)
+    layout, compute, _ = fit(format.shape, steps, layout, compute, pg.mesh)
+    if isinstance(weight, SpecParameter):  # ours already: its ties have the same parts
+        parts = weight._parts()  # type: ignore[attr-defined]
+    else:
+        parts = {name: _frozen(part) for name, part in found.parts.items()}
+    known = format, format.description, tuple(parts), weight.dtype, steps
+    contents = wrap(Place(*known, pg.key, layout, compute), parts, weight.shape)
+    settings = {key: one for key, one in vars(weight).items() if isinstance(one, _SETTINGS)}
+    with _torch.no_torch_function():
+        _torch.swap_contents(weight, contents)
+    vars(weight).clear()
+    vars(weight).update(settings | vars(contents))
+    weight.note_holder(found.module)
+    if (forward := format._forward(found.module)) is not None:
+        found.module.forward = forward
+    return {p: (part_layout(format, name, p.shape, layout), None) for name, p in parts.items()}
+
+
+def with_parts(
+    model: nn.Module, placements: Placements, pg: ProcessGroup, recursive: bool = True
+) -> Placements:
+    """Converts `model`'s quantised weights, and gives their parts their places."""
+    watch_for_quantization()
+    parts: Placements = {}
+    for found in quantized_weights(model, recursive):
+        if found.format is not None:
+            at = placements.get(found.weight, placement(found.weight)[1:])
+            parts |= convert(found, pg, *at)
+    return {t: at for t, at in placements.items() if not isinstance(t, Composite)} | parts
+
+
+def _on_new_parameter(module: nn.Module, name: str, new: Any) -> None:
+    """`quantize_` replaces a split weight by a new parameter, which takes over its place."""
+    old: Mapping[str, Any] = _torch.tensor_tables(module)[0]
+    pg, layout, compute = placement(old.get(name))  # type: ignore[arg-type]
+    if pg is None or isinstance(new, SpecParameter) or not (taken := take(new, module)):
+        return
+    if taken[0].shape == old[name].shape:
+        for part, at in convert(Found(name, module, new, *taken), pg, layout, compute).items():
+            set_layout(part, pg, *at)
+
+
+@cache
+def watch_for_quantization() -> None:
+    register_module_parameter_registration_hook(_on_new_parameter)

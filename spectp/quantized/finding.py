@@ -1,0 +1,88 @@
+"""Finds a model's quantised weights: those of a known format, and the others."""
+
+import importlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from spectp import _torch
+from spectp.deferred.tensors import DeferredTensor
+from spectp.errors import warn_once
+from spectp.quantized.formats import FORMATS, Parts, QuantizedFormat
+from spectp.quantized.parameter import QuantizedParameter
+from spectp.tensor.classes import SpecParameter
+from spectp.tensor.wrapper import Composite, Sharded
+
+_LIBRARIES = {"torchao": "torchao_formats", "bitsandbytes": "bnb_formats"}
+
+
+class Found(NamedTuple):
+    name: str
+    module: nn.Module
+    weight: Any
+    format: QuantizedFormat | None  # None if it is not known
+    parts: Parts
+
+    @property
+    def kind(self) -> str:
+        if _is_foreign(self.weight):
+            return type(self.weight).__name__
+        return f"{type(self.module).__name__}'s {self.weight.dtype}"
+
+
+def _is_foreign(parameter: Tensor) -> bool:
+    kind = type(parameter)
+    return kind not in (nn.Parameter, DeferredTensor) and not issubclass(kind, SpecParameter)
+
+
+def _holds_codes(parameter: Tensor) -> bool:
+    is_number = parameter.dtype.is_complex or parameter.dtype.is_floating_point
+    return parameter.ndim > 1 and (not is_number or parameter.dtype.itemsize == 1)
+
+
+def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
+    if isinstance(weight, QuantizedParameter):
+        return weight._place.format, weight._parts()
+    if not _is_foreign(weight):
+        return None
+    kind = getattr(type(weight), "stands_for", type(weight))
+    library = kind.__module__.partition(".")[0]
+    if library in _LIBRARIES and library in sys.modules:
+        importlib.import_module(f"{__package__}.{_LIBRARIES[library]}")
+    # A subclass may mean something else by the same parts.
+    return FORMATS[kind].take(weight, module) if kind in FORMATS else None
+
+
+def quantized_weights(model: nn.Module, recursive: bool = True) -> Iterator[Found]:
+    """A tied weight is listed wherever it is held."""
+    for prefix, module in model.named_modules() if recursive else [("", model)]:
+        for name, weight in module.named_parameters(prefix, recurse=False):
+            if isinstance(weight, Composite) or _is_foreign(weight) or _holds_codes(weight):
+                yield Found(name, module, weight, *take(weight, module) or (None, {}))
+
+
+def warn_of_unknown(found: Iterable[Found]) -> None:
+    if kinds := sorted({one.kind for one in found if one.format is None}):
+        warn_once(
+            f"spectp does not know the format of {' or '.join(kinds)} weights, and keeps them "
+            "whole on every rank. A subclass of spectp.QuantizedFormat adds a format"
+        )
+
+
+def inner_tensors(tensor: Any) -> Parts:
+    """Those of a wrapper subclass other than a sharded tensor, if it tells them."""
+    if (
+        isinstance(tensor, Sharded)
+        or _torch.is_ordinary(tensor)
+        or not hasattr(tensor, "__tensor_flatten__")
+    ):
+        return {}
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def stored_tensors(tensors: Iterable[Any]) -> list[Any]:
+    """With its parts in place of each of our quantised parameters."""
+    groups = (t._parts().values() if isinstance(t, Composite) else [t] for t in tensors)
+    return [tensor for group in groups for tensor in group]

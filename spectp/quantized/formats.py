@@ -1,0 +1,77 @@
+"""What spectp must know about a way of quantising a matrix."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Parts = dict[str, Tensor]
+Ranges = Sequence[Sequence[tuple[int, int]]]  # of rows, and of columns: (start, length) pairs
+
+FORMATS: dict[type, type["QuantizedFormat"]] = {}
+
+
+def shape_of(ranges: Ranges) -> tuple[int, ...]:
+    return tuple(sum(length for _, length in pairs) for pairs in ranges)
+
+
+class QuantizedFormat:
+    """Subclass it to have a quantised matrix class split: `class Mine(QuantizedFormat, of=Class)`.
+
+    An instance holds one weight's settings, and no tensors. Its attributes are compared and saved
+    by their `repr`.
+    """
+
+    # For each dim of each part, the dim of the matrix that it runs along, or None. A part that is
+    # k times shorter has one entry for each block of k. Parts that are not listed stay whole.
+    dims: Mapping[str, Sequence[int | None]] = {}
+    # Cuts of rows and of columns must also be multiples of these. None forbids cutting columns,
+    # for arithmetic that looks at a whole row of the input.
+    steps: tuple[int, int | None] = (1, 1)
+    passes_gradients = True  # to the input
+    _parameter_class: ClassVar[Any] = None
+
+    def __init_subclass__(cls, of: type | tuple[type, ...] = ()) -> None:
+        FORMATS.update(dict.fromkeys(of if isinstance(of, tuple) else (of,), cls))
+
+    def __init__(self, shape: Sequence[int], **settings: Any) -> None:
+        self.shape = tuple(shape)
+        vars(self).update(settings)
+
+    @classmethod
+    def take(cls, weight: Any, module: nn.Module) -> tuple["QuantizedFormat", Parts] | None:
+        """The format of `module`'s `weight`, and views of its tensors. None leaves it whole."""
+        raise NotImplementedError(f"{cls.__name__} must define take()")
+
+    def build(self, parts: Parts, ranges: Ranges) -> Tensor:
+        """The library's tensor for these `ranges` of the matrix, from parts that are cut so."""
+        raise NotImplementedError(f"{type(self).__name__} must define build()")
+
+    def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
+        return F.linear(x, shard, bias)
+
+    def dequantize(self, shard: Any) -> Tensor:
+        """For the input's gradient."""
+        identity = torch.eye(shard.shape[1], dtype=shard.dtype, device=shard.device)
+        return self.linear(identity, shard, None, False).t()
+
+    def as_operand(self, parts: Parts) -> Tensor:
+        """What any other op gets in place of the weight. The parts may be sharded."""
+        return self.build(parts, self.everything)
+
+    def _forward(self, module: nn.Module) -> Any:
+        """What `module` must run instead of its own forward, if that never calls `F.linear`."""
+        return None
+
+    @property
+    def everything(self) -> Ranges:
+        return [[(0, size)] for size in self.shape]
+
+    @cached_property
+    def description(self) -> str:
+        """What decides the meaning of the parts. How they may be cut depends on the machine."""
+        settings = (item for item in sorted(vars(self).items()) if item[0] not in ("dims", "steps"))
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings)})"

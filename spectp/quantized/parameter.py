@@ -1,0 +1,253 @@
+"""The parameter that stands for a quantised weight, with the whole one's shape and dtype.
+
+Its parts are ordinary frozen SpecParameters, so placing, ZeRO-3 and checkpoints need not know what
+they mean. The library's tensor is built around them for the moment of each use.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spectp import _torch
+from spectp.comm.process_group import GROUPS, ProcessGroup
+from spectp.errors import ShardError
+from spectp.quantized import product
+from spectp.quantized.cutting import Steps, blocks_of
+from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
+from spectp.spec.layout import Layout
+from spectp.spec.mesh import DP
+from spectp.spec.specs import ComputeSpec
+from spectp.tensor.arguments import map_tensors
+from spectp.tensor.boundaries import full_tensor
+from spectp.tensor.classes import ShardedTensor, SpecParameter
+from spectp.tensor.flattening import source_checksum
+from spectp.tensor.redistribute import shard_of
+from spectp.tensor.wrapper import Composite, layout_of
+
+aten = torch.ops.aten
+_ALIASING = aten.detach.default, aten.alias.default
+# For modules that never call F.linear. It is an op so that the compiler records it as it is.
+module_product = _torch.define_composite(
+    "quantized_linear(Tensor x, Tensor weight, Tensor? bias, bool is_inference) -> Tensor",
+    product.linear,
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """All that the ranks know about a quantised weight. It holds only values."""
+
+    format: QuantizedFormat = field(compare=False, repr=False)
+    description: str
+    names: tuple[str, ...]  # of the parts
+    dtype: torch.dtype
+    steps: Steps
+    group: str
+    layout: Layout
+    compute: ComputeSpec | None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Place":
+        return self
+
+    @property
+    def pg(self) -> ProcessGroup:
+        return GROUPS[self.group]
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        sizes = enumerate(self.format.shape)
+        return [self.layout.ranges(dim, size, self.pg.mesh, self.pg.rank()) for dim, size in sizes]
+
+    @cached_property
+    def row_count(self) -> int:
+        return shape_of(self.ranges)[0]
+
+
+def wrap(place: Place, parts: Parts, shape: Any) -> Any:
+    kind = place.format._parameter_class or QuantizedParameter
+    device = next(iter(parts.values())).device
+    weight = _torch.make_wrapper(kind, shape, dtype=place.dtype, device=device)
+    vars(weight).update(
+        _place=place, _held=parts, _declared=(place.pg, place.layout, place.compute)
+    )
+    return weight
+
+
+def _unflatten(cls: type, inner: Parts, place: Place, shape: Any, strides: Any) -> Any:
+    return wrap(place, {name: inner[f"_part_{name}"] for name in place.names}, shape)
+
+
+class QuantizedParameter(Composite, SpecParameter):
+    _place: Place
+    _held: Parts  # shared with its aliases
+
+    def _parts(self) -> Parts:
+        return self._held
+
+    def _local_parts(self) -> Parts:
+        """As the tensor axes cut them: ZeRO-3 gathers here."""
+        with _torch.no_torch_function():
+            return {
+                name: shard_of(part, layout_of(part).without(DP), self._place.pg).detach()
+                for name, part in self._parts().items()
+            }
+
+    def _shard(self) -> Tensor:
+        """Libraries make no empty tensors, so a rank with no rows gets one block of zeros."""
+        place, parts = self._place, self._local_parts()
+        if place.row_count:
+            return place.format.build(parts, place.ranges)
+        rows = place.steps[0] or 1
+        for name, whole in self._parts().items():
+            if (dim := blocks_of(place.format, name, whole.shape).get(0)) is not None:
+                shape = list(parts[name].shape)
+                shape[dim] = rows * whole.shape[dim] // place.format.shape[0]
+                parts[name] = parts[name].new_zeros(shape)
+        return place.format.build(parts, [[(0, rows)], place.ranges[1]])
+
+    def _own(self) -> Tensor:
+        if any(layout_of(part).on(DP) for part in self._parts().values()):
+            raise ShardError(
+                "under ZeRO-3, a rank's part of a quantised weight is no tensor of its library: "
+                "use spectp.full_tensor, on all ranks"
+            )
+        return self._shard() if self._place.row_count else self.new_empty(0)
+
+    def _whole(self) -> Tensor:
+        parts = {name: full_tensor(part).detach() for name, part in self._parts().items()}
+        return self._place.format.build(parts, self._place.format.everything)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, is_inference: bool) -> Tensor:
+        format, dtype = self._place.format, self._place.dtype
+        is_lowered = any(vars(part).get("_compute_dtype") for part in self._held.values())
+        if is_lowered and dtype.is_floating_point:  # by ZeRO-3, which cannot cast this weight
+            bias = None if bias is None else bias.to(dtype)
+            return format.linear(x.to(dtype), self._shard(), bias, is_inference).to(x.dtype)
+        return format.linear(x, self._shard(), bias, is_inference)
+
+    def _operand(self) -> Tensor:
+        parts = {name: part.detach() for name, part in self._parts().items()}
+        return self._place.format.as_operand(parts)
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> Any:
+        parts = {name: SpecParameter(change(part), False) for name, part in self._parts().items()}
+        return wrap(self._place, parts, self.shape)
+
+    def _cast(self, dtype: torch.dtype) -> Any:
+        """As the library sees fit: it may cast the scales, or nothing."""
+        cast = self._operand().to(dtype)
+        if not self._place.dtype.is_floating_point:
+            return cast
+        format, parts = type(self._place.format).take(cast, nn.Identity())  # type: ignore[misc]
+        place = replace(self._place, format=format, description=format.description)
+        parts = {name: SpecParameter(part, False) for name, part in parts.items()}
+        return wrap(replace(place, dtype=cast.dtype), parts, self.shape)
+
+    @classmethod
+    @_torch.hidden_from_compiler
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is module_product:
+            return product.linear(*args)
+        if func is F.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            weight = named["weight"]
+            if isinstance(weight, QuantizedParameter) and weight._place.dtype.is_floating_point:
+                return product.linear(named["input"], weight, named.get("bias"))
+        if any(issubclass(kind, ShardedTensor) for kind in types):
+            args, kwargs = map_tensors(_as_operand, args, kwargs)
+            return func(*args, **kwargs)
+        with _torch.no_torch_function():
+            return func(*args, **kwargs)
+
+    @classmethod
+    @_torch.hidden_from_compiler
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if func in _ALIASING:
+            alias = wrap(first._place, first._held, first.shape)
+            vars(alias).update(_public_attributes(first))
+            return alias
+        if func is aten.clone.default:
+            return first._with(torch.clone)
+        if func is aten._to_copy.default:
+            moved = first._with(lambda part: part.detach().to(kwargs.get("device")))
+            dtype = kwargs.get("dtype") or first.dtype
+            return moved if dtype == first.dtype else moved._cast(dtype)
+        if _torch.op_name(func).startswith("new_"):
+            return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+        operands, kwargs = map_tensors(_as_operand, args, kwargs)
+        result = func(*operands, **kwargs)
+        return first if _torch.written_arguments(func) and first is not operands[0] else result
+
+    @_torch.hidden_from_compiler
+    def __tensor_flatten__(self) -> tuple[list[str], Place]:
+        return [f"_part_{name}" for name in self._place.names], self._place
+
+    __tensor_unflatten__: Any = _torch.UnflattenMethod(_torch.hidden_from_compiler(_unflatten))
+
+    def _stable_hash_for_caching(self) -> str:
+        keys = [
+            part._stable_hash_for_caching() if isinstance(part, ShardedTensor) else part.shape
+            for part in self._parts().values()
+        ]
+        return repr((self._place, self._place.pg.rank(), keys, self.device, source_checksum()))
+
+    @_torch.hidden_from_compiler
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_part_"):
+            return self._parts()[name.removeprefix("_part_")]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, QuantizedParameter) or value._place.layout != self._place.layout:
+            raise ShardError(
+                "a split quantised weight cannot take other values as its .data. To merge an "
+                "adapter, export it and merge it in one process"
+            )
+        for name, part in self._parts().items():
+            part.data = value._parts()[name]
+        with _torch.no_torch_function():
+            _torch.set_data(self, value)
+        self._place = value._place
+
+    # The libraries' own would make a tensor of their class around this one.
+    to, cpu, cuda, xpu = Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.xpu
+
+    def set_tensor_spec(self, *args: Any, **kwargs: Any) -> None:
+        raise ShardError("a quantised weight is cut by init_module: give it the spec in plan=")
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> Any:
+        raise ShardError("a quantised weight cannot be redistributed: use spectp.full_tensor")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            twin = wrap(self._place, copy.deepcopy(self._parts(), memo), self.shape)
+            vars(twin).update(_public_attributes(self))
+            memo[id(self)] = twin
+        return memo[id(self)]
+
+    __reduce_ex__ = ShardedTensor.__reduce_ex__
+    data_ptr = ShardedTensor.data_ptr
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"SpecParameter({self._place.description}, {self.dist_spec})"
+
+
+def _as_operand(tensor: Tensor) -> Tensor:
+    return tensor._operand() if isinstance(tensor, QuantizedParameter) else tensor
+
+
+def _public_attributes(weight: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(weight).items() if not name.startswith("_")}

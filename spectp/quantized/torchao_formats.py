@@ -1,0 +1,77 @@
+"""torchao's quantised matrices. This file is imported only once torchao has been."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchao.prototype.quantization.int4 import Int4OpaqueTensor
+from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor
+from torchao.utils import TorchAOBaseTensor
+
+from spectp import _torch, backends
+from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
+from spectp.quantized.parameter import QuantizedParameter
+
+_OF_INPUT = "act_quant_kwargs", "activation_quantization", "act_mapping_type"
+_MOST_PACKED_ROWS = 64  # torch's int4 kernel interleaves this many with AVX-512, else half
+
+
+class TorchaoParameter(QuantizedParameter, TorchAOBaseTensor):
+    def dequantize(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._operand().dequantize(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in (*self._place.names, *self._place.format.settings):  # type: ignore[attr-defined]
+            return getattr(self._operand(), name)
+        return super().__getattr__(name)
+
+
+class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt8Tensor)):
+    """One code for each element, and one scale for each block of them."""
+
+    _parameter_class = TorchaoParameter
+    dims = {"qdata": (0, 1), "scale": (0, 1), "zero_point": (0, 1)}  # noqa: RUF012
+    kind: Any
+    settings: dict[str, Any]
+
+    @classmethod
+    def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
+        if weight.ndim != 2:
+            return None
+        names, settings = weight.__tensor_flatten__()
+        kind, parts = type(weight), {name: getattr(weight, name) for name in names}
+        settings["block_size"] = list(settings["block_size"])
+        format = cls(weight.shape, kind=kind, settings=settings)
+        format.passes_gradients = not any(settings.get(name) for name in _OF_INPUT)
+        if not format.passes_gradients or parts.keys() - cls.dims.keys():
+            format.steps = cls.steps[0], None
+        return format, parts
+
+    def build(self, parts: Parts, ranges: Ranges) -> Tensor:
+        shape, settings = torch.Size(shape_of(ranges)), dict(self.settings)
+        settings["block_size"] = list(map(min, settings["block_size"], shape))
+        settings |= {"shape": shape} if "shape" in settings else {}
+        return self.kind.__tensor_unflatten__(parts, settings, shape, None)
+
+    def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
+        is_by_row = self.kind is Int8Tensor and self.steps[1] and shard.scale.shape[1] == 1
+        if is_by_row and not _torch.any_autocast() and backends.fuses_product(x):
+            # The compiler makes this one loop over the codes; torchao's mm needs them as floats.
+            result = backends.multiply_and_sum(x, shard.qdata) * shard.scale.flatten().to(x.dtype)
+            return result if bias is None else (result + bias).to(x.dtype)
+        return super().linear(x, shard, bias, is_inference)
+
+    def dequantize(self, shard: Any) -> Tensor:
+        return shard.dequantize()
+
+
+class PackedInt4(Blockwise, of=Int4OpaqueTensor):
+    """For the CPU. A row's codes are spread over the whole block of rows."""
+
+    dims = {"qdata": (0, None), "scale_and_zero": (None, 0, None)}  # noqa: RUF012
+    steps = _MOST_PACKED_ROWS, None
+    dequantize = QuantizedFormat.dequantize
+
+    @classmethod
+    def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
+        return None if weight.act_mapping_type else super().take(weight, module)
