@@ -41,14 +41,14 @@ def warn_once(message: str) -> None:
 
 def version_problem(found: object, known: int) -> str | None:
     """Why a file whose "version" is `found` cannot be read, if it cannot."""
-    if found == known:
+    if found in range(1, known + 1):
         return None
     if type(found) is int and found > known:
-        return f"it has format version {found}, and this spectp reads {known}: upgrade spectp"
+        return f"it has format version {found}, and this spectp reads up to {known}: upgrade spectp"
     if found is None:
-        return f'it has no "version", which should be {known}'
+        return f'it has no "version", which should be 1 to {known}'
     kind = "the text " if isinstance(found, str) else ""
-    return f'its "version" is {kind}{found!r:.20}, but must be the number {known}, without quotes'
+    return f'its "version" is {kind}{found!r:.20}, but must be a number, 1 to {known}, unquoted'
 
 
 @contextmanager

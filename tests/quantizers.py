@@ -1,5 +1,6 @@
 """The quantisations under test, each as a function that changes a model in place."""
 
+import copy
 from functools import partial
 
 import bitsandbytes as bnb
@@ -10,6 +11,20 @@ from torchao import quantization as ao
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
 import spectp
+
+
+def _gemv_4bit(x, codes, out=None, state=None):
+    """Stands in for the kernel on processors that lack it."""
+    plain = copy.copy(state)
+    plain.original_nested = False
+    codes, _ = bnb.functional._convert_weight_packed_for_cpu_inverse(codes, plain)
+    plain.absmax = state.absmax.t().flatten().float()
+    weight = bnb.functional.dequantize_4bit(codes, plain).bfloat16().double()
+    return (x.bfloat16().double() @ weight.t()).bfloat16().to(x.dtype)
+
+
+if not bnb.functional.has_avx512bf16():
+    bnb.functional.gemv_4bit = _gemv_4bit
 
 
 def _torchao(config, model):
@@ -90,8 +105,12 @@ def held_bytes(model):
     return sum(storages.values())
 
 
+def _bytes(tensor):
+    return tensor.detach().flatten().view(torch.uint8)
+
+
 def assert_same_bits(model, plain):
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         pairs = zip(contents(spectp.full_tensor(ours)), contents(theirs), strict=True)
         for got, wanted in pairs:
-            assert got.dtype == wanted.dtype and torch.equal(got.float(), wanted.float())
+            assert got.dtype == wanted.dtype and torch.equal(_bytes(got), _bytes(wanted))

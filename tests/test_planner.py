@@ -270,7 +270,7 @@ def test_the_plan_of_format_1_still_opens(request):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda data: data.update(version=2), "version 2"),
+        (lambda data: data.update(version=3), "version 3"),
         (lambda data: data.update(tp_degree=3), "'0.weight'"),
         (lambda data: data["parameters"].pop("2.bias"), "no entry for parameter '2.bias'"),
         (lambda data: data["parameters"]["2.bias"].update(shape=[7]), "'2.bias' has shape"),

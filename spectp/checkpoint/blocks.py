@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from spectp.checkpoint.model_state import model_state
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.spec.layout import Layout
@@ -164,7 +165,7 @@ def build_checkpoints(
     left out. Tensors are this rank's own storage, not copies.
     """
     limit, model = parse_size(max_size), unwrapped(model)
-    state = model.state_dict(keep_vars=True)
+    state = model_state(model).values
 
     def is_kept(name: str, value: Any) -> bool:
         if not eliminate_replica:

@@ -24,7 +24,7 @@ from spectp.checkpoint.files import explaining, sync_folder
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
 
-FORMAT, VERSION = "spectp-checkpoint", 1
+FORMAT, VERSION = "spectp-checkpoint", 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 DATA_FILE = re.compile(r"([0-9a-f]{16})-rank\d+-(?:model|optimizer|state)\d+\.safetensors")
@@ -37,6 +37,11 @@ _latest_saves: dict[
 
 def data_file(token: str, rank: int, kind: str, index: int) -> str:
     return f"{token}-rank{rank}-{kind}{index}.safetensors"
+
+
+def version_of(contents: dict[str, Any]) -> int:
+    """The oldest that can hold it, so that older releases open all that they can."""
+    return VERSION if "quantized" in contents else 1
 
 
 def _checksum(contents: Any) -> int:
@@ -155,7 +160,7 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
             )
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version_of(contents),
         "checksum": _checksum(contents),
         "contents": contents,
     }

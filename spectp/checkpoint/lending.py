@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from spectp.comm.axis import Axis
 from spectp.deferred.tensors import deferred
 from spectp.plan.table import human_bytes
+from spectp.quantized.finding import stored_tensors
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 
@@ -28,6 +29,7 @@ _DONE, _BUSY = -1, -2
 class Lending:
     def __init__(self, models: list[nn.Module], everyone: Axis) -> None:
         found = (t for model in models for t in (*model.parameters(), *model.buffers()))
+        found = iter(stored_tensors(found))
         self._tensors = list({id(t): t for t in found if isinstance(t, ShardedTensor)}.values())
         self._everyone, self._is_open = everyone, True
         self._wishes: queue.SimpleQueue[tuple[int, Future[Tensor]]] = queue.SimpleQueue()

@@ -6,8 +6,9 @@ and writes whatever describes the model. Only the writing of safetensors files i
 
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spectp import _torch
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Item, write_file
+from spectp.checkpoint.model_state import leaves
 from spectp.deferred import tape
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor, still_building
+from spectp.quantized.parameter import QuantizedParameter
 from spectp.zero.wrapper import unwrapped
 
 SINGLE, INDEX = "model.safetensors", ".index.json"
@@ -71,29 +75,56 @@ def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: An
 
 
 @contextmanager
+def _with_shown_parts(module: nn.Module, shown: Callable[[Any], Any]) -> Iterator[None]:
+    """A library's layer takes the scales that it saves from its weight."""
+    table = _torch.tensor_tables(module)[0]
+    own = {name: one for name, one in table.items() if isinstance(one, QuantizedParameter)}
+    try:
+        table.update({name: one._showing(shown) for name, one in own.items()})
+        yield
+    finally:
+        table.update(own)
+
+
+@contextmanager
 def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
     """State dicts hold `shown(tensor)`, and what saving notes in the configs is taken back."""
 
     def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         own = module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False)
         buffers = module.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False)
-        state.update({name: shown(tensor) for name, tensor in (*own, *buffers) if name in state})
+        for name, tensor in (item for item in (*own, *buffers) if item[0] in state):
+            is_quantized = isinstance(tensor, QuantizedParameter)
+            state[name] = tensor._operand() if is_quantized else shown(tensor)
 
     with ExitStack() as stack:
         for module in (module for part in parts_of(model) for module in part.modules()):
             # A partial, because torch marks the object that it is given.
             stack.enter_context(module.register_state_dict_post_hook(partial(hook)))
+            stack.enter_context(_with_shown_parts(module, shown))
             if settings := getattr(vars(module).get("config"), "__dict__", None):
                 stack.callback(settings.update, dict(settings))
         yield
+
+
+def _for_torchao() -> AbstractContextManager[None]:
+    if "torchao" not in sys.modules:
+        return nullcontext()
+    from spectp.quantized.torchao_formats import saving_deferred
+
+    return saving_deferred()
+
+
+def _write_state(state: dict[str, Any], folder: Path, limit: int) -> None:
+    named = [leaves(name, one) for name, one in state.items() if isinstance(one, Tensor)]
+    write_weights(_items({key: one for some in named for key, one in some.items()}), folder, limit)
 
 
 def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any]) -> None:
     """`shown` gives a plain or deferred tensor for each of the model's, the same for a tie."""
     with _showing(model, shown), still_building():
         if not hasattr(model, "save_pretrained"):
-            state = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
-            write_weights(_items(state), folder, limit)
+            _write_state(model.state_dict(), folder, limit)
             return
         import safetensors.torch
 
@@ -103,6 +134,7 @@ def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any
         with (
             substituting(safetensors.torch.save_file, _save_file),
             substituting(safetensors.torch.save, _save_bytes),
+            _for_torchao(),
         ):
             model.save_pretrained(
                 str(folder), **{k: v for k, v in options.items() if k in accepted}

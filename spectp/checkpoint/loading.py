@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
 from spectp.checkpoint.index import Reader, ranges_of
+from spectp.checkpoint.model_state import check_encodings, from_first_format, model_state
 from spectp.checkpoint.saving import PathLike, finish_running, group_for
 from spectp.checkpoint.values import decode
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
-from spectp.deferred.materialize import materialize_attributes
+from spectp.deferred.materialize import materialize_attributes, materialize_foreign
 from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
 from spectp.interruption import signals_held
@@ -51,13 +52,21 @@ class _Load:
         return target
 
     def model(self, model: nn.Module) -> None:
-        state, saved = model.state_dict(keep_vars=True), self._reader.contents["model"]
+        materialize_foreign(model)
+        found, saved = model_state(model), dict(self._reader.contents["model"])
+        state, tensors = found.values, (*model.parameters(), *model.buffers(), *found.parts)
+        for one, keys, parts in from_first_format(model, saved, self._reader.read):
+            for key in keys:
+                del saved[key]
+            for key, value in parts.items():
+                self._afterwards.append(partial(state.pop(f"{one.name}.{key}").copy_, value))
+        check_encodings(found, self._reader.contents.get("quantized", {}), saved)
         lacking, surplus = state.keys() - saved.keys(), saved.keys() - state.keys()
         if lacking or surplus:
             problems = [f"it lacks {_listing(lacking)}"] * bool(lacking)
             problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
             raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
-        tied, own = blocks.ties(state), {id(t) for t in (*model.parameters(), *model.buffers())}
+        tied, own = blocks.ties(state), set(map(id, tensors))
         # What a module's own state_dict code made, its load_state_dict code must take back.
         others: dict[str, Any] = {}
         for name, target in state.items():

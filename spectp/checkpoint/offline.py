@@ -34,7 +34,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
         weights = [record for key, record in reader.records.items() if key.startswith("model/")]
         optimizer = reader.contents["optimizer"]
         return {
-            "version": folder.VERSION,
+            "version": folder.version_of(reader.contents),
             "tp_degree": reader.mesh.tp,
             "dp_degree": reader.mesh.dp,
             "depth": reader.mesh.depth,
@@ -60,6 +60,11 @@ def check(path: PathLike, *, progress: Progress | None = None) -> None:
 
 def saved_weights(reader: Reader, with_ties: bool) -> dict[str, str]:
     """The key of each tensor in the model's state dict. Of a tie's names, the first comes first."""
+    if "quantized" in reader.contents:
+        raise CheckpointError(
+            f"{str(reader.folder)!r} holds quantised weights, which only their library can turn "
+            "into its own files: build the model, then call spectp.checkpoint.load and export"
+        )
     with reader.parsing():
         named = reader.contents["model"].items()
         keys = {
@@ -201,6 +206,10 @@ def _evened(record: Record, parts: int) -> Layout:
 def _planned(reader: Reader, plan: Plan) -> dict[str, Layout]:
     layouts = dict.fromkeys(reader.records, WHOLE)
     for name, entry in plan.items():
+        if name in reader.contents.get("quantized", {}):
+            parts = (key for key in layouts if key.startswith(f"model/{name}."))
+            layouts |= {key: _evened(reader.records[key], plan.tp_degree) for key in parts}
+            continue
         key = reader.contents["model"].get(name, {}).get("tensor")
         if key is None or reader.records[key].shape != entry.shape:
             raise CheckpointError(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import dtype_name
 from spectp.checkpoint.index import ALONE, Record
+from spectp.checkpoint.model_state import model_state
 from spectp.checkpoint.values import encode
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
@@ -98,13 +99,13 @@ def take_snapshot(
 ) -> Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
     optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
-    state = model.state_dict(keep_vars=True)
+    state, encodings, _ = model_state(model)
     contents = {
         "mesh": asdict(pg.mesh),
         "model": _encode_model(state, tensors),
         "optimizer": None if optimizer is None else _encode_optimizer(model, optimizer, tensors),
         "extra": encode(extra, "extra", tensors),
-    }
+    } | ({"quantized": encodings} if encodings else {})
     records = {key: _record(key, tensor) for key, tensor in tensors.items()}
     shards = {
         kind: [{key: value for key, value in shard.items() if key in records} for shard in files]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import DeferredParameter, DeferredTensor, DeferringMode
 from spectp.errors import ShardError
 from spectp.tensor.classes import SpecParameter
@@ -57,6 +58,7 @@ class ShardInitContext:
                 torch.set_default_dtype(self._dtype)
             if self._lazy:
                 stack.enter_context(DeferringMode())
+                stack.enter_context(deferring_subclasses())
             stack.enter_context(register_module_parameter_registration_hook(adopt))
             self._stacks.append(stack.pop_all())
         return self

@@ -159,6 +159,7 @@ def make_real(tensor: Any, value: torch.Tensor | None = None) -> None:
     if value is None:
         slot.cell.real = value = tape.evaluate(slot)  # so that views of one cell stay views
     kind = SpecParameter if isinstance(tensor, nn.Parameter) else torch.Tensor
+    kind = getattr(tensor, "stands_for", kind)
     _torch.swap_contents(tensor, _torch.make_subclass(kind, value, tensor.requires_grad))
 
 

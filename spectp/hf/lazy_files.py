@@ -15,6 +15,7 @@ from torch import Tensor
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.materialize import SliceReader
+from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError
@@ -120,6 +121,7 @@ def deferring_weights() -> Iterator[None]:
     with (
         substituting(safetensors.safe_open, _Safetensors),
         substituting(torch.load, _unpickle),
+        deferring_subclasses(),
         still_building(),  # some models' initialisers run on loaded weights too
     ):
         yield

@@ -18,6 +18,7 @@ from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
 from spectp.deferred.materialize import SliceReader
+from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
@@ -89,7 +90,7 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
         options.pop("name_or_path", None)
     keys = saved_weights(reader, with_ties=False)
     state = {weight: _Saved(reader, key).deferred() for weight, key in keys.items()}
-    with still_building():
+    with still_building(), deferring_subclasses():
         model, report = _concrete(kind, config, trusts).from_pretrained(
             None, config=config, state_dict=state, output_loading_info=True, **own, **options
         )

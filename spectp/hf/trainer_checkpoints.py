@@ -16,6 +16,7 @@ from spectp.checkpoint.folder import MANIFEST, read_manifest
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
+from spectp.quantized.finding import companions, quantized_weights
 from spectp.runtime import random_state
 from spectp.zero.wrapper import unwrapped
 
@@ -43,6 +44,7 @@ def _what_trains(model: nn.Module) -> nn.Module:
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if not parameter.requires_grad and not any(part in f"{name}." for part in adapters)
     }
+    frozen.update(key for found in quantized_weights(model) for key in companions(found))
     return _Part(model, model.state_dict().keys() - frozen)
 
 

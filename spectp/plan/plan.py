@@ -111,7 +111,7 @@ class Plan(Mapping[str, PlanEntry]):
             raise ShardError(
                 f'not a plan: it needs "format": "{FORMAT}" and "parameters", as Plan.save writes'
             )
-        if data.get("version") != 1 and (problem := version_problem(data.get("version"), VERSION)):
+        if problem := version_problem(data.get("version"), VERSION):
             raise ShardError(f"this is not a plan that spectp can read: {problem}")
         mesh = Mesh(data.get("tp_degree"), 1, data.get("depth"))  # type: ignore[arg-type]
         if mesh.tp > MAX_RANKS:

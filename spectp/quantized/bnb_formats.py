@@ -5,6 +5,7 @@ a forward of ours, which calls the same kernels on the shard.
 """
 
 import copy
+from collections.abc import Mapping
 from functools import partial
 from math import gcd
 from typing import Any
@@ -92,6 +93,22 @@ class Int8Params(QuantizedParameter, bnb.nn.Int8Params):
     SCB = property(lambda self: self._parts()["scales"].detach())
 
 
+def _four_bit_parts(codes: Tensor, state: Any, rows: int) -> Parts:
+    parts = {
+        "codes": codes.view(-1).view(torch.uint8).view(rows, -1),
+        "absmax": state.absmax.view(rows, -1),
+        "quant_map": state.code,
+    }
+    if not state.nested:
+        return parts
+    nested = state.state2
+    return parts | {
+        "nested_absmax": nested.absmax,
+        "nested_map": nested.code,
+        "offset": state.offset,
+    }
+
+
 class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
     """Blocks run through the flat matrix. Double quantisation scales runs of 256 of them."""
 
@@ -128,17 +145,14 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         # That CPU kernel rounds its result to bfloat16, which a partial sum must not be.
         needs_rows = step > 1 or (weight.is_cpu and module.support_avx512bf16_for_cpu)
         format.steps = (rows if rows % step else step), None if needs_rows else state.blocksize
-        count = 1 if rows % step else rows // step
-        parts = {
-            "codes": weight.data.view(-1).view(torch.uint8).view(count, -1),
-            "absmax": state.absmax.view(count, -1),
-            "quant_map": state.code,
-        }
-        if state.nested:
-            nested = state.state2
-            parts |= {"nested_absmax": nested.absmax, "nested_map": nested.code}
-            parts["offset"] = state.offset
-        return format, parts
+        return format, _four_bit_parts(weight.data, state, 1 if rows % step else rows // step)
+
+    @property
+    def encoding(self) -> str:
+        nested = f", doubly quantised in runs of {self.nested_blocksize}"
+        return f"{self.quant_type} in blocks of {self.blocksize}" + nested * bool(
+            self.nested_blocksize
+        )
 
     def _scales(self, parts: Parts, ranges: Ranges) -> Tensor:
         """A shard's own, as floats: it has no whole run of doubly quantised ones."""
@@ -195,6 +209,10 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
     def dequantize(self, shard: Any) -> Tensor:
         return functional.dequantize_4bit(shard, shard.quant_state)
 
+    def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
+        rest = {key.removeprefix("weight."): one for key, one in state.items() if key != "weight"}
+        return _four_bit_parts(state["weight"], functional.QuantState.from_dict(rest, "cpu"), 1)
+
     def _forward(self, module: Any) -> Any:
         module.quant_state = None  # a second reference to the whole weight's scales
         return partial(_forward, module)
@@ -206,6 +224,7 @@ class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
     _parameter_class = Int8Params
     dims = {"codes": (0, 1), "scales": (0,)}  # noqa: RUF012
     steps = 1, None
+    encoding = "LLM.int8"
     threshold: float
 
     @classmethod
@@ -217,7 +236,7 @@ class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
             weight.to(weight.device)
         scales = module.state.SCB if weight.SCB is None else weight.SCB
         format = cls(weight.shape, threshold=float(module.state.threshold))
-        return format, {"codes": weight.data, "scales": scales}
+        return format, {"codes": weight.data, "scales": scales.to(weight.device)}
 
     def as_operand(self, parts: Parts) -> Tensor:
         return parts["codes"]
@@ -236,6 +255,9 @@ class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
 
     def dequantize(self, shard: Any) -> Tensor:
         return shard.CB * (shard.SCB.unsqueeze(1) * (1 / 127))
+
+    def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
+        return {"codes": state["weight"], "scales": state["SCB"]}
 
     def _forward(self, module: Any) -> Any:
         module.state.reset_grads()  # it refers to the whole weight

@@ -57,10 +57,19 @@ def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None
 
 def quantized_weights(model: nn.Module, recursive: bool = True) -> Iterator[Found]:
     """A tied weight is listed wherever it is held."""
-    for prefix, module in model.named_modules() if recursive else [("", model)]:
+    modules = model.named_modules(remove_duplicate=False) if recursive else [("", model)]
+    for prefix, module in modules:
         for name, weight in module.named_parameters(prefix, recurse=False):
             if isinstance(weight, Composite) or _is_foreign(weight) or _holds_codes(weight):
                 yield Found(name, module, weight, *take(weight, module) or (None, {}))
+
+
+def companions(found: Found) -> list[str]:
+    """The keys that a library's layer adds to the state dict, for its weight's scales."""
+    module, prefix = found.module, found.name[: found.name.rfind(".") + 1]
+    members = (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
+    keys = module.state_dict(keep_vars=True).keys() - {name for name, _ in members}
+    return [prefix + key for key in keys if not key.endswith("_extra_state") and found.format]
 
 
 def warn_of_unknown(found: Iterable[Found]) -> None:

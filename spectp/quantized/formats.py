@@ -66,12 +66,21 @@ class QuantizedFormat:
         """What `module` must run instead of its own forward, if that never calls `F.linear`."""
         return None
 
+    def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
+        """From the state dict of the library's layer, as checkpoints of format 1 hold it."""
+        return {}
+
     @property
     def everything(self) -> Ranges:
         return [[(0, size)] for size in self.shape]
 
     @cached_property
     def description(self) -> str:
-        """What decides the meaning of the parts. How they may be cut depends on the machine."""
-        settings = (item for item in sorted(vars(self).items()) if item[0] not in ("dims", "steps"))
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings)})"
+        """All settings. How the parts may be cut is left out: it depends on the machine."""
+        public = sorted(key for key in vars(self).keys() - {"dims", "steps"} if key[0] != "_")
+        return f"{type(self).__name__}({', '.join(f'{k}={vars(self)[k]!r}' for k in public)})"
+
+    @property
+    def encoding(self) -> str:
+        """Checkpoints keep this text, and open only in a model that gives the same."""
+        return self.description

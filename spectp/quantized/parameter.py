@@ -139,6 +139,9 @@ class QuantizedParameter(Composite, SpecParameter):
         parts = {name: SpecParameter(change(part), False) for name, part in self._parts().items()}
         return wrap(self._place, parts, self.shape)
 
+    def _showing(self, shown: Callable[[Tensor], Tensor]) -> Any:
+        return wrap(self._place, {k: shown(v) for k, v in self._parts().items()}, self.shape)
+
     def _cast(self, dtype: torch.dtype) -> Any:
         """As the library sees fit: it may cast the scales, or nothing."""
         cast = self._operand().to(dtype)

@@ -1,14 +1,18 @@
 """torchao's quantised matrices. This file is imported only once torchao has been."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchao.prototype.quantization.int4 import Int4OpaqueTensor
+from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor
 from torchao.utils import TorchAOBaseTensor
 
 from spectp import _torch, backends
+from spectp.deferred.substitution import substituting
+from spectp.deferred.tensors import DeferredTensor
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.quantized.parameter import QuantizedParameter
 
@@ -40,16 +44,21 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
             return None
         names, settings = weight.__tensor_flatten__()
         kind, parts = type(weight), {name: getattr(weight, name) for name in names}
-        settings["block_size"] = list(settings["block_size"])
         format = cls(weight.shape, kind=kind, settings=settings)
         format.passes_gradients = not any(settings.get(name) for name in _OF_INPUT)
         if not format.passes_gradients or parts.keys() - cls.dims.keys():
             format.steps = cls.steps[0], None
         return format, parts
 
+    @property
+    def encoding(self) -> str:
+        rows, columns = self.settings["block_size"]
+        width = self.settings.get("target_dtype")
+        return f"{self.kind.__name__}{f' of {width}' * bool(width)} in blocks of {rows} x {columns}"
+
     def build(self, parts: Parts, ranges: Ranges) -> Tensor:
         shape, settings = torch.Size(shape_of(ranges)), dict(self.settings)
-        settings["block_size"] = list(map(min, settings["block_size"], shape))
+        settings["block_size"] = type(block := settings["block_size"])(map(min, block, shape))
         settings |= {"shape": shape} if "shape" in settings else {}
         return self.kind.__tensor_unflatten__(parts, settings, shape, None)
 
@@ -72,6 +81,21 @@ class PackedInt4(Blockwise, of=Int4OpaqueTensor):
     steps = _MOST_PACKED_ROWS, None
     dequantize = QuantizedFormat.dequantize
 
+    @property
+    def encoding(self) -> str:
+        return f"{super().encoding}, packed for {torch.backends.cpu.get_cpu_capability()}"
+
     @classmethod
     def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
         return None if weight.act_mapping_type else super().take(weight, module)
+
+
+def _flatten_deferred(flatten: Any, state: dict[str, Any]) -> Any:
+    deferred = {name: one for name, one in state.items() if isinstance(one, DeferredTensor)}
+    tensors, metadata = flatten(state | dict.fromkeys(deferred, torch.empty(0)))
+    return tensors | deferred, metadata
+
+
+def saving_deferred() -> AbstractContextManager[None]:
+    """torchao's way into safetensors files takes no tensor class but its own and torch's."""
+    return substituting(flatten_tensor_state_dict, _flatten_deferred)
