@@ -110,6 +110,9 @@ def _bytes(tensor):
 
 
 def assert_same_bits(model, plain):
+    for layer in plain.modules():
+        if isinstance(layer, bnb.nn.Linear8bitLt) and layer.weight.SCB is None:
+            layer.weight.SCB = layer.state.SCB  # the first forward pass moves it
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         pairs = zip(contents(spectp.full_tensor(ours)), contents(theirs), strict=True)
         for got, wanted in pairs:

@@ -79,7 +79,8 @@ def _on_new_parameter(module: nn.Module, name: str, new: Any) -> None:
     pg, layout, compute = placement(old.get(name))  # type: ignore[arg-type]
     if pg is None or isinstance(new, SpecParameter) or not (taken := take(new, module)):
         return
-    if taken[0].shape == old[name].shape:
+    known = take(old[name], module)
+    if taken[0].shape == (known[0] if known else old[name]).shape:
         for part, at in convert(Found(name, module, new, *taken), pg, layout, compute).items():
             set_layout(part, pg, *at)
 
