@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny_models
 import torch
 import transformers
-from frameworks import ALONE, BOTH, TENSOR, Mesh, on_meshes, run_on
+from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
 from helpers import assert_close, assert_same_gradients, on_ranks, rank, world
 from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, network
 
@@ -168,7 +168,7 @@ def test_merging_an_adapter(format, base):
         assert_same_model(model.merge_and_unload(), plain.merge_and_unload())
 
 
-def qlora(mesh, base, folder, resume=None, optim="adamw_torch"):
+def qlora(mesh, base, folder, resume=None, optim="adamw_torch", **options):
     if mesh is ALONE:
         model, kind = AUTO.from_pretrained(base, **quantization("nf4")), transformers.Trainer
     else:
@@ -190,7 +190,7 @@ def qlora(mesh, base, folder, resume=None, optim="adamw_torch"):
     rows = [{"input_ids": row, "labels": row} for row in tiny_models.text_batch(16, 8)["input_ids"]]
     before = held_bytes(AUTO.from_pretrained(base, **quantization("nf4")).model.layers[0].mlp)
     layer = model.model.layers[0].mlp.up_proj
-    trainer = kind(with_adapters(model), arguments, train_dataset=rows)
+    trainer = kind(with_adapters(model, **options), arguments, train_dataset=rows)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(folder / "final")
     ways = mesh.tp * (mesh.dp if mesh.stage == 3 else 1)
@@ -217,7 +217,9 @@ def test_qlora_under_the_trainer_resumes_on_other_ranks(mesh, base, tmp_path):
 @on_meshes()
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_qlora_with_bitsandbytes_optimizer(mesh, base, tmp_path):
-    def job(mesh):
-        return qlora(mesh, base, tmp_path / str(mesh), optim="paged_adamw_8bit")
+    def job(mesh, resume=None):
+        return qlora(mesh, base, tmp_path / str(mesh), resume, "paged_adamw_8bit", r=32)
 
-    assert run_on(mesh, job) == pytest.approx(run_on(ALONE, job), rel=1e-3)
+    ours, half = run_on(mesh, job), str(tmp_path / str(mesh) / "checkpoint-2")
+    assert ours == pytest.approx(run_on(ALONE, job), rel=1e-3)
+    assert ours == pytest.approx(run_on(Mesh(1, 4, 1), partial(job, resume=half)), rel=1e-3)

@@ -30,6 +30,7 @@ from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
 from spectp.hf.batches import Worth, worths
 from spectp.hf.dealing import DealingAccelerator, DealtLoader
 from spectp.hf.trainer_checkpoints import Checkpointing
+from spectp.tensor.classes import ShardedTensor
 from spectp.zero.wrapper import Wrapper
 
 T = TypeVar("T", bound=type)
@@ -86,6 +87,13 @@ class _Beneath(Checkpointing):
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         steps = args.gradient_accumulation_steps
         return int(self._train_batch_size * steps * self.pg.dp_world_size())
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """For bitsandbytes' optimizers, the stock method tells embeddings apart by address."""
+        with ExitStack() as stack:
+            for weight in (p for p in self.model.parameters() if isinstance(p, ShardedTensor)):
+                stack.enter_context(mock.patch.object(weight, "data_ptr", partial(id, weight)))
+            return super().create_optimizer(*args, **kwargs)
 
 
 class _Around:
