@@ -141,7 +141,7 @@ def test_copies_and_casts(format):
     twin.zero_grad()
     assert_shared_out(twin, fresh := network(format))
     assert_same_results(twin, fresh, format)
-    assert spectp.verify(model.requires_grad_(False), batch(plain)) < 1e-5
+    assert spectp.verify(model, batch(plain)) < 1e-5
 
 
 @in_formats("int4", "llm-int8", among=[*TORCHAO, "llm-int8"])

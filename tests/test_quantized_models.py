@@ -11,13 +11,14 @@ import tiny_models
 import torch
 import transformers
 from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
-from helpers import assert_close, assert_same_gradients, on_ranks, rank, world
+from helpers import assert_close, assert_same_gradients, on_ranks, world
 from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, network
 
 import spectp
 from spectp import checkpoint, zero
 from spectp.checkpoint import CheckpointError
 from spectp.cli import main
+from spectp.cli.quantizing import NAMES
 
 AUTO = transformers.AutoModelForCausalLM
 BNB = {
@@ -223,3 +224,17 @@ def test_qlora_with_bitsandbytes_optimizer(mesh, base, tmp_path):
     ours, half = run_on(mesh, job), str(tmp_path / str(mesh) / "checkpoint-2")
     assert ours == pytest.approx(run_on(ALONE, job), rel=1e-3)
     assert ours == pytest.approx(run_on(Mesh(1, 4, 1), partial(job, resume=half)), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "int8" else pytest.mark.sweep) for n in NAMES]
+)
+def test_the_command_line_plans_and_verifies(name, base, capsys):
+    def plan(*options):
+        assert main(["plan", str(base), "--json", *options]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    floats, quantized = plan(), plan("--quantize", name)
+    assert 0.15 < quantized["inference_bytes"] / floats["inference_bytes"] < 0.4
+    assert quantized["traffic"]["forward_bytes"] >= floats["traffic"]["forward_bytes"]
+    assert main(["verify", str(base), "--quantize", name]) == 0

@@ -66,13 +66,7 @@ def _sum_of_rows(shape: tuple[int, ...], rows: int) -> Linear:
     return linear
 
 
-def fuses_product(x: Tensor) -> bool:
-    """Is `x` a single row in a graph for the CPU?"""
-    is_row = _torch.is_traced(x) and _torch.always(x.numel() == x.shape[-1])
-    return is_row and x.is_cpu and x.dtype in _FLOATS
-
-
-def multiply_and_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _multiply_and_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     result = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
     return (result if bias is None else result + bias).to(x.dtype)
 
@@ -99,8 +93,8 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     ):
         return None
     is_row = _torch.always(x.numel() == x.shape[-1])
-    if fuses_product(x) and weight.is_contiguous():
-        return multiply_and_sum
+    if is_row and _torch.is_traced(x) and x.dtype in _FLOATS and weight.is_contiguous():
+        return _multiply_and_sum
     if x.dtype != torch.float32 or not _default_is_slow():
         return None
     if _torch.is_traced(x):

@@ -28,8 +28,7 @@ _DONE, _BUSY = -1, -2
 
 class Lending:
     def __init__(self, models: list[nn.Module], everyone: Axis) -> None:
-        found = (t for model in models for t in (*model.parameters(), *model.buffers()))
-        found = iter(stored_tensors(found))
+        found = stored_tensors(t for one in models for t in (*one.parameters(), *one.buffers()))
         self._tensors = list({id(t): t for t in found if isinstance(t, ShardedTensor)}.values())
         self._everyone, self._is_open = everyone, True
         self._wishes: queue.SimpleQueue[tuple[int, Future[Tensor]]] = queue.SimpleQueue()

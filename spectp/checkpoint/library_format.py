@@ -94,8 +94,9 @@ def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
         own = module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False)
         buffers = module.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False)
         for name, tensor in (item for item in (*own, *buffers) if item[0] in state):
-            is_quantized = isinstance(tensor, QuantizedParameter)
-            state[name] = tensor._operand() if is_quantized else shown(tensor)
+            state[name] = (
+                tensor._operand() if isinstance(tensor, QuantizedParameter) else shown(tensor)
+            )
 
     with ExitStack() as stack:
         for module in (module for part in parts_of(model) for module in part.modules()):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from spectp.cli.output import Result, status
+from spectp.cli.quantizing import quantizing
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.classes import class_of
@@ -19,7 +20,9 @@ from spectp.hf.loading import from_pretrained, lazy_from_config
 from spectp.plan.table import human_bytes
 from spectp.planner.exploring import explore
 from spectp.planner.make import make_plan
+from spectp.planner.quantized import as_floats
 from spectp.planner.simulation import simulate
+from spectp.quantized.finding import quantized_weights
 from spectp.runtime.verify import verify as verify_model
 from spectp.testing import spawn
 
@@ -35,7 +38,8 @@ def _transformers() -> Any:
 
 
 def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
-    found = explore(model)
+    with as_floats(model, list(quantized_weights(model))):
+        found = explore(model)
     if found.problem or not found.runs:
         raise ShardError(f"spectp cannot make up inputs for {options.model!r}: use the Python API")
     return dict(found.runs[0][1])
@@ -44,7 +48,7 @@ def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
 def plan(options: Namespace) -> Result:
     _transformers()
     status(f"planning {options.model}")
-    model = lazy_from_config(options.model, dtype=options.dtype)
+    model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
     made = make_plan(
         model,
         options.tp,
@@ -56,16 +60,19 @@ def plan(options: Namespace) -> Result:
     if options.output:
         made.save(options.output)
     weights = max(made.bytes_by_rank())
+    quantized = list(quantized_weights(model))
+    training = weights if quantized else _ADAM_COPIES * weights
     data = {
         "plan": json.loads(made.to_json()),
         "inference_bytes": weights,
-        "training_bytes": _ADAM_COPIES * weights,
+        "training_bytes": training,
     }
+    what = "for frozen weights, and the adapters on top"
+    what = what if quantized else "for weights, gradients and Adam's state"
     lines = [
         str(made),
         f"inference: {human_bytes(weights)} a rank, for weights",
-        f"training:  {human_bytes(_ADAM_COPIES * weights)} a rank, for weights, "
-        "gradients and Adam's state",
+        f"training:  {human_bytes(training)} a rank, {what}",
     ]
     try:
         tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
@@ -78,7 +85,8 @@ def plan(options: Namespace) -> Result:
             if "attention_mask" in inputs and "input_ids" in inputs
             else {}
         )
-        cost = simulate(model, made, inputs)
+        with as_floats(model, quantized):
+            cost = simulate(model, made, inputs)
     except Exception as error:  # models that branch on their data cannot run without any
         return Result(
             data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"])
@@ -107,6 +115,7 @@ def _load(options: Namespace) -> Any:
         mode=options.mode,
         plan=options.plan,
         sequence_parallel=options.sequence_parallel,
+        **quantizing(options.quantize),
     )
 
 
@@ -114,6 +123,7 @@ def _on_ranks(work: Any, options: Namespace) -> Any:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
     _transformers()
     class_of(options.model, {})  # a bad name fails here, once
+    quantizing(options.quantize)
     status(f"loading {options.model} on {options.tp} ranks")
     return spawn(work, options.tp, options)[0]
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
-from spectp.cli import checkpoints, models
+from spectp.cli import checkpoints, models, quantizing
 from spectp.planner.make import MODES
 from spectp.settings import debugging
 from spectp.spec.mesh import MAX_RANKS
@@ -55,6 +55,7 @@ def _model_command(group: Any, run: Callable[..., Any], summary: str) -> Any:
     parser.add_argument("--sequence-parallel", action="store_true")
     parser.add_argument("--plan", metavar="FILE", help="follow a saved plan")
     parser.add_argument("--dtype", type=_dtype, help=" or ".join(_DTYPES))
+    parser.add_argument("--quantize", choices=quantizing.NAMES, help="the linear layers' weights")
     return parser
 
 

@@ -59,10 +59,12 @@ def _concrete(kind: Any, config: Any, trusts: bool) -> Any:
         return type(kind.from_config(config, trust_remote_code=trusts))
 
 
-def lazy_from_config(name: str, dtype: torch.dtype | None = None) -> Any:
+def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = None) -> Any:
     """The architecture as a lazy model, or a pipeline's denoiser. Only configs are read."""
     kind, options = class_of(name, {}), {}
     if _is_of(kind, "diffusers"):
+        if quantization_config is not None:
+            raise ShardError("only a transformers model can be planned as quantised")
         if not issubclass(kind, nn.Module):
             listed = kind.load_config(name)
             options["subfolder"] = "transformer" if "transformer" in listed else "unet"
@@ -73,15 +75,23 @@ def lazy_from_config(name: str, dtype: torch.dtype | None = None) -> Any:
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     concrete = _concrete(kind, config, trusts=False)
+    if (saved := vars(config).pop("quantization_config", None)) is not None:
+        quantization_config = transformers.quantizers.AutoQuantizationConfig.from_dict(saved)
     with ShardInitContext(lazy=True, dtype=dtype or config.dtype):
-        return concrete(config)
+        model = concrete(config)
+    if quantization_config is None:
+        return model
+    state = {name: weight.detach() for name, weight in model.named_parameters()}
+    options = {"dtype": model.dtype, "quantization_config": quantization_config}
+    with still_building(), deferring_subclasses():
+        return concrete.from_pretrained(None, config=config, state_dict=state, **options)
 
 
 def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, Any]) -> Any:
     import transformers
 
     trusts, reports = options.pop("trust_remote_code"), options.pop("output_loading_info", False)
-    kept = ("dtype", "torch_dtype", "generation_config", "ignore_mismatched_sizes")
+    kept = "dtype torch_dtype generation_config ignore_mismatched_sizes quantization_config".split()
     own = {key: options.pop(key) for key in kept if key in options}
     if (config := options.pop("config", None)) is None:
         config, options = transformers.AutoConfig.from_pretrained(

@@ -166,7 +166,7 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         across = step * self.shape[1] // size
         columns = indices(ranges[1] if step == 1 else [(0, across * size)], size)
         blocks = indices(ranges[0], step)[:, None] * across + columns
-        runs = parts["nested_absmax"][blocks // self.nested_blocksize]
+        runs = parts["nested_absmax"][blocks // (self.nested_blocksize or 1)]
         return parts["nested_map"][codes.int()] * runs + parts["offset"]
 
     def state(self, parts: Parts, ranges: Ranges) -> Any:

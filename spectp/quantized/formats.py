@@ -32,6 +32,7 @@ class QuantizedFormat:
     # for arithmetic that looks at a whole row of the input.
     steps: tuple[int, int | None] = (1, 1)
     passes_gradients = True  # to the input
+    _is_differentiable = True  # in its library
     _parameter_class: ClassVar[Any] = None
 
     def __init_subclass__(cls, of: type | tuple[type, ...] = ()) -> None:

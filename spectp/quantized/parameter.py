@@ -241,7 +241,7 @@ class QuantizedParameter(Composite, SpecParameter):
             memo[id(self)] = twin
         return memo[id(self)]
 
-    __reduce_ex__ = ShardedTensor.__reduce_ex__
+    __reduce_ex__: Any = ShardedTensor.__reduce_ex__
     data_ptr = ShardedTensor.data_ptr
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -10,7 +10,7 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor
 from torchao.utils import TorchAOBaseTensor
 
-from spectp import _torch, backends
+from spectp import backends
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
@@ -34,7 +34,7 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
     """One code for each element, and one scale for each block of them."""
 
     _parameter_class = TorchaoParameter
-    dims = {"qdata": (0, 1), "scale": (0, 1), "zero_point": (0, 1)}  # noqa: RUF012
+    dims: Any = {"qdata": (0, 1), "scale": (0, 1), "zero_point": (0, 1)}  # noqa: RUF012
     kind: Any
     settings: dict[str, Any]
 
@@ -64,10 +64,9 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
 
     def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
         is_by_row = self.kind is Int8Tensor and self.steps[1] and shard.scale.shape[1] == 1
-        if is_by_row and not _torch.any_autocast() and backends.fuses_product(x):
-            # The compiler makes this one loop over the codes; torchao's mm needs them as floats.
-            result = backends.multiply_and_sum(x, shard.qdata) * shard.scale.flatten().to(x.dtype)
-            return result if bias is None else (result + bias).to(x.dtype)
+        if is_by_row and backends.fits_int8_product(x, shard.qdata):
+            result = backends.int8_product(x, shard.qdata) * shard.scale.flatten()
+            return (result if bias is None else result + bias).to(x.dtype)
         return super().linear(x, shard, bias, is_inference)
 
     def dequantize(self, shard: Any) -> Tensor:
@@ -80,6 +79,7 @@ class PackedInt4(Blockwise, of=Int4OpaqueTensor):
     dims = {"qdata": (0, None), "scale_and_zero": (None, 0, None)}  # noqa: RUF012
     steps = _MOST_PACKED_ROWS, None
     dequantize = QuantizedFormat.dequantize
+    _is_differentiable = False
 
     @property
     def encoding(self) -> str:

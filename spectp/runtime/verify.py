@@ -12,6 +12,7 @@ from torch import nn
 from spectp import _torch
 from spectp.errors import ShardError
 from spectp.planner.trace import call
+from spectp.quantized.finding import quantized_weights
 from spectp.runtime.guards import remove_hooks
 from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
@@ -120,6 +121,8 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
         raise ShardError("this model is not sharded: call spectp.init_module before spectp.verify")
     whole = {id(p): _whole_parameter(p) for p in model.parameters() if isinstance(p, SpecParameter)}
     plain, sharded = copy.deepcopy(model, whole), copy.deepcopy(model)
+    if any(one.format and not one.format._is_differentiable for one in quantized_weights(model)):
+        plain.requires_grad_(False), sharded.requires_grad_(False)
     for sub in plain.modules():
         remove_hooks(sub)
     if tolerance is None:

@@ -23,6 +23,7 @@ from spectp.tensor.keys import RECIPES
 ROUNDS = int(os.environ.get("ROUNDS", "11"))
 ONE, THREADS = "one process", "one process, two threads"
 THREADS_COMPILED = f"{THREADS}, compiled"
+OWN_FLOATS = "float32 on spectp, compiled"
 SAME_KERNELS = "spectp, torch's default kernels"
 
 
@@ -101,6 +102,22 @@ def _compiled_decoders(load):
     return peers | ours_compiled(load, static)
 
 
+def decode_int8(folder):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def quantized(model):
+        quantize_(model, Int8WeightOnlyConfig())
+        return model
+
+    static = partial(decoding, cache_implementation="static")
+    return {
+        ONE: one_process(decoding(quantized(common.llama()))),
+        THREADS_COMPILED: one_process(static(compiled(quantized(common.llama()))), threads=2),
+        OWN_FLOATS: static(compiled(sharded(common.llama()))),
+        "spectp": static(compiled(sharded(quantized(common.llama())))),
+    }
+
+
 def _smol(dtype):
     return partial(transformers.AutoModelForCausalLM.from_pretrained, common.SMOL, dtype=dtype)
 
@@ -146,6 +163,7 @@ def checkpoint(folder):
 LLAMA, SMOL, BERT = "16-layer Llama, 32 tokens", "SmolLM2-135M, 32 tokens", "BERT-base step"
 THIN = "32 thin layers, 10 passes"
 # The race, what it does, the system to beat (None: the best of the others), and by how much.
+# A second system and margin may follow.
 RACES = {
     "train": (train, BERT, "DTensor", 1.3),
     "decode": (lambda _: _decoders(common.llama), LLAMA, "DeepSpeed", 1.1),
@@ -167,6 +185,14 @@ RACES = {
         1.2,
     ),
     "host_compiled": (partial(host, prepare=compiled), f"{THIN}, compiled", ONE, 1.0),
+    "decode_int8": (
+        decode_int8,
+        f"{LLAMA}, int8, compiled",
+        THREADS_COMPILED,
+        1.2,
+        OWN_FLOATS,
+        1.5,
+    ),
 }
 HEAD = ("system", "ms", "x one process", "against the peer (range)", "target")
 
@@ -183,21 +209,18 @@ def run(name, folder):
 
 
 def rows_of(name, seconds):
-    peer, target = RACES[name][2:]
     others = [system for system in seconds if not system.startswith("spectp") and system != ONE]
-    peer = peer or min(others, key=lambda system: statistics.median(seconds[system]))
+    best = min(others, key=lambda system: statistics.median(seconds[system]), default=None)
+    goals = list(zip(RACES[name][2::2], RACES[name][3::2], strict=True))
     for system, times in seconds.items():
-        middle, least, most = common.speed_up(seconds, system, peer)
         over_one = f"{common.speed_up(seconds, system, ONE)[0]:.2f}" if ONE in seconds else ""
-        over_peer = (
-            f"{middle:.2f} ({least:.2f} to {most:.2f}) x {peer}"
-            if system.startswith("spectp")
-            else ""
-        )
-        verdict = (
-            f"{target}: {'met' if middle >= target else '**missed**'}" if system == "spectp" else ""
-        )
-        yield system, f"{statistics.median(times) * 1e3:.0f}", over_one, over_peer, verdict
+        ratios, verdicts = [], []
+        for peer, target in goals if system.startswith("spectp") else ():
+            middle, least, most = common.speed_up(seconds, system, peer or best)
+            ratios.append(f"{middle:.2f} ({least:.2f} to {most:.2f}) x {peer or best}")
+            verdicts.append(f"{target}: {'met' if middle >= target else '**missed**'}")
+        verdict = "; ".join(verdicts) if system == "spectp" else ""
+        yield system, f"{statistics.median(times) * 1e3:.0f}", over_one, "; ".join(ratios), verdict
 
 
 def main(names):

@@ -1,0 +1,36 @@
+"""The product with a matrix of int8 codes, in a form that Inductor makes a fast loop of.
+
+Its own loads of int8 stall on every vector. So the codes are loaded as floats, four to a word, and
+taken apart with masks; the input is reordered to match.
+"""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spectp import _torch
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def fits_int8_product(x: Tensor, codes: Tensor) -> bool:
+    in_graph = _torch.is_traced(x) and x.is_cpu and x.dtype in _FLOATS and not _torch.any_autocast()
+    has_words = codes.is_contiguous() and codes.shape[1] % 4 == codes.storage_offset() % 4 == 0
+    return in_graph and has_words and sys.byteorder == "little"
+
+
+def int8_product(x: Tensor, codes: Tensor) -> Tensor:
+    """`F.linear(x, codes)` in float32."""
+    words = codes.view(torch.float32)[None].view(torch.int32)[0] ^ 0x808080
+    # Each byte stays where it is in the word, and so counts 256 times as much as the one before.
+    planes = [(words & (0xFF << shift)) - (0x80 << shift) for shift in (0, 8, 16)]
+    planes = [plane.float() for plane in (*planes, words & (-1 << 24))]
+    columns = x.float().unflatten(-1, (-1, 4))
+    inputs = torch.cat([columns[..., i] * 256.0**-i for i in range(4)], -1)
+    if not _torch.always(x.numel() == x.shape[-1]):
+        return F.linear(inputs, torch.cat(planes, -1))
+    inputs = inputs.as_strided(inputs.shape, inputs.stride())  # or each row would reorder it again
+    a, b, c, d = map(torch.mul, planes, inputs.unsqueeze(-2).chunk(4, -1))
+    return ((a + b) + (c + d)).sum(-1)
