@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_gradients, kinds, on_ranks, rank, world
+from helpers import assert_close, assert_same_gradients, is_split, kinds, on_ranks, rank, world
 from quantizers import (
     QUANTIZERS,
     TORCHAO,
@@ -16,6 +16,7 @@ from quantizers import (
 )
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from torchao.quantization import quantize_
 
 import spectp
 from spectp import zero
@@ -162,7 +163,34 @@ def test_no_dequantised_copy_waits_for_backward(format):
     assert result.requires_grad and max(saved) <= 8 * 640 and held_bytes(model) == before
 
 
-@in_formats("int8", "nf4-double")
+@on_ranks(2)
+def test_backward_from_a_split_result_where_the_library_has_none():
+    model, plain = split("int4-packed", mode="col")
+    result = model[0](x := batch(plain).requires_grad_())
+    torch.autograd.backward([result], [torch.ones(result.shape)])
+    columns = plain[0](torch.eye(128)) - plain[0].bias
+    assert is_split(result)
+    assert_close(x.grad, columns.sum(1).expand(x.shape))
+
+
+@on_ranks(2)
+def test_embeddings_and_casts():
+    def make():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(256, 128), nn.Linear(128, 256))
+        quantize_(model[0], TORCHAO["int4"], lambda *_: True)
+        return QUANTIZERS["int8"](model)
+
+    model, plain, ids = make(), make(), torch.arange(0, 256, 50)
+    spectp.init_module(model, example_inputs=ids)
+    assert_shared_out(model, plain)
+    assert_close(model(ids), plain(ids))
+    assert_close(
+        *(one[1].bfloat16()(torch.ones(2, 128).bfloat16()) for one in (model, plain)), 0.02
+    )
+
+
+@in_formats("int8", "nf4-double", "llm-int8")
 @on_ranks(2)
 def test_compiled_as_one_graph(format):
     torch.compiler.reset()

@@ -3,6 +3,7 @@
 import json
 import warnings
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -238,3 +239,15 @@ def test_the_command_line_plans_and_verifies(name, base, capsys):
     assert 0.15 < quantized["inference_bytes"] / floats["inference_bytes"] < 0.4
     assert quantized["traffic"]["forward_bytes"] >= floats["traffic"]["forward_bytes"]
     assert main(["verify", str(base), "--quantize", name]) == 0
+
+
+@pytest.mark.parametrize("format", ["nf4-double", "llm-int8"])
+@on_ranks(2)
+def test_a_first_format_checkpoint_of_bitsandbytes_layers_opens(format, tmp_path):
+    """That format holds the layers' own state dicts."""
+    with mock.patch("spectp.checkpoint.model_state.quantized_weights", lambda _: []):
+        checkpoint.save(tmp_path, network(format))
+    assert checkpoint.inspect(tmp_path)["version"] == 1
+    spectp.init_module(model := network(format, seed=1), mode="row")
+    checkpoint.load(tmp_path, model)
+    assert_same_bits(model, network(format))

@@ -218,6 +218,23 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         return partial(_forward, module)
 
 
+def _llm_int8(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, threshold: float, is_inference: bool
+) -> Tensor:
+    state = bnb.MatmulLtState(CB=codes, SCB=scales)
+    state.has_fp16_weights, state.is_training = False, not is_inference
+    return bnb.matmul(x, codes, state=state, threshold=threshold, bias=bias)
+
+
+# The number of outliers depends on the data, which the compiler cannot follow.
+_llm_int8_in_graph = _torch.define_op(
+    "llm_int8(Tensor x, Tensor codes, Tensor scales, Tensor? bias, float threshold, "
+    "bool is_inference) -> Tensor",
+    _llm_int8,
+    lambda x, codes, *_: x.new_empty(*x.shape[:-1], codes.shape[0]),
+)
+
+
 class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
     """LLM.int8, which scales each row of the input and looks for outliers in it."""
 
@@ -249,9 +266,8 @@ class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
         return bnb.nn.Int8Params(codes, False, CB=codes, SCB=parts["scales"])
 
     def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
-        state = bnb.MatmulLtState(CB=shard.CB, SCB=shard.SCB)
-        state.has_fp16_weights, state.is_training = False, not is_inference
-        return bnb.matmul(x, shard.CB, state=state, threshold=self.threshold, bias=bias)
+        multiply = _llm_int8_in_graph if _torch.is_traced(x) else _llm_int8
+        return multiply(x, shard.CB, shard.SCB, bias, self.threshold, is_inference)
 
     def dequantize(self, shard: Any) -> Tensor:
         return shard.CB * (shard.SCB.unsqueeze(1) * (1 / 127))

@@ -144,7 +144,7 @@ class QuantizedParameter(Composite, SpecParameter):
 
     def _cast(self, dtype: torch.dtype) -> Any:
         """As the library sees fit: it may cast the scales, or nothing."""
-        cast = self._operand().to(dtype)
+        cast = aten._to_copy.default(self._operand(), dtype=dtype)
         if not self._place.dtype.is_floating_point:
             return cast
         format, parts = type(self._place.format).take(cast, nn.Identity())  # type: ignore[misc]
@@ -163,7 +163,8 @@ class QuantizedParameter(Composite, SpecParameter):
             weight = named["weight"]
             if isinstance(weight, QuantizedParameter) and weight._place.dtype.is_floating_point:
                 return product.linear(named["input"], weight, named.get("bias"))
-        if any(issubclass(kind, ShardedTensor) for kind in types):
+        is_layer = getattr(func, "__module__", "") == F.__name__  # libraries know these by name
+        if is_layer or any(issubclass(kind, ShardedTensor) for kind in types):
             args, kwargs = map_tensors(_as_operand, args, kwargs)
             return func(*args, **kwargs)
         with _torch.no_torch_function():

@@ -54,7 +54,12 @@ from spectp.tensor.wrapper import (
 
 _ATEN, _FUNCTION, _SHORTCUT = Level
 # These call other functions, or users' code, that must find __torch_function__ switched on.
-_REENTERED = {Tensor.backward, torch.autograd.grad, F.multi_head_attention_forward}
+_REENTERED = {
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    F.multi_head_attention_forward,
+}
 # These compute nothing from their plain arguments, or hand one back.
 _PASSIVE = frozenset(
     "__get__ __set__ __delete__ __hash__ to type_as view_as reshape_as expand_as broadcast_tensors "
