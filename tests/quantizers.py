@@ -78,6 +78,14 @@ def network(format=None, width=128, hidden=384, seed=0):
     return QUANTIZERS[format](model) if format else model
 
 
+def mixed_network(seed):
+    """What the pinned checkpoint of format 2 holds, with seed 0."""
+    torch.manual_seed(seed)
+    layers = [nn.Sequential(nn.Linear(64, 64)) for _ in range(4)]
+    pairs = zip(("int8", "int4", "nf4-double", "llm-int8"), layers, strict=True)
+    return nn.Sequential(*(QUANTIZERS[format](layer)[0] for format, layer in pairs))
+
+
 def contents(weight):
     """The tensors in which a library's weight keeps its values."""
     if hasattr(weight, "__tensor_flatten__"):

@@ -3,6 +3,7 @@
 import json
 import warnings
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -12,8 +13,8 @@ import tiny_models
 import torch
 import transformers
 from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
-from helpers import assert_close, assert_same_gradients, on_ranks, world
-from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, network
+from helpers import assert_close, assert_same_gradients, is_split, on_ranks, world
+from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, mixed_network, network
 
 import spectp
 from spectp import checkpoint, zero
@@ -161,13 +162,16 @@ def test_qlora_by_hand(format, late, base):
 
 @in_formats("nf4", among=[*BNB, "int8"])
 @on_ranks(2)
-def test_merging_an_adapter(format, base):
+def test_merging_an_adapter(format, base, tmp_path):
     model, plain = (
         with_adapters(kind.from_pretrained(base, **quantization(format)), init_lora_weights=False)
         for kind in (spectp.hf, AUTO)
     )
     with warnings.catch_warnings(action="ignore"):
-        assert_same_model(model.merge_and_unload(), plain.merge_and_unload())
+        model, plain = model.merge_and_unload(), plain.merge_and_unload()
+    assert_same_model(model, plain)
+    checkpoint.export(tmp_path, model)
+    assert_same_bits(AUTO.from_pretrained(tmp_path), plain)
 
 
 def qlora(mesh, base, folder, resume=None, optim="adamw_torch", **options):
@@ -251,3 +255,13 @@ def test_a_first_format_checkpoint_of_bitsandbytes_layers_opens(format, tmp_path
     spectp.init_module(model := network(format, seed=1), mode="row")
     checkpoint.load(tmp_path, model)
     assert_same_bits(model, network(format))
+
+
+@on_ranks(2)
+def test_the_pinned_files_of_format_2_open():
+    fixtures = Path(__file__).parent / "fixtures"
+    model, plain = (mixed_network(seed) for seed in (1, 0))
+    spectp.init_module(model, plan=fixtures / "plan-2.json")
+    checkpoint.load(fixtures / "checkpoint-2", model, rng=False)
+    assert_close(model(torch.ones(64)), plain(torch.ones(64)), 0.02)
+    assert all(is_split(layer.weight) for layer in model)

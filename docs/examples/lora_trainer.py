@@ -18,6 +18,13 @@ class StopHalfway(transformers.TrainerCallback):
         control.should_training_stop = True
 
 
+def read_rows(tokenizer, path):
+    tokens = torch.tensor(tokenizer(read_text(path)[:20_000], verbose=False)["input_ids"])
+    if len(tokens) < LENGTH:
+        raise SystemExit(f"the text must have at least {LENGTH} tokens")
+    return [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
+
+
 def train(name, rows, folder, resume):
     model = spectp.hf.from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)
@@ -46,10 +53,7 @@ def main():
     parser.add_argument("--text", metavar="FILE", help="by default, Python's own documentation")
     options = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokens = torch.tensor(tokenizer(read_text(options.text)[:20_000], verbose=False)["input_ids"])
-    if len(tokens) < LENGTH:
-        parser.error(f"the text must have at least {LENGTH} tokens")
-    rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
+    rows = read_rows(tokenizer, options.text)
 
     spectp.spawn(train, 2, options.model, rows, options.folder, False)
     spectp.spawn(train, 3, options.model, rows, options.folder, True)

@@ -1,6 +1,5 @@
 """Turns a library's quantised parameter into ours, in place."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredParameter, DeferredTensor
 from spectp.quantized.cutting import fit, part_layout, steps_of
-from spectp.quantized.finding import Found, quantized_weights, take
+from spectp.quantized.finding import Found, inner_tensors, quantized_weights, take
 from spectp.quantized.parameter import Place, wrap
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
@@ -74,15 +73,19 @@ def with_parts(
 
 
 def _on_new_parameter(module: nn.Module, name: str, new: Any) -> None:
-    """`quantize_` replaces a split weight by a new parameter, which takes over its place."""
-    old: Mapping[str, Any] = _torch.tensor_tables(module)[0]
-    pg, layout, compute = placement(old.get(name))  # type: ignore[arg-type]
-    if pg is None or isinstance(new, SpecParameter) or not (taken := take(new, module)):
+    """A quantised weight takes the place of the one that it replaces, or was made from."""
+    if isinstance(new, SpecParameter):
         return
-    known = take(old[name], module)
-    if taken[0].shape == (known[0] if known else old[name]).shape:
-        for part, at in convert(Found(name, module, new, *taken), pg, layout, compute).items():
-            set_layout(part, pg, *at)
+    sources = _torch.tensor_tables(module)[0].get(name), *inner_tensors(new).values()
+    source: Any = next((one for one in sources if placement(one)[0]), None)  # type: ignore[arg-type]
+    pg, layout, compute = placement(source)
+    if pg is None or not (taken := take(new, module)):
+        return
+    known = take(source, module)
+    if taken[0].shape != (known[0] if known else source).shape:
+        layout = Layout()
+    for part, at in convert(Found(name, module, new, *taken), pg, layout, compute).items():
+        set_layout(part, pg, *at)
 
 
 @cache

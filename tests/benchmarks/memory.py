@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import common
@@ -77,6 +78,21 @@ def large_models(folder):
     yield "the same, then `export`", gigabytes(exported), ""
     loaded = peak(lambda _: spectp.hf.from_pretrained(folder), 4)
     yield "`from_pretrained` of it, 4 ranks", gigabytes(loaded), limit
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    for name, config, share in (
+        ("int8", transformers.TorchAoConfig(Int8WeightOnlyConfig()), 1 / 4),
+        (
+            "nf4",
+            transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+            9 / 64,
+        ),
+    ):
+        load = partial(spectp.hf.from_pretrained, folder, quantization_config=config)
+        tables = 2 * max(sizes)  # they stay floats
+        whole = gigabytes(tables + share * (sum(sizes) - tables))
+        found = peak(lambda _, load=load: load(), 4)
+        yield f"the same, quantised to {name}", gigabytes(found), f"the whole model's {whole}"
     planned = peak(lambda _: spectp.make_plan(lazy(**SEVENTY), 8), 1)
     yield "`make_plan` of a 70B Llama for 8 ranks", gigabytes(planned), "2 GB"
 
