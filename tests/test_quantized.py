@@ -191,11 +191,13 @@ def test_embeddings_and_casts():
 
 
 @in_formats("int8", "nf4-double", "llm-int8")
+@pytest.mark.parametrize("stage", [0, pytest.param(3, marks=pytest.mark.sweep)])
 @on_ranks(2)
-def test_compiled_as_one_graph(format):
+def test_compiled_as_one_graph(format, stage):
     torch.compiler.reset()
-    model, plain = split(format)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    model, plain = split(format, pg=spectp.ProcessGroup(tp_degree=1 if stage else 2))
+    model = zero.ShardedModel(model) if stage else model
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=not stage)
     x = batch(plain)
     if format not in NO_BACKWARD:
         for one in (compiled, plain):

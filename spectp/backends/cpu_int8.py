@@ -27,8 +27,8 @@ def int8_product(x: Tensor, codes: Tensor) -> Tensor:
     # Each byte stays where it is in the word, and so counts 256 times as much as the one before.
     planes = [(words & (0xFF << shift)) - (0x80 << shift) for shift in (0, 8, 16)]
     planes = [plane.float() for plane in (*planes, words & (-1 << 24))]
-    columns = x.float().unflatten(-1, (-1, 4))
-    inputs = torch.cat([columns[..., i] * 256.0**-i for i in range(4)], -1)
+    worths = 1 << torch.arange(0, 32, 8, device=x.device)
+    inputs = (x.float().unflatten(-1, (-1, 4)) / worths).mT.flatten(-2)
     if not _torch.always(x.numel() == x.shape[-1]):
         return F.linear(inputs, torch.cat(planes, -1))
     inputs = inputs.as_strided(inputs.shape, inputs.stride())  # or each row would reorder it again

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredParameter, DeferredTensor
-from spectp.quantized.cutting import fit, part_layout, steps_of
+from spectp.quantized.cutting import fit, steps_of
 from spectp.quantized.finding import Found, inner_tensors, quantized_weights, take
 from spectp.quantized.parameter import Place, wrap
 from spectp.spec.layout import Layout
@@ -46,8 +46,9 @@ def convert(
         parts = weight._parts()  # type: ignore[attr-defined]
     else:
         parts = {name: _frozen(part) for name, part in found.parts.items()}
-    known = format, format.description, tuple(parts), weight.dtype, steps
-    contents = wrap(Place(*known, pg.key, layout, compute), parts, weight.shape)
+    shapes = tuple((name, tuple(part.shape)) for name, part in parts.items())
+    place = Place(format, format.description, shapes, weight.dtype, steps, pg.key, layout, compute)
+    contents = wrap(place, parts, weight.shape)
     settings = {key: one for key, one in vars(weight).items() if isinstance(one, _SETTINGS)}
     with _torch.no_torch_function():
         _torch.swap_contents(weight, contents)
@@ -56,7 +57,7 @@ def convert(
     weight.note_holder(found.module)
     if (forward := format._forward(found.module)) is not None:
         found.module.forward = forward
-    return {p: (part_layout(format, name, p.shape, layout), None) for name, p in parts.items()}
+    return {parts[name]: (layout, None) for name, layout in place.layouts.items()}
 
 
 def with_parts(

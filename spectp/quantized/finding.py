@@ -82,6 +82,8 @@ def warn_of_unknown(found: Iterable[Found]) -> None:
 
 def inner_tensors(tensor: Any) -> Parts:
     """Those of a wrapper subclass other than a sharded tensor, if it tells them."""
+    if isinstance(tensor, Composite):
+        return tensor._parts()
     if (
         isinstance(tensor, Sharded)
         or _torch.is_ordinary(tensor)

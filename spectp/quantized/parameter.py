@@ -7,7 +7,7 @@ they mean. The library's tensor is built around them for the moment of each use.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -18,17 +18,19 @@ from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.quantized import product
-from spectp.quantized.cutting import Steps, blocks_of
+from spectp.quantized.cutting import Steps, blocks_of, part_layout
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.arguments import map_tensors
+from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
+from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Composite, layout_of
+from spectp.tensor.wrapper import Composite, layout_of, stored
 
 aten = torch.ops.aten
 _ALIASING = aten.detach.default, aten.alias.default
@@ -45,7 +47,7 @@ class Place:
 
     format: QuantizedFormat = field(compare=False, repr=False)
     description: str
-    names: tuple[str, ...]  # of the parts
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]  # of the parts, by name
     dtype: torch.dtype
     steps: Steps
     group: str
@@ -65,6 +67,15 @@ class Place:
         return [self.layout.ranges(dim, size, self.pg.mesh, self.pg.rank()) for dim, size in sizes]
 
     @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """Of the parts."""
+        return {k: part_layout(self.format, k, shape, self.layout) for k, shape in self.shapes}
+
+    @cached_property
+    def attributes(self) -> dict[bool, list[str]]:
+        return {bare: [_attribute(k, bare) for k in self.layouts] for bare in (False, True)}
+
+    @cached_property
     def row_count(self) -> int:
         return shape_of(self.ranges)[0]
 
@@ -79,8 +90,25 @@ def wrap(place: Place, parts: Parts, shape: Any) -> Any:
     return weight
 
 
-def _unflatten(cls: type, inner: Parts, place: Place, shape: Any, strides: Any) -> Any:
-    return wrap(place, {name: inner[f"_part_{name}"] for name in place.names}, shape)
+@cache
+def _attribute(name: str, is_bare: bool) -> str:
+    """The compiler finds inner tensors by attribute: a part, or its bare shard."""
+
+    @_torch.hidden_from_compiler
+    def get(weight: Any) -> Tensor:
+        part = weight._parts()[name]
+        return stored(part) if is_bare else part
+
+    setattr(QuantizedParameter, key := f"_{'shard' if is_bare else 'part'}_{name}", property(get))
+    return key
+
+
+def _unflatten(cls: type, inner: Parts, context: Any, shape: Any, strides: Any) -> Any:
+    place, is_bare = context
+    parts = dict(zip(place.layouts, map(inner.get, place.attributes[is_bare]), strict=True))
+    if is_bare:
+        parts = {k: from_shard(parts[k], layout, place.pg) for k, layout in place.layouts.items()}
+    return wrap(place, parts, shape)
 
 
 class QuantizedParameter(Composite, SpecParameter):
@@ -191,8 +219,10 @@ class QuantizedParameter(Composite, SpecParameter):
         return first if _torch.written_arguments(func) and first is not operands[0] else result
 
     @_torch.hidden_from_compiler
-    def __tensor_flatten__(self) -> tuple[list[str], Place]:
-        return [f"_part_{name}" for name in self._place.names], self._place
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Place, bool]]:
+        """Bare shards, unless ZeRO-3 has cut them: a graph checks each wrapper on every call."""
+        is_bare = not any(map(is_data_split, self._parts().values()))
+        return self._place.attributes[is_bare], (self._place, is_bare)
 
     __tensor_unflatten__: Any = _torch.UnflattenMethod(_torch.hidden_from_compiler(_unflatten))
 
@@ -202,12 +232,6 @@ class QuantizedParameter(Composite, SpecParameter):
             for part in self._parts().values()
         ]
         return repr((self._place, self._place.pg.rank(), keys, self.device, source_checksum()))
-
-    @_torch.hidden_from_compiler
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_part_"):
-            return self._parts()[name.removeprefix("_part_")]
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property
     def data(self) -> Tensor:

@@ -25,9 +25,9 @@ class TorchaoParameter(QuantizedParameter, TorchAOBaseTensor):
         return self._operand().dequantize(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in (*self._place.names, *self._place.format.settings):  # type: ignore[attr-defined]
+        if not name.startswith("_") and name in (*self._place.layouts, *self._place.format.settings):  # type: ignore[attr-defined]
             return getattr(self._operand(), name)
-        return super().__getattr__(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt8Tensor)):
