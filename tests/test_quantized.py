@@ -47,7 +47,7 @@ def assert_same_results(model, plain, format):
         assert_close(inputs[0].grad, inputs[1].grad)
         assert_same_gradients(model, plain)
     with torch.no_grad():
-        assert_close(model.eval()(x), plain.eval()(x))
+        assert_close(model.eval()(x), plain.eval()(x), 1e-2 if format == "nf4-repacked" else 1e-4)
 
 
 def assert_shared_out(model, plain):

@@ -1,7 +1,7 @@
 """The product with a matrix of int8 codes, in a form that Inductor makes a fast loop of.
 
 Its own loads of int8 stall on every vector. So the codes are loaded as floats, four to a word, and
-taken apart with masks; the input is reordered to match.
+each is moved to the word's top byte, where it has its sign. The input is reordered to match.
 """
 
 import sys
@@ -23,12 +23,9 @@ def fits_int8_product(x: Tensor, codes: Tensor) -> bool:
 
 def int8_product(x: Tensor, codes: Tensor) -> Tensor:
     """`F.linear(x, codes)` in float32."""
-    words = codes.view(torch.float32)[None].view(torch.int32)[0] ^ 0x808080
-    # Each byte stays where it is in the word, and so counts 256 times as much as the one before.
-    planes = [(words & (0xFF << shift)) - (0x80 << shift) for shift in (0, 8, 16)]
-    planes = [plane.float() for plane in (*planes, words & (-1 << 24))]
-    worths = 1 << torch.arange(0, 32, 8, device=x.device)
-    inputs = (x.float().unflatten(-1, (-1, 4)) / worths).mT.flatten(-2)
+    words, top = codes.view(torch.float32)[None].view(torch.int32)[0], -1 << 24
+    planes = [p.float() for p in (words << 24, words << 16 & top, words << 8 & top, words & top)]
+    inputs = (x.float() * 2.0**-24).unflatten(-1, (-1, 4)).mT.flatten(-2)
     if not _torch.always(x.numel() == x.shape[-1]):
         return F.linear(inputs, torch.cat(planes, -1))
     inputs = inputs.as_strided(inputs.shape, inputs.stride())  # or each row would reorder it again

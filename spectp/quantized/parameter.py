@@ -27,10 +27,9 @@ from spectp.tensor.arguments import map_tensors
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Composite, layout_of, stored
+from spectp.tensor.wrapper import Composite, layout_of
 
 aten = torch.ops.aten
 _ALIASING = aten.detach.default, aten.alias.default
@@ -96,8 +95,8 @@ def _attribute(name: str, is_bare: bool) -> str:
 
     @_torch.hidden_from_compiler
     def get(weight: Any) -> Tensor:
-        part = weight._parts()[name]
-        return stored(part) if is_bare else part
+        part = weight._held[name] if name in weight._held else weight._parts()[name]
+        return vars(part).get("_local", part) if is_bare else part
 
     setattr(QuantizedParameter, key := f"_{'shard' if is_bare else 'part'}_{name}", property(get))
     return key
@@ -221,8 +220,10 @@ class QuantizedParameter(Composite, SpecParameter):
     @_torch.hidden_from_compiler
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Place, bool]]:
         """Bare shards, unless ZeRO-3 has cut them: a graph checks each wrapper on every call."""
-        is_bare = not any(map(is_data_split, self._parts().values()))
-        return self._place.attributes[is_bare], (self._place, is_bare)
+        for part in self._parts().values():
+            if isinstance(part, ShardedTensor) and DP in part._meta.layout.axes:
+                return self._place.attributes[False], (self._place, False)
+        return self._place.attributes[True], (self._place, True)
 
     __tensor_unflatten__: Any = _torch.UnflattenMethod(_torch.hidden_from_compiler(_unflatten))
 

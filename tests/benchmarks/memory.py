@@ -78,6 +78,7 @@ def large_models(folder):
     yield "the same, then `export`", gigabytes(exported), ""
     loaded = peak(lambda _: spectp.hf.from_pretrained(folder), 4)
     yield "`from_pretrained` of it, 4 ranks", gigabytes(loaded), limit
+    import bitsandbytes  # noqa: F401  (so that it is in the baseline)
     from torchao.quantization import Int8WeightOnlyConfig
 
     for name, config, share in (
