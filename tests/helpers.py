@@ -2,6 +2,7 @@ import copy
 import functools
 import inspect
 
+import pytest
 import torch
 from torch import nn
 
@@ -122,3 +123,9 @@ def staged(model, stage, kind=torch.optim.AdamW, pg=None, bucket=2**23, **option
 
 def kinds(records):
     return [record.kind for record in records]
+
+
+def each(name, values, *, swept):
+    """Parametrizes a test, and leaves the values in `swept` to `make sweep`."""
+    marked = [pytest.param(v, marks=pytest.mark.sweep if v in swept else ()) for v in values]
+    return pytest.mark.parametrize(name, marked)

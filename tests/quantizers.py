@@ -4,8 +4,8 @@ import copy
 from functools import partial
 
 import bitsandbytes as bnb
-import pytest
 import torch
+from helpers import each
 from torch import nn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
@@ -66,8 +66,7 @@ QUANTIZERS = {name: partial(_torchao, config) for name, config in TORCHAO.items(
 
 def in_formats(*quick, among=QUANTIZERS):
     """`make test` takes these, and `make sweep` the others."""
-    marked = [pytest.param(f, marks=() if f in quick else pytest.mark.sweep) for f in among]
-    return pytest.mark.parametrize("format", marked)
+    return each("format", among, swept=set(among) - set(quick))
 
 
 def network(format=None, width=128, hidden=384, seed=0):

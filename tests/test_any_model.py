@@ -9,7 +9,7 @@ import tiny_models
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import assert_close, on_ranks, rank, stored_share, with_twin
+from helpers import assert_close, each, on_ranks, rank, stored_share, with_twin
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.parametrizations import weight_norm
@@ -22,7 +22,7 @@ DENOISERS = "FluxTransformer2DModel SD3Transformer2DModel DiTTransformer2DModel 
 DENOISERS += "WanTransformer3DModel UNet2DConditionModel"
 
 
-@pytest.mark.parametrize("name", DENOISERS.split())
+@each("name", DENOISERS.split(), swept=["UNet2DConditionModel"])
 def test_a_denoiser_needs_no_example_and_gathers_nothing(name, tmp_path):
     plain = tiny_diffusers.build(name)
     plain.save_pretrained(tmp_path)

@@ -17,6 +17,7 @@ from helpers import (
     assert_same_gradients,
     assert_same_weights,
     assert_sharded,
+    each,
     is_split,
     kinds,
     mlp,
@@ -123,10 +124,15 @@ def check_mode(name, dynamic):
             assert_same_step(fast, model, plain, tokens(*shape))
 
 
-@pytest.mark.parametrize("name", MODES)
+@each("name", MODES, swept=["2.5d"])
 def test_every_mode_is_one_graph(ranks, name):
     """With SPECTP_FUZZ, all have dynamic shapes, which takes minutes."""
-    ranks(MODES[name][0], check_mode, name, name == "auto" or "SPECTP_FUZZ" in os.environ)
+    ranks(MODES[name][0], check_mode, name, "SPECTP_FUZZ" in os.environ)
+
+
+@pytest.mark.sweep
+def test_one_graph_serves_every_batch_size_and_length(ranks):
+    ranks(MODES["auto"][0], check_mode, "auto", True)
 
 
 class Residual(nn.Sequential):
@@ -204,7 +210,7 @@ def test_results_take_any_gradient_and_may_be_views_or_empty():
     assert_shard_equal(tensor.grad, values.grad, along(0))
 
 
-@pytest.mark.parametrize("foreach", [False, True])
+@each("foreach", [False, True], swept=[False])
 @on_ranks(2)
 def test_a_compiled_optimizer_step_and_clipping(foreach):
     counts = []

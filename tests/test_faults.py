@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_weights, mlp, mlp_pair, on_ranks, rank, shard
+from helpers import assert_same_weights, each, mlp, mlp_pair, on_ranks, rank, shard
 from torch import nn
 
 import spectp
@@ -46,7 +46,9 @@ def job(count, tp, transport):
         yield processes
 
 
-@pytest.mark.parametrize(("transport", "victim"), [("auto", 3), ("torch", 0)])
+@pytest.mark.parametrize(
+    ("transport", "victim"), [("auto", 3), pytest.param("torch", 0, marks=pytest.mark.sweep)]
+)
 def test_every_survivor_names_the_dead_rank(transport, victim):
     before = os.listdir("/dev/shm")
     with job(4, 2, transport) as processes:
@@ -57,7 +59,7 @@ def test_every_survivor_names_the_dead_rank(transport, victim):
             assert process.returncode != 0
 
 
-@both_transports
+@each("transport", ["auto", "torch"], swept=["torch"])
 def test_ctrl_c_ends_all_ranks(transport):
     with job(2, 2, transport) as (first, second):
         second.send_signal(signal.SIGSTOP)

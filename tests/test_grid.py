@@ -6,6 +6,7 @@ import torch
 from helpers import (
     assert_close,
     assert_same_gradients,
+    each,
     is_split,
     kinds,
     on_ranks,
@@ -122,7 +123,7 @@ def check_layers(batch, width, classes):
         assert_close(ours.grad, theirs.grad, floor=1e-5)
 
 
-@pytest.mark.parametrize("count", DEPTHS)
+@each("count", DEPTHS, swept=[8])
 @settings(max_examples=8)
 @given(sizes, sizes, sizes)
 def test_layers_match_their_twins(ranks, count, batch, width, classes):
@@ -173,7 +174,7 @@ def test_sequence_parallelism_at_any_length(name):
         assert spectp.verify(model, tiny_models.text_batch(2, length)["input_ids"]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
+@each("name", ["BertForMaskedLM", "LlamaForCausalLM"], swept=["BertForMaskedLM"])
 @on_ranks(4)
 def test_activations_are_split_too(name):
     options = {"num_key_value_heads": 4} if "Llama" in name else {}

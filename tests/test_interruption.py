@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_weights, mlp, mlp_pair, on_ranks, rank, staged
+from helpers import assert_close, assert_same_weights, each, mlp, mlp_pair, on_ranks, rank, staged
 from torch import nn
 
 import spectp
@@ -98,7 +98,7 @@ def seeded_line(seed, work):
     return 1 + int(random.Random(seed if seed % 2 else f"{seed} {rank()}").random() * lines[0])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@each("layout", LAYOUTS, swept=[0, 1, 2])
 def test_an_exception_anywhere_in_a_step_or_a_save(layout, tmp_path):
     history = [after_steps(count) for count in range(6)]
 

@@ -158,9 +158,8 @@ torch.testing.assert_close(spectp.full_tensor(model.layer.weight), Module().laye
 """
 
 
-@pytest.mark.parametrize(
-    "way", ["fork", *(pytest.param(w, marks=pytest.mark.sweep) for w in ("popen", "torchrun"))]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("way", ["fork", "popen", "torchrun"])
 def test_launching(way, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -5,7 +5,16 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_gradients, is_split, kinds, on_ranks, rank, world
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    each,
+    is_split,
+    kinds,
+    on_ranks,
+    rank,
+    world,
+)
 from quantizers import (
     QUANTIZERS,
     TORCHAO,
@@ -191,7 +200,7 @@ def test_embeddings_and_casts():
 
 
 @in_formats("int8", "nf4-double", "llm-int8")
-@pytest.mark.parametrize("stage", [0, pytest.param(3, marks=pytest.mark.sweep)])
+@each("stage", [0, 3], swept=[3])
 @on_ranks(2)
 def test_compiled_as_one_graph(format, stage):
     torch.compiler.reset()

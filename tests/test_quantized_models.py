@@ -13,7 +13,7 @@ import tiny_models
 import torch
 import transformers
 from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
-from helpers import assert_close, assert_same_gradients, is_split, on_ranks, world
+from helpers import assert_close, assert_same_gradients, each, is_split, on_ranks, world
 from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, mixed_network, network
 
 import spectp
@@ -194,13 +194,13 @@ def qlora(mesh, base, folder, resume=None, optim="adamw_torch", **options):
         use_cpu=True,
     )
     rows = [{"input_ids": row, "labels": row} for row in tiny_models.text_batch(16, 8)["input_ids"]]
-    before = held_bytes(AUTO.from_pretrained(base, **quantization("nf4")).model.layers[0].mlp)
-    layer = model.model.layers[0].mlp.up_proj
+    before = held_bytes(AUTO.from_pretrained(base, **quantization("nf4")))
+    frozen = list(model.parameters())
     trainer = kind(with_adapters(model, **options), arguments, train_dataset=rows)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(folder / "final")
     ways = mesh.tp * (mesh.dp if mesh.stage == 3 else 1)
-    assert 3 * held_bytes(layer) < before * (1 / ways + 0.1)
+    assert held_bytes(frozen) < before * (1 / ways + 0.1)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
@@ -231,9 +231,7 @@ def test_qlora_with_bitsandbytes_optimizer(mesh, base, tmp_path):
     assert ours == pytest.approx(run_on(Mesh(1, 4, 1), partial(job, resume=half)), rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "int8" else pytest.mark.sweep) for n in NAMES]
-)
+@each("name", NAMES, swept=NAMES[1:])
 def test_the_command_line_plans_and_verifies(name, base, capsys):
     def plan(*options):
         assert main(["plan", str(base), "--json", *options]) == 0
@@ -265,3 +263,9 @@ def test_the_pinned_files_of_format_2_open():
     checkpoint.load(fixtures / "checkpoint-2", model, rng=False)
     assert_close(model(torch.ones(64)), plain(torch.ones(64)), 0.02)
     assert all(is_split(layer.weight) for layer in model)
+
+
+def test_ranks_are_balanced_by_bytes(base):
+    """A rank without heads makes up for it with rows of the tables, which are still floats."""
+    sizes = spectp.make_plan(AUTO.from_pretrained(base, **quantization("nf4")), 3).bytes_by_rank()
+    assert max(sizes) < 1.1 * min(sizes)

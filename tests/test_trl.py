@@ -21,6 +21,7 @@ from frameworks import (
     on_meshes,
     weights,
 )
+from helpers import each
 
 import spectp
 
@@ -101,7 +102,7 @@ def train(name, mesh, folder, model, is_adapted, columns, options=(), **argument
 with_and_without_peft = pytest.mark.parametrize("is_adapted", [False, True], ids=["full", "peft"])
 
 
-@with_and_without_peft
+@each("is_adapted", [False, True], swept=[False])
 @on_meshes(BOTH)
 def test_sft(mesh, is_adapted, models, tmp_path):
     arguments = tmp_path, models["policy"], is_adapted, "prompt completion"
@@ -122,7 +123,7 @@ def test_reward(mesh, is_adapted, models, tmp_path):
     assert_like_one_process(mesh, lambda mesh: train("Reward", mesh, *arguments))
 
 
-@with_and_without_peft
+@each("is_adapted", [False, True], swept=[True])
 @on_meshes(BOTH)
 def test_grpo(mesh, is_adapted, models, tmp_path):
     """Each data rank samples by itself, so here the completions follow from the row's place."""

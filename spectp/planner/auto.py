@@ -13,7 +13,9 @@ from spectp.planner.balance import Choice, choose_cuts
 from spectp.planner.dataflow import Analysis, ParamDim, analyse
 from spectp.planner.draft import Decision, Draft
 from spectp.planner.exploring import Exploration, build_of, explore
+from spectp.planner.quantized import block_sizes, bulks
 from spectp.planner.trace import Trace
+from spectp.quantized.finding import Found
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL
 
@@ -23,7 +25,7 @@ _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 
 def plan_by_dataflow(
-    draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool, blocks: dict[ParamDim, int]
+    draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool, quantized: list[Found]
 ) -> None:
     sizes = [p.numel() for p in draft.parameters.values() if p.ndim > 1]
     least = int(median_low(sizes or [0]) * _WORTHWHILE)
@@ -36,7 +38,7 @@ def plan_by_dataflow(
     )
     with torch.device("cpu"):
         analysis = analyse(found.trace, shapes, parts)
-        choices = choose_cuts(analysis, least, blocks)
+        choices = choose_cuts(analysis, least, block_sizes(quantized), bulks(quantized, draft))
     traced = sum(p.numel() for name, p in draft.parameters.items() if name in found.traced)
     if found.problem and 2 * traced < sum(sizes) and not quiet:
         warn_once(

@@ -33,6 +33,7 @@ class _Region:
     constraints: list[Constraint] = field(default_factory=list)
     units: Tensor = field(default_factory=lambda: torch.empty(0))
     size: int = 0  # elements of all its parameters
+    load: float = 0  # the same, where a quantised element counts for its share of a float
     takes_turns: bool = True
 
 
@@ -56,10 +57,10 @@ def _lots(region: _Region, analysis: Analysis) -> Iterator[_Lot]:
             alike = units[widths == width]
             share = int(torch.isin(every, alike).sum()) / int((every != WHOLE_UNIT).sum())
             is_fine = width <= 2 and len(alike) >= _FINE_UNITS_A_RANK * analysis.parts
-            yield _Lot(alike, region.size * share, is_fine, region.takes_turns)
+            yield _Lot(alike, region.load * share, is_fine, region.takes_turns)
 
 
-def _regions(analysis: Analysis, least: int) -> list[_Region]:
+def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_Region]:
     leader = {source: source for source in analysis.sources}
 
     def find(source: ParamDim) -> ParamDim:
@@ -88,6 +89,7 @@ def _regions(analysis: Analysis, least: int) -> list[_Region]:
         region.units = units[units != WHOLE_UNIT]
         names = {key.name for key in (*region.sources, *(f.follower for f in region.constraints))}
         region.size = sum(prod(analysis.shapes[name]) for name in names)
+        region.load = sum(prod(analysis.shapes[n]) * bulks.get(n, 1) for n in sorted(names))
     return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
 
 
@@ -145,11 +147,13 @@ def _join_blocks(analysis: Analysis, blocks: dict[ParamDim, int]) -> None:
         analysis.units.join(*pair)
 
 
-def choose_cuts(analysis: Analysis, least: int, blocks: dict[ParamDim, int]) -> dict[str, Choice]:
+def choose_cuts(
+    analysis: Analysis, least: int, blocks: dict[ParamDim, int], bulks: dict[str, float]
+) -> dict[str, Choice]:
     """The cut of every parameter in a region of at least `least` elements."""
     if blocks:
         _join_blocks(analysis, blocks)
-    regions, parts = _regions(analysis, least), analysis.parts
+    regions, parts = _regions(analysis, least, bulks), analysis.parts
     choices: dict[str, Choice] = {}
     lots = [list(_lots(region, analysis)) for region in regions]
     counts = iter(_deal([lot for some in lots for lot in some], parts))

@@ -12,7 +12,7 @@ from spectp.errors import ShardError, expect
 from spectp.plan.plan import Plan
 from spectp.planner.auto import plan_by_dataflow
 from spectp.planner.draft import Draft
-from spectp.planner.quantized import as_floats, block_sizes, fitted_to_blocks
+from spectp.planner.quantized import as_floats, fitted_to_blocks
 from spectp.quantized.finding import quantized_weights, warn_of_unknown
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
@@ -66,7 +66,7 @@ def make_plan(
                     draft.apply_mode(sub, mode)
             else:
                 quiet = bool(plan) or tp_degree == 1
-                plan_by_dataflow(draft, example_inputs, on_grid, quiet, block_sizes(quantized))
+                plan_by_dataflow(draft, example_inputs, on_grid, quiet, quantized)
             draft.keep_whole(one.module for one in quantized if one.format is None)
             draft.override(plan or {})
             draft.align()

@@ -15,9 +15,10 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.plan.plan import Plan, PlanEntry
 from spectp.planner.dataflow import ParamDim
+from spectp.planner.draft import Draft
 from spectp.planner.trace import restoring
 from spectp.quantized.cutting import fit, steps_of
-from spectp.quantized.finding import Found
+from spectp.quantized.finding import Found, inner_tensors
 from spectp.spec.specs import spec_of
 
 
@@ -57,6 +58,12 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
     }
 
 
+def bulks(found: Sequence[Found], draft: Draft) -> dict[str, float]:
+    """Each weight's bytes, as a share of its stand-in's."""
+    floats = {name: max(stand_in.nbytes, 1) for name, stand_in in draft.parameters.items()}
+    return {one.name: _nbytes(one) / floats[one.name] for one in found if one.name in floats}
+
+
 def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
     entries = dict(plan)
     for turn, one in enumerate(one for one in found if one.name in plan):
@@ -84,6 +91,10 @@ def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
     return replace(plan, entries=entries)
 
 
+def _nbytes(one: Found) -> int:
+    tensors = (one.parts or inner_tensors(one.weight)).values() or [one.weight]
+    return sum(t.numel() * t.itemsize for t in tensors)
+
+
 def _itemsize(one: Found, entry: PlanEntry) -> float:
-    tensors = one.parts.values() or [one.weight]
-    return sum(t.numel() * t.itemsize for t in tensors) / max(prod(entry.shape), 1)
+    return _nbytes(one) / max(prod(entry.shape), 1)

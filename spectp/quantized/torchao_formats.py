@@ -25,7 +25,8 @@ class TorchaoParameter(QuantizedParameter, TorchAOBaseTensor):
         return self._operand().dequantize(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in (*self._place.layouts, *self._place.format.settings):  # type: ignore[attr-defined]
+        place: Any = vars(self).get("_place")
+        if place and (name in place.layouts or name in place.format.settings):
             return getattr(self._operand(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
