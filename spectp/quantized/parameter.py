@@ -104,7 +104,7 @@ def _attribute(name: str, is_bare: bool) -> str:
 
 def _unflatten(cls: type, inner: Parts, context: Any, shape: Any, strides: Any) -> Any:
     place, is_bare = context
-    parts = dict(zip(place.layouts, map(inner.get, place.attributes[is_bare]), strict=True))
+    parts = {name: inner[_attribute(name, is_bare)] for name in place.layouts}
     if is_bare:
         parts = {k: from_shard(parts[k], layout, place.pg) for k, layout in place.layouts.items()}
     return wrap(place, parts, shape)
