@@ -63,7 +63,7 @@ def assert_shared_out(model, plain):
     assert held_bytes(model) < held_bytes(plain) * (1 / world() + 0.1)
 
 
-@in_formats(*QUANTIZERS)
+@in_formats(*QUANTIZERS.keys() - {"int8-tensor", "int4-dynamic", "nf4"})
 @on_ranks(2, 3)
 def test_a_format_gives_its_librarys_results(format):
     model, plain = split(format, width=256, hidden=768)

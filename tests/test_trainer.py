@@ -79,7 +79,7 @@ def on_mesh(name, folder, mesh, **options):
     [
         ("LlamaForCausalLM", (2, 2, 0)),
         ("LlamaForCausalLM", (1, 3, 1)),
-        ("BertForMaskedLM", (2, 2, 2)),
+        pytest.param("BertForMaskedLM", (2, 2, 2), marks=pytest.mark.sweep),
         ("BertForMaskedLM", (2, 2, 3)),
     ],
 )

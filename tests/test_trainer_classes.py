@@ -139,7 +139,7 @@ def test_a_stream_of_packed_text(mesh, tmp_path):
     assert_like_one_process(mesh, job)
 
 
-@on_meshes(BOTH)
+@on_meshes(DATA[3])
 def test_seq2seq_generates_to_unequal_lengths(mesh, tmp_path):
     def job(mesh):
         model = tiny_models.build(

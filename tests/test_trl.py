@@ -99,9 +99,6 @@ def train(name, mesh, folder, model, is_adapted, columns, options=(), **argument
     return logs, weights(trainer.model)
 
 
-with_and_without_peft = pytest.mark.parametrize("is_adapted", [False, True], ids=["full", "peft"])
-
-
 @each("is_adapted", [False, True], swept=[False])
 @on_meshes(BOTH)
 def test_sft(mesh, is_adapted, models, tmp_path):
@@ -109,14 +106,14 @@ def test_sft(mesh, is_adapted, models, tmp_path):
     assert_like_one_process(mesh, lambda mesh: train("SFT", mesh, *arguments))
 
 
-@with_and_without_peft
+@each("is_adapted", [False, True], swept=[False])
 @on_meshes(DATA[3])
 def test_dpo(mesh, is_adapted, models, tmp_path):
     arguments = tmp_path, models["policy"], is_adapted, "prompt chosen rejected"
     assert_like_one_process(mesh, lambda mesh: train("DPO", mesh, *arguments))
 
 
-@with_and_without_peft
+@each("is_adapted", [False, True], swept=[True])
 @on_meshes(Mesh(2, 2, 1))
 def test_reward(mesh, is_adapted, models, tmp_path):
     arguments = tmp_path, models["judge"], is_adapted, "chosen rejected"
