@@ -216,6 +216,17 @@ def test_compiled_as_one_graph(format, stage):
         assert_close(compiled(x[:1, :1]), plain(x[:1, :1]))
 
 
+@in_formats()
+@on_ranks(2)
+def test_through_inductor(format):
+    torch.compiler.reset()
+    model, plain = split(format)
+    compiled = torch.compile(model, fullgraph=True)
+    with torch.no_grad():
+        for x in (batch(plain), batch(plain)[:1, :1]):
+            assert_close(compiled(x), plain(x))
+
+
 class Halves(torch.Tensor):
     """A library's weight: one int8 code for each element, and a scale for each row."""
 

@@ -7,7 +7,6 @@ import torch
 import transformers
 from frameworks import (
     ALONE,
-    BOTH,
     DATA,
     TENSOR,
     Mesh,

@@ -6,7 +6,6 @@ and writes whatever describes the model. Only the writing of safetensors files i
 
 import inspect
 import json
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -108,8 +107,9 @@ def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-def _for_torchao() -> AbstractContextManager[None]:
-    if "torchao" not in sys.modules:
+def _for_torchao(model: Any) -> AbstractContextManager[None]:
+    weights = (weight for part in parts_of(model) for weight in part.parameters())
+    if not any(base.__module__.startswith("torchao.") for w in weights for base in type(w).__mro__):
         return nullcontext()
     from spectp.quantized.torchao_formats import saving_deferred
 
@@ -135,7 +135,7 @@ def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any
         with (
             substituting(safetensors.torch.save_file, _save_file),
             substituting(safetensors.torch.save, _save_bytes),
-            _for_torchao(),
+            _for_torchao(model),
         ):
             model.save_pretrained(
                 str(folder), **{k: v for k, v in options.items() if k in accepted}

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -50,7 +51,8 @@ def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None
     kind = getattr(type(weight), "stands_for", type(weight))
     library = kind.__module__.partition(".")[0]
     if library in _LIBRARIES and library in sys.modules:
-        importlib.import_module(f"{__package__}.{_LIBRARIES[library]}")
+        with suppress(ImportError):  # another version, whose formats are then unknown
+            importlib.import_module(f"{__package__}.{_LIBRARIES[library]}")
     # A subclass may mean something else by the same parts.
     return FORMATS[kind].take(weight, module) if kind in FORMATS else None
 
