@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import islice
 from traceback import walk_stack
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -372,17 +373,9 @@ def dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-@contextmanager
-def making_subclasses(stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Parameter classes get their instances from `stand_in(cls, data, requires_grad)` meanwhile."""
-    earlier = vars(torch.Tensor).get("_make_subclass")
-    torch.Tensor._make_subclass = staticmethod(stand_in)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        del torch.Tensor._make_subclass
-        if earlier is not None:
-            torch.Tensor._make_subclass = earlier  # type: ignore[method-assign]
+def making_subclasses(stand_in: Callable[..., Any]) -> Any:
+    """A context in which parameter classes are made by `stand_in(cls, data, requires_grad)`."""
+    return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(stand_in))
 
 
 def is_inference(tensor: torch.Tensor) -> bool:

@@ -5,9 +5,8 @@ import pickle
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-import pytest
 import torch
-from helpers import stored_share
+from helpers import each, stored_share
 
 import spectp
 
@@ -33,8 +32,7 @@ DATA = [Mesh(1, 2, stage) for stage in range(4)]
 def on_meshes(*quick):
     """`make test` takes these, and `make sweep` the others."""
     every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH])
-    marked = [pytest.param(m, marks=() if m in quick else pytest.mark.sweep) for m in every]
-    return pytest.mark.parametrize("mesh", marked, ids=str)
+    return each("mesh", every, swept=every.keys() - quick, ids=str)
 
 
 def weights(model):

@@ -125,7 +125,7 @@ def kinds(records):
     return [record.kind for record in records]
 
 
-def each(name, values, *, swept):
+def each(name, values, *, swept, **options):
     """Parametrizes a test, and leaves the values in `swept` to `make sweep`."""
     marked = [pytest.param(v, marks=pytest.mark.sweep if v in swept else ()) for v in values]
-    return pytest.mark.parametrize(name, marked)
+    return pytest.mark.parametrize(name, marked, **options)

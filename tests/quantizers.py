@@ -5,7 +5,7 @@ from functools import partial
 
 import bitsandbytes as bnb
 import torch
-from helpers import each
+from helpers import each, world
 from torch import nn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
@@ -112,7 +112,11 @@ def held_bytes(model):
     return sum(storages.values())
 
 
-def _bytes(tensor):
+def assert_shared_out(model, plain):
+    assert held_bytes(model) < held_bytes(plain) * (1 / world() + 0.1)
+
+
+def bytes_of(tensor):
     return tensor.detach().flatten().view(torch.uint8)
 
 
@@ -123,4 +127,4 @@ def assert_same_bits(model, plain):
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         pairs = zip(contents(spectp.full_tensor(ours)), contents(theirs), strict=True)
         for got, wanted in pairs:
-            assert got.dtype == wanted.dtype and torch.equal(_bytes(got), _bytes(wanted))
+            assert got.dtype == wanted.dtype and torch.equal(bytes_of(got), bytes_of(wanted))

@@ -88,7 +88,8 @@ def test_an_empty_manifest_is_named_and_can_be_replaced(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "words"), [("1", "the text '1'.*a number"), (None, 'no "version"'), (3, "upgrade")]
+    ("version", "words"),
+    [("1", "the text '1'.*number, 1 to 2"), (None, 'no "version"'), (3, "upgrade")],
 )
 def test_a_wrong_version_is_named(tmp_path, version, words):
     checkpoint.save(tmp_path, model := mlp())

@@ -19,6 +19,7 @@ from quantizers import (
     QUANTIZERS,
     TORCHAO,
     assert_same_bits,
+    assert_shared_out,
     held_bytes,
     in_formats,
     network,
@@ -57,10 +58,6 @@ def assert_same_results(model, plain, format):
         assert_same_gradients(model, plain)
     with torch.no_grad():
         assert_close(model.eval()(x), plain.eval()(x), 1e-2 if format == "nf4-repacked" else 1e-4)
-
-
-def assert_shared_out(model, plain):
-    assert held_bytes(model) < held_bytes(plain) * (1 / world() + 0.1)
 
 
 @in_formats(*QUANTIZERS.keys() - {"int8-tensor", "int4-dynamic", "nf4"})

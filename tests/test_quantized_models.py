@@ -1,7 +1,6 @@
 """Quantised transformers models: loading, saving and QLoRA, against the libraries' own."""
 
 import json
-import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -14,7 +13,16 @@ import torch
 import transformers
 from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
 from helpers import assert_close, assert_same_gradients, each, is_split, on_ranks, world
-from quantizers import TORCHAO, assert_same_bits, held_bytes, in_formats, mixed_network, network
+from quantizers import (
+    TORCHAO,
+    assert_same_bits,
+    assert_shared_out,
+    bytes_of,
+    held_bytes,
+    in_formats,
+    mixed_network,
+    network,
+)
 
 import spectp
 from spectp import checkpoint, zero
@@ -47,7 +55,7 @@ def base(tmp_path_factory):
 
 
 def assert_same_model(model, plain):
-    assert held_bytes(model) < held_bytes(plain) * (1 / world() + 0.1)
+    assert_shared_out(model, plain)
     assert_same_bits(model, plain)
     with torch.no_grad():  # train(), since evaluating may have bitsandbytes repack `plain`
         assert_close(model.train()(**BATCH).logits, plain.train()(**BATCH).logits, 2e-3)
@@ -70,7 +78,7 @@ def test_loading_exporting_and_loading_that(format, base, tmp_path):
     assert ours.keys() == theirs.keys()
     for name, value in theirs.items():
         assert (ours[name].shape, ours[name].dtype) == (value.shape, value.dtype)
-        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (ours[name], value)))
+        assert torch.equal(bytes_of(ours[name]), bytes_of(value))
     assert_same_bits(AUTO.from_pretrained(tmp_path / "ours"), plain)
     assert_same_model(spectp.hf.from_pretrained(tmp_path / "ours"), plain)
     assert spectp.full_state_dict(model).keys() == plain.state_dict().keys()
@@ -137,8 +145,7 @@ def with_adapters(model, **options):
     model = peft.prepare_model_for_kbit_training(model)
     torch.manual_seed(0)
     options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
-    with warnings.catch_warnings(action="ignore"):
-        return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
 
 
 @pytest.mark.parametrize("late", [True, False], ids=["adapted-last", "split-last"])
@@ -167,8 +174,7 @@ def test_merging_an_adapter(format, base, tmp_path):
         with_adapters(kind.from_pretrained(base, **quantization(format)), init_lora_weights=False)
         for kind in (spectp.hf, AUTO)
     )
-    with warnings.catch_warnings(action="ignore"):
-        model, plain = model.merge_and_unload(), plain.merge_and_unload()
+    model, plain = model.merge_and_unload(), plain.merge_and_unload()
     assert_same_model(model, plain)
     checkpoint.export(tmp_path, model)
     assert_same_bits(AUTO.from_pretrained(tmp_path), plain)

@@ -46,12 +46,16 @@ def train(name, rows, folder, resume):
         spectp.checkpoint.export(folder / "merged", model.merge_and_unload())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for checkpoints and the merged model")
+def parse_arguments(description, result):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path, help=f"for checkpoints and {result}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", metavar="FILE", help="by default, Python's own documentation")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main():
+    options = parse_arguments(__doc__, "the merged model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     rows = read_rows(tokenizer, options.text)
 

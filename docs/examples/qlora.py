@@ -1,12 +1,9 @@
 """QLoRA: starts on 2 tensor ranks, is stopped, resumes under ZeRO-3, and saves an adapter."""
 
-import argparse
-from pathlib import Path
-
 import peft
 import torch
 import transformers
-from lora_trainer import StopHalfway, read_rows
+from lora_trainer import StopHalfway, parse_arguments, read_rows
 
 import spectp
 
@@ -43,11 +40,7 @@ def train(name, rows, folder, resume):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for checkpoints and the adapter")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", metavar="FILE", help="by default, Python's own documentation")
-    options = parser.parse_args()
+    options = parse_arguments(__doc__, "the adapter")
     rows = read_rows(transformers.AutoTokenizer.from_pretrained(options.model), options.text)
     for resume in (False, True):
         spectp.spawn(train, 2, options.model, rows, options.folder, resume)

@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from spectp.backends.cpu_kernels import FLOATS
 
 
 def fits_int8_product(x: Tensor, codes: Tensor) -> bool:
-    in_graph = _torch.is_traced(x) and x.is_cpu and x.dtype in _FLOATS and not _torch.any_autocast()
+    in_graph = _torch.is_traced(x) and x.is_cpu and x.dtype in FLOATS and not _torch.any_autocast()
     has_words = codes.is_contiguous() and codes.shape[1] % 4 == codes.storage_offset() % 4 == 0
     return in_graph and has_words and sys.byteorder == "little"
 

@@ -22,7 +22,7 @@ from spectp.backends import cpu_memory
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, the set-up costs more than the kernel saves
 
 
@@ -93,7 +93,7 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     ):
         return None
     is_row = _torch.always(x.numel() == x.shape[-1])
-    if is_row and _torch.is_traced(x) and x.dtype in _FLOATS and weight.is_contiguous():
+    if is_row and _torch.is_traced(x) and x.dtype in FLOATS and weight.is_contiguous():
         return _multiply_and_sum
     if x.dtype != torch.float32 or not _default_is_slow():
         return None

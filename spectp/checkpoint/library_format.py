@@ -74,18 +74,6 @@ def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: An
 
 
 @contextmanager
-def _with_shown_parts(module: nn.Module, shown: Callable[[Any], Any]) -> Iterator[None]:
-    """A library's layer takes the scales that it saves from its weight."""
-    table = _torch.tensor_tables(module)[0]
-    own = {name: one for name, one in table.items() if isinstance(one, QuantizedParameter)}
-    try:
-        table.update({name: one._showing(shown) for name, one in own.items()})
-        yield
-    finally:
-        table.update(own)
-
-
-@contextmanager
 def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
     """State dicts hold `shown(tensor)`, and what saving notes in the configs is taken back."""
 
@@ -101,7 +89,11 @@ def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
         for module in (module for part in parts_of(model) for module in part.modules()):
             # A partial, because torch marks the object that it is given.
             stack.enter_context(module.register_state_dict_post_hook(partial(hook)))
-            stack.enter_context(_with_shown_parts(module, shown))
+            # A library's layer takes the scales that it saves from its weight.
+            table = _torch.tensor_tables(module)[0]
+            own = {name: one for name, one in table.items() if isinstance(one, QuantizedParameter)}
+            stack.callback(table.update, own)
+            table.update({name: one._showing(shown) for name, one in own.items()})
             if settings := getattr(vars(module).get("config"), "__dict__", None):
                 stack.callback(settings.update, dict(settings))
         yield

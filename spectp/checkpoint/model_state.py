@@ -27,7 +27,7 @@ def model_state(model: nn.Module) -> ModelState:
     state = ModelState(model.state_dict(keep_vars=True), {}, [])
     first: dict[int, dict[str, Tensor]] = {}  # so that ties stay ties
     for one in found:
-        parts = first.setdefault(id(one.weight), one.parts or inner_tensors(one.weight))
+        parts = first.setdefault(id(one.weight), one.parts)
         if parts and one.name in state.values:
             for key in (one.name, *companions(one)):
                 state.values.pop(key, None)
@@ -53,8 +53,10 @@ def from_first_format(
 ) -> Iterator[tuple[Found, list[str], Parts]]:
     """Format 1 has a bitsandbytes layer's own state dict. Yields its keys, and the parts in it."""
     for one in quantized_weights(model):
+        if one.format is None or one.name not in saved:
+            continue
         keys, start = [one.name, *companions(one)], one.name.rfind(".") + 1
-        if one.format and len(keys) > 1 and saved.keys() >= set(keys):
+        if len(keys) > 1 and saved.keys() >= set(keys):
             parts = one.format._parts_in({key[start:]: decode(saved[key], read) for key in keys})
             if any(
                 (parts[k].numel(), parts[k].dtype) != (v.numel(), v.dtype)

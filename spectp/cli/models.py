@@ -123,7 +123,7 @@ def _on_ranks(work: Any, options: Namespace) -> Any:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
     _transformers()
     class_of(options.model, {})  # a bad name fails here, once
-    quantizing(options.quantize)
+    quantizing(options.quantize)  # and so does a missing library
     status(f"loading {options.model} on {options.tp} ranks")
     return spawn(work, options.tp, options)[0]
 

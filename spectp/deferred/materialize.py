@@ -9,10 +9,9 @@ from torch import nn
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred import tape
-from spectp.deferred.subclasses import deferred_within
+from spectp.deferred.subclasses import deferred_within, is_foreign
 from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.spec.layout import Layout
-from spectp.tensor.classes import SpecParameter
 
 
 class SliceReader:
@@ -35,10 +34,9 @@ def deferred_attributes(module: nn.Module) -> Iterator[Any]:
 
 def materialize_foreign(module: nn.Module) -> None:
     """Parameters of other libraries' classes that were not split, with all that they hold."""
-    for parameter in module.parameters():
-        if not isinstance(parameter, SpecParameter) and type(parameter) is not DeferredTensor:
-            for tensor in deferred_within(parameter):
-                make_real(tensor)
+    for parameter in filter(is_foreign, module.parameters()):
+        for tensor in deferred_within(parameter):
+            make_real(tensor)
 
 
 def materialize_attributes(module: nn.Module) -> None:

@@ -10,6 +10,12 @@ from torch import nn
 
 from spectp import _torch
 from spectp.deferred.tensors import DeferredTensor
+from spectp.tensor.classes import SpecParameter
+
+
+def is_foreign(parameter: torch.Tensor) -> bool:
+    kind = type(parameter)
+    return kind not in (nn.Parameter, DeferredTensor) and not issubclass(kind, SpecParameter)
 
 
 @cache

@@ -18,7 +18,7 @@ from spectp.planner.dataflow import ParamDim
 from spectp.planner.draft import Draft
 from spectp.planner.trace import restoring
 from spectp.quantized.cutting import fit, steps_of
-from spectp.quantized.finding import Found, inner_tensors
+from spectp.quantized.finding import Found
 from spectp.spec.specs import spec_of
 
 
@@ -92,7 +92,7 @@ def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
 
 
 def _nbytes(one: Found) -> int:
-    tensors = (one.parts or inner_tensors(one.weight)).values() or [one.weight]
+    tensors = one.parts.values() or [one.weight]
     return sum(t.numel() * t.itemsize for t in tensors)
 
 

@@ -1,7 +1,6 @@
 """Finds a model's quantised weights: those of a known format, and the others."""
 
 import importlib
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,11 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from spectp import _torch
-from spectp.deferred.tensors import DeferredTensor
+from spectp.deferred.subclasses import is_foreign
 from spectp.errors import warn_once
 from spectp.quantized.formats import FORMATS, Parts, QuantizedFormat
 from spectp.quantized.parameter import QuantizedParameter
-from spectp.tensor.classes import SpecParameter
 from spectp.tensor.wrapper import Composite, Sharded
 
 _LIBRARIES = {"torchao": "torchao_formats", "bitsandbytes": "bnb_formats"}
@@ -24,18 +22,13 @@ class Found(NamedTuple):
     module: nn.Module
     weight: Any
     format: QuantizedFormat | None  # None if it is not known
-    parts: Parts
+    parts: Parts  # if it is not known, whatever inner tensors it tells of
 
     @property
     def kind(self) -> str:
-        if _is_foreign(self.weight):
+        if is_foreign(self.weight):
             return type(self.weight).__name__
         return f"{type(self.module).__name__}'s {self.weight.dtype}"
-
-
-def _is_foreign(parameter: Tensor) -> bool:
-    kind = type(parameter)
-    return kind not in (nn.Parameter, DeferredTensor) and not issubclass(kind, SpecParameter)
 
 
 def _holds_codes(parameter: Tensor) -> bool:
@@ -46,11 +39,11 @@ def _holds_codes(parameter: Tensor) -> bool:
 def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
     if isinstance(weight, QuantizedParameter):
         return weight._place.format, weight._parts()
-    if not _is_foreign(weight):
+    if not is_foreign(weight):
         return None
     kind = getattr(type(weight), "stands_for", type(weight))
     library = kind.__module__.partition(".")[0]
-    if library in _LIBRARIES and library in sys.modules:
+    if library in _LIBRARIES:
         with suppress(ImportError):  # another version, whose formats are then unknown
             importlib.import_module(f"{__package__}.{_LIBRARIES[library]}")
     # A subclass may mean something else by the same parts.
@@ -62,8 +55,10 @@ def quantized_weights(model: nn.Module, recursive: bool = True) -> Iterator[Foun
     modules = model.named_modules(remove_duplicate=False) if recursive else [("", model)]
     for prefix, module in modules:
         for name, weight in module.named_parameters(prefix, recurse=False):
-            if isinstance(weight, Composite) or _is_foreign(weight) or _holds_codes(weight):
-                yield Found(name, module, weight, *take(weight, module) or (None, {}))
+            if isinstance(weight, Composite) or is_foreign(weight) or _holds_codes(weight):
+                yield Found(
+                    name, module, weight, *take(weight, module) or (None, inner_tensors(weight))
+                )
 
 
 def companions(found: Found) -> list[str]:

@@ -27,6 +27,7 @@ from spectp.tensor.arguments import map_tensors
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
+from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.wrapper import Composite, layout_of
@@ -139,7 +140,7 @@ class QuantizedParameter(Composite, SpecParameter):
         return place.format.build(parts, [[(0, rows)], place.ranges[1]])
 
     def _own(self) -> Tensor:
-        if any(layout_of(part).on(DP) for part in self._parts().values()):
+        if any(map(is_data_split, self._parts().values())):
             raise ShardError(
                 "under ZeRO-3, a rank's part of a quantised weight is no tensor of its library: "
                 "use spectp.full_tensor, on all ranks"
