@@ -275,3 +275,15 @@ def test_ranks_are_balanced_by_bytes(base):
     """A rank without heads makes up for it with rows of the tables, which are still floats."""
     sizes = spectp.make_plan(AUTO.from_pretrained(base, **quantization("nf4")), 3).bytes_by_rank()
     assert max(sizes) < 1.1 * min(sizes)
+
+
+def test_a_folder_is_planned_as_quantised_only_in_a_known_format(base, tmp_path, capsys):
+    def planned_bytes(settings):
+        config = json.loads((base / "config.json").read_text()) | {"quantization_config": settings}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert main(["plan", str(tmp_path), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["inference_bytes"]
+
+    floats = planned_bytes(None)
+    assert planned_bytes({"quant_method": "gptq", "bits": 4}) == floats
+    assert planned_bytes({"quant_method": "bitsandbytes", "load_in_4bit": True}) < 0.4 * floats

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
 from spectp.hf.lazy_files import deferring_weights
+from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import init_module
 from spectp.runtime.placing import postponing_deferred
 from spectp.spec.layout import Layout
@@ -75,7 +77,9 @@ def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = No
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     concrete = _concrete(kind, config, trusts=False)
-    if (saved := vars(config).pop("quantization_config", None)) is not None:
+    saved = vars(config).pop("quantization_config", None) or {}
+    # Other methods' loaders need a GPU or packages of their own, so those are planned as floats.
+    if (library := saved.get("quant_method")) in LIBRARIES and find_spec(library):
         quantization_config = transformers.quantizers.AutoQuantizationConfig.from_dict(saved)
     with ShardInitContext(lazy=True, dtype=dtype or config.dtype):
         model = concrete(config)

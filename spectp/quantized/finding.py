@@ -14,7 +14,7 @@ from spectp.quantized.formats import FORMATS, Parts, QuantizedFormat
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.tensor.wrapper import Composite, Sharded
 
-_LIBRARIES = {"torchao": "torchao_formats", "bitsandbytes": "bnb_formats"}
+LIBRARIES = {"torchao": "torchao_formats", "bitsandbytes": "bnb_formats"}
 
 
 class Found(NamedTuple):
@@ -43,9 +43,9 @@ def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None
         return None
     kind = getattr(type(weight), "stands_for", type(weight))
     library = kind.__module__.partition(".")[0]
-    if library in _LIBRARIES:
+    if library in LIBRARIES:
         with suppress(ImportError):  # another version, whose formats are then unknown
-            importlib.import_module(f"{__package__}.{_LIBRARIES[library]}")
+            importlib.import_module(f"{__package__}.{LIBRARIES[library]}")
     # A subclass may mean something else by the same parts.
     return FORMATS[kind].take(weight, module) if kind in FORMATS else None
 
