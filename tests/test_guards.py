@@ -135,7 +135,7 @@ def test_two_threads_are_right_or_refused(transport):
                 for _ in range(times):
                     seen[torch.allclose(model(x), plain(x), atol=1e-5)] += 1
             except RankError as error:
-                seen["thread" in str(error) and "refused"] += 1
+                seen["refused" if "thread" in str(error) else str(error)] += 1
 
         def start(*args):
             (thread := threading.Thread(target=work, args=args)).start()

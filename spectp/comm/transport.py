@@ -50,7 +50,8 @@ def mismatch(ranks: Sequence[int], calls: Sequence[bytes]) -> MismatchError:
     )
     return MismatchError(
         f"mismatched collectives: the ranks are not doing the same thing.{doing}\n"
-        f"{EVERY_RANK}. To read a tensor on one rank, call spectp.full_tensor on all ranks first."
+        f"{EVERY_RANK}. To read a tensor on one rank, call spectp.full_tensor on all ranks first. "
+        "Use split models from one thread at a time."
     )
 
 

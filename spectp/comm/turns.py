@@ -4,8 +4,6 @@ Two threads would each take their own, and a collective that stops half way leav
 step. Both are refused here, on every rank.
 """
 
-import threading
-import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
@@ -33,8 +31,6 @@ class _Passes(OpenCalls):
 
     def begin(self) -> None:
         global _latest
-        if not self.has_begun:
-            _runners.add(threading.current_thread())
         self.has_begun, _latest = True, get_ident()
 
     def is_overtaken(self) -> bool:
@@ -42,35 +38,32 @@ class _Passes(OpenCalls):
 
 
 passes, _latest = _Passes(), get_ident()
-_runners = weakref.WeakSet[threading.Thread]()  # the threads that have begun a pass
 
 
 class Turn:
     """A transport runs one collective at a time, and none after one that did not end."""
 
     def __init__(self, watch: Watch) -> None:
-        self._watch, self._lock = watch, threading.Lock()
-        self._thread: int | None = None  # that is in a collective
+        self._watch = watch
+        # A lock that names its thread in the same step. An interrupted collective empties the list.
+        self._lock: dict[None, list[int]] = {}
 
     def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
-        thread = get_ident()
-        if not self._lock.acquire(False):
-            self._watch.give_up(_INTERRUPTED if self._thread in (thread, None) else _THREADS, doing)
+        mine = [thread := get_ident()]
+        if (holder := self._lock.setdefault(None, mine)) is not mine:
+            self._watch.give_up(_INTERRUPTED if holder in (mine, []) else _THREADS, doing)
         try:
-            self._thread = thread
             # Under the lock, or another thread's pass could begin between this and the collective.
             if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
                 self.refuse_thread(doing)
             result = collective(*args)
-        except MismatchError as error:  # all ranks have found this, at the same point
-            self._lock.release()
-            if len(_runners) > 1:
-                raise MismatchError(f"{error} Or else {_THREADS}") from None
+        except MismatchError:  # all ranks have found this, at the same point
+            self._lock.clear()
             raise
         except BaseException:
-            self._thread = None
+            mine.clear()
             raise
-        self._lock.release()
+        self._lock.clear()
         return result
 
     def refuse_thread(self, doing: object) -> NoReturn:
