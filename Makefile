@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet "$(TORCH)" --editable
 
-.PHONY: demo test lint bench sweep soak
+.PHONY: demo test lint bench sweep soak gpu-check
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -43,6 +43,11 @@ sweep: $(VENV)/.ready
 	$(BIN)/python tests/torch_samples.py
 	$(BIN)/python tests/benchmarks/pretrained.py
 	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md
+
+# It installs nothing: without the environment above, it takes the torch that PYTHON has.
+DEVICE ?= cuda
+gpu-check:
+	$(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/devices/check.py $(DEVICE)
 
 soak: $(VENV)/.ready
 	$(BIN)/python tests/benchmarks/soak.py

@@ -53,6 +53,7 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 # (x, table, indices, offsets, bags, 0): the dot product of each indexed row with its bag's row of x
 dot_with_rows: Any = torch.ops.aten._embedding_bag_per_sample_weights_backward.default._op
 PACKED_SEQUENCE_FUNCTIONS = torch._pack_padded_sequence, torch._pad_packed_sequence
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 weight_norm: Any = torch._weight_norm
 grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (
@@ -212,12 +213,13 @@ def out_overload(op: Op) -> Op | None:
 
 
 @cache
-def is_composite(op: Op) -> bool:
-    """Is `op` defined by other ops? Those only reach dispatch under inference mode."""
+def is_composite(op: Op, device: str = "cpu") -> bool:
+    """Is `op` defined by other ops there? Those only reach dispatch under inference mode."""
     if not _C._dispatch_has_kernel(op.name()):
         return False
     has = _C._dispatch_has_kernel_for_dispatch_key
-    return bool(has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
+    key = _C._dispatch_key_for_device("cpu" if device == "meta" else device)
+    return bool(has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), key))
 
 
 def decompose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -360,6 +362,12 @@ def called_by_parameter() -> bool:
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
+def is_flattening_rnn() -> bool:
+    """Was this function's caller called by an RNN that wants its weights in one block, for cuDNN?"""
+    code = torch.nn.RNNBase.flatten_parameters.__code__
+    return any(frame.f_code is code for frame in islice(callers(), 6))
+
+
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -375,6 +383,7 @@ def dispatches(kind: Any) -> bool:
 
 def making_subclasses(stand_in: Callable[..., Any]) -> Any:
     """A context in which parameter classes are made by `stand_in(cls, data, requires_grad)`."""
+    importlib.import_module("torch._dynamo")  # meta ops would, and it wants to find the original
     return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(stand_in))
 
 
@@ -438,16 +447,16 @@ _FACTORIES = ("zeros", "ones", "empty", "full")
 _ours = torch.library.Library("spectp", "DEF")
 
 
-def define_effect(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_effect(schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> Any:
     """An op that compiled graphs run exactly once, in the order in which it was traced."""
-    op = define_op(schema, kernel, fake)
+    op = define_op(schema, kernel, fake, tags)
     _ours._register_effectful_op(op.name(), EffectType.ORDERED)
     return op
 
 
-def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_op(schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> Any:
     """An op that compiled graphs call as it is. Autograd passes it by."""
-    name = _ours.define(schema)
+    name = _ours.define(schema, tags=tags)
     _ours.impl(name, hidden_from_compiler(kernel), "CompositeExplicitAutograd")
     _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)
@@ -459,6 +468,17 @@ def define_composite(schema: str, kernel: Callable[..., Any]) -> Any:
     name = _ours.define(schema)
     _ours.impl(name, hidden_from_compiler(kernel), "CompositeImplicitAutograd")
     return getattr(torch.ops.spectp, name).default
+
+
+def native_sum(tensor: torch.Tensor, group: str) -> torch.Tensor:
+    """torch's own collectives for graphs, which Inductor schedules and allocates for."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_reduce(tensor, "sum", group))
+
+
+def native_gather(tensor: torch.Tensor, count: int, group: str) -> torch.Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(tensor, count, group))
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -473,6 +493,13 @@ def is_functionalized(tensor: torch.Tensor) -> bool:
 
 def compiler_is_running() -> bool:
     return torch._guards.CompileContext.try_get() is not None
+
+
+def graph_has_gradients() -> bool:
+    """Does the graph that is being traced have a backward? Inside ops, gradients always look off."""
+    context = torch._guards.TracingContext.try_get()
+    found = context and context.global_context.global_state.get("grad_enabled")
+    return not found or bool(found[1])
 
 
 def any_thread_compiles() -> bool:

@@ -1,5 +1,7 @@
 """A checkpoint's folder beside readers, leftovers and the file system's refusals."""
 
+import errno
+import fcntl
 import json
 import multiprocessing
 import os
@@ -13,7 +15,7 @@ from helpers import assert_same_weights, mlp, on_ranks
 
 import spectp
 from spectp import checkpoint
-from spectp.checkpoint import CheckpointError
+from spectp.checkpoint import CheckpointError, folder
 
 fork = multiprocessing.get_context("fork")
 
@@ -22,7 +24,15 @@ def tokens(path):
     return {file.name[:16] for file in path.glob("*.safetensors")}
 
 
-def test_a_slow_reader_and_a_save_pass_each_other(tmp_path):
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+@pytest.mark.parametrize(
+    "flock", [fcntl.flock, no_flock, lambda *_: None], ids=["flock", "missing", "host-local"]
+)
+def test_a_slow_reader_and_a_save_pass_each_other(tmp_path, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
     old, new, path = mlp(), mlp(), tmp_path / "last"
     checkpoint.save(path, old, max_shard_size=1)
     began, go = fork.Event(), fork.Event()
@@ -42,6 +52,21 @@ def test_a_slow_reader_and_a_save_pass_each_other(tmp_path):
     checkpoint.save(path, new)
     assert len(tokens(path)) == 1
     assert not list(path.glob(".*"))
+
+
+def test_another_host_s_lease_holds_until_it_is_old(tmp_path):
+    checkpoint.save(tmp_path, model := mlp())
+    with folder.reading(tmp_path):
+        (lease,) = tmp_path.glob(".lease-*")
+        name = lease.name.split("-")
+        theirs = tmp_path / "-".join([*name[:3], "0" * 8, "999999999", name[-1]])
+        lease.rename(theirs)
+    checkpoint.save(tmp_path, model)
+    assert len(tokens(tmp_path)) == 2
+    os.utime(theirs, (0, 0))
+    checkpoint.save(tmp_path, model)
+    assert len(tokens(tmp_path)) == 1
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_rewriting_in_place_gives_way_to_a_newer_save(tmp_path):

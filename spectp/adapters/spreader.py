@@ -13,10 +13,11 @@ from spectp.runtime.placing import make_equal
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import group_of_tensors
+from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.model import ShardedModel
 from spectp.zero.optimizer import ShardedOptimizer, shard_in_place
-from spectp.zero.reducer import Policy, reducer_for
+from spectp.zero.reducer import reducer_for
 from spectp.zero.wrapper import is_on_data_axis, join_group, unwrapped
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)

@@ -1,31 +1,85 @@
 """Claims on files that are in use, so that nobody clears them away. Nobody ever waits for one.
 
-A claim is a `flock`, which ends with its process. Where the file system has none, claims hold only
-within a process.
+On NFS and Lustre, `flock` may be missing or may hold only within a host. So a claim is also a
+*lease*: an empty file beside the claimed one, which its process keeps touching. A lease lapses when
+that process is seen to be gone, or by age. A reader who may not write has only the `flock`.
 """
 
 import fcntl
 import os
+import re
+import secrets
+import socket
+import threading
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_own: dict[object, tuple[int, int, bool]] = {}  # device, inode, and whether it is exclusive
+_LEASE = re.compile(r"\.lease-(?P<on>\w{8})-(?P<kind>[xs])-(?P<host>\w{8})-(?P<pid>\d{1,9})-\w+")
+_RENEWAL_SECONDS, _LAPSE_SECONDS = 60, 600
 
 
-def _take(descriptor: int, key: object, exclusive: bool) -> bool:
-    status = os.fstat(descriptor)
-    file = status.st_dev, status.st_ino
-    if any(held[:2] == file and (exclusive or held[2]) for held in list(_own.values())):
-        return False
+def _short(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
+
+
+def _host() -> str:
+    """Equal for processes that can see each other's ids."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return _short(socket.gethostname() + boot + os.readlink("/proc/self/ns/pid"))
+    return _short(socket.gethostname())
+
+
+def _has_ended(pid: int) -> bool:
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _is_in_the_way(own: Path) -> bool:
+    """Is another lease? Ages go by the file server's clock, which stamped `own` just now."""
+    mine, now, found = _LEASE.fullmatch(own.name), own.stat().st_mtime, False
+    assert mine is not None
+    for lease in filter(None, map(_LEASE.fullmatch, os.listdir(own.parent))):
+        path = own.with_name(lease[0])
+        with suppress(OSError):
+            is_orphan = lease["host"] == mine["host"] and _has_ended(int(lease["pid"]))
+            if is_orphan or path.stat().st_mtime < now - _LAPSE_SECONDS:
+                path.unlink()
+            elif path != own and lease["on"] == mine["on"]:
+                found |= "x" in (lease["kind"], mine["kind"])
+    return found
+
+
+def _renew(lease: Path, released: threading.Event) -> None:
+    while not released.wait(_RENEWAL_SECONDS):
+        with suppress(OSError):
+            os.utime(lease)
+
+
+def _lease(path: Path, exclusive: bool, stack: ExitStack) -> bool:
+    parts = _short(path.name), "sx"[exclusive], _host(), os.getpid(), secrets.token_hex(4)
+    lease, released = path.with_name("-".join(map(str, (".lease", *parts)))), threading.Event()
+    try:
+        lease.touch()
     except OSError:
-        pass
-    _own[key] = *file, exclusive
-    return os.fstat(descriptor).st_nlink > 0
+        return True
+    stack.callback(lease.unlink, missing_ok=True)
+    stack.callback(released.set)
+    threading.Thread(target=_renew, args=(lease, released), daemon=True).start()
+    return not _is_in_the_way(lease)
+
+
+def _lock(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 @contextmanager
@@ -37,14 +91,8 @@ def claim(path: Path, exclusive: bool) -> Iterator[bool]:
     except FileNotFoundError:
         yield False
         return
-    key = object()
-    try:
-        yield _take(descriptor, key, exclusive)
-    finally:
-        _own.pop(key, None)
-        with suppress(OSError):  # a child forked meanwhile would hold on to it
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-os.register_at_fork(after_in_child=_own.clear)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        stack.callback(_lock, descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would keep it
+        is_locked = _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield is_locked and _lease(path, exclusive, stack) and path.exists()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from spectp import devices
 from spectp.cli.output import Result, status
 from spectp.cli.quantizing import quantizing
 from spectp.comm.process_group import ProcessGroup
@@ -106,11 +107,11 @@ def plan(options: Namespace) -> Result:
 
 def _load(options: Namespace) -> Any:
     _transformers()
-    has_devices = torch.cuda.device_count() >= options.tp
+    has_devices = devices.count() >= options.tp
     return from_pretrained(
         options.model,
         pg=ProcessGroup(depth=options.depth),
-        device=f"cuda:{torch.cuda.current_device()}" if has_devices else None,
+        device=devices.own() if has_devices else None,
         dtype=options.dtype or ("auto" if has_devices else torch.float32),
         mode=options.mode,
         plan=options.plan,

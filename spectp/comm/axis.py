@@ -10,9 +10,17 @@ import torch
 import torch.distributed as dist
 
 from spectp import _torch
-from spectp.comm.pieces import join, landing_places, packed, resized, take
+from spectp.comm.pieces import (
+    in_one_buffer,
+    join,
+    landing_places,
+    packed,
+    resized,
+    split_into,
+    take,
+)
 from spectp.comm.records import CollectiveRecord, open_logs
-from spectp.comm.transport import MESSAGE_BYTES, Call, PreparedSum, Transport, Wait
+from spectp.comm.transport import MESSAGE_BYTES, Call, PreparedSum, Transport, Wait, done
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 
@@ -28,6 +36,11 @@ def _check_length(tensor: torch.Tensor, dim: int, length: int) -> None:
 
 def _in_turn(transport: Transport, method: str, call: Call, *args: Any) -> Any:
     return transport.turn.run(call, getattr(transport, method), call, *args)
+
+
+def _to_the_end(transport: Transport, method: str, call: Call, *args: Any) -> Wait:
+    transport.turn.run(call, lambda: getattr(transport, method)(call, *args)())
+    return done
 
 
 class Axis:
@@ -53,16 +66,19 @@ class Axis:
             raise ShardError("a simulated group counts traffic on meta tensors; it moves no data")
         return transport
 
-    def _run(self, call: Call, tensor: torch.Tensor, received: float, *args: Any) -> Any:
+    def _run(
+        self, call: Call, tensor: torch.Tensor, received: float, *args: Any, waits: bool = True
+    ) -> Wait:
         """Hands a collective that brings this rank `received` elements to the transport."""
         for log in open_logs:
             log.append(CollectiveRecord(call.kind, round(received * tensor.itemsize), self.name))
         if tensor.is_meta:
-            return lambda: None
+            return done
+        run = _to_the_end if waits else _in_turn
         if not _torch.profiler_enabled():
-            return _in_turn(self.transport(tensor), call.kind, call, *args)
+            return run(self.transport(tensor), call.kind, call, *args)
         with torch.profiler.record_function(f"spectp::{call.kind}"):
-            return _in_turn(self.transport(tensor), call.kind, call, *args)
+            return run(self.transport(tensor), call.kind, call, *args)
 
     def all_reduce(
         self, tensor: torch.Tensor, op: str = "sum", overwrite: bool = False
@@ -75,9 +91,14 @@ class Axis:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         if self.size > 1:
             tensor = packed(tensor)
-            call = Call("all_reduce", tensor.shape, tensor.dtype, op)
-            self._run(call, tensor, tensor.numel() * 2 * (self.size - 1) / self.size, tensor, op)
+            self.start_all_reduce(tensor, op, waits=True)
         return tensor
+
+    def start_all_reduce(self, tensor: torch.Tensor, op: str = "sum", waits: bool = False) -> Wait:
+        """In place, on a contiguous tensor."""
+        received = tensor.numel() * 2 * (self.size - 1) / self.size
+        call = Call("all_reduce", tensor.shape, tensor.dtype, op)
+        return self._run(call, tensor, received, tensor, op, waits=waits)
 
     def _prepare_sum(self, shape: torch.Size, dtype: torch.dtype) -> PreparedSum | None:
         call = Call("all_reduce", shape, dtype, "sum")
@@ -87,8 +108,7 @@ class Axis:
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""
         received = sum(out.numel() for out in outs) - piece.numel()
-        wait: Wait = self._run(call, piece, received, packed(piece), outs)
-        return wait
+        return self._run(call, piece, received, packed(piece), outs, waits=False)
 
     def start_all_gather(
         self, piece: torch.Tensor, dim: int, cut: Cut, detail: str = ""
@@ -100,7 +120,7 @@ class Axis:
         shape = resized(piece.shape, dim, cut.size)
         whole = piece.new_empty(shape)
         direct = landing_places(whole, dim, cut)
-        outs = direct or [piece.new_empty(resized(shape, dim, size)) for size in cut.sizes]
+        outs = direct or split_into(whole.view(-1), [resized(shape, dim, n) for n in cut.sizes])
         wait = self.gather_into(piece, outs, Call("all_gather", shape, piece.dtype, detail))
 
         def finish() -> torch.Tensor:
@@ -118,9 +138,14 @@ class Axis:
 
     def reduce_pieces(self, pieces: Sequence[torch.Tensor], call: Call) -> torch.Tensor:
         """The sum of the pieces that the ranks hold for this one."""
+        return self.start_reduce_pieces(pieces, call, waits=True)[0]
+
+    def start_reduce_pieces(
+        self, pieces: Sequence[torch.Tensor], call: Call, waits: bool = False
+    ) -> tuple[torch.Tensor, Wait]:
         out = pieces[0].new_empty(pieces[self.rank].shape)
-        self._run(call, out, out.numel() * (self.size - 1), [packed(p) for p in pieces], out)
-        return out
+        received, sent = out.numel() * (self.size - 1), [packed(piece) for piece in pieces]
+        return out, self._run(call, out, received, sent, out, waits=waits)
 
     def reduce_scatter(self, tensor: torch.Tensor, dim: int, cut: Cut) -> torch.Tensor:
         _check_length(tensor, dim, cut.size)
@@ -142,7 +167,7 @@ class Axis:
         if old_dim == new_dim:
             old, new = old.restricted(new.ranges(self.rank)), new.restricted(old.ranges(self.rank))
         pieces = [packed(take(piece, new_dim, new, rank)) for rank in range(self.size)]
-        outs = [piece.new_empty(resized(shape, old_dim, size)) for size in old.sizes]
+        outs = in_one_buffer(piece, [resized(shape, old_dim, size) for size in old.sizes])
         received = sum(out.numel() for out in outs) - outs[self.rank].numel()
         call = Call("all_to_all", whole, piece.dtype, f"dim {old_dim} to {new_dim}")
         self._run(call, piece, received, pieces, outs)

@@ -5,6 +5,7 @@ A tensor that all ranks hold counts once, and so does its gradient.
 While torch.compile traces, nothing travels: the graph gets the op `spectp::collective`. Its
 arguments are the same in every process, bar the shard's shape. The op is marked as an effect, so
 that no rank's compiler drops, repeats or reorders it; with uneven shards, each would differently.
+A GPU's graph without gradients gets torch's own ops where they fit, so no Python runs in it.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.axis import Axis
-from spectp.comm.pieces import resized, take
+from spectp.comm.pieces import join, resized, take
 from spectp.comm.process_group import GROUPS, ProcessGroup
+from spectp.comm.torch_transport import backend_adds
 from spectp.comm.transport import Call
 from spectp.comm.turns import passes
 from spectp.spec.cut import Cut
@@ -65,10 +67,29 @@ _SHAPES: dict[str, Callable[[Sequence[int], Along], Sequence[int]]] = {
 }
 
 
+def _natively(kind: str, x: Tensor, at: Along) -> Tensor | None:
+    """Inductor keeps these in order too. But it may save or repeat them for backward as it likes."""
+    if x.is_cpu or _torch.graph_has_gradients() or not backend_adds(x):
+        return None
+    if (group := at.pg.device_groups().get(at.axis)) is None:
+        return None
+    if kind == "sum":
+        return _torch.native_sum(x.contiguous(), group)
+    if kind != "all_gather" or not _torch.always(x.shape[at.dim] == at.cut.sizes[at.rank]):
+        return None
+    sizes = at.cut.sizes
+    lacking = x.new_zeros(resized(x.shape, at.dim, max(sizes) - sizes[at.rank]))
+    stacked = _torch.native_gather(torch.cat([x, lacking], at.dim)[None], len(sizes), group)
+    pieces = [piece.narrow(at.dim, 0, size) for piece, size in zip(stacked, sizes, strict=True)]
+    return join(pieces, at.dim, at.cut)
+
+
 def transfer(kind: str, x: Tensor, at: Along) -> Tensor:
     """Runs one of `_TRANSFERS` outside autograd, or puts it in the graph that is being traced."""
     if not _torch.is_traced(x):
         return _TRANSFERS[kind](at.pg.axis(at.axis), x, at)
+    if (result := _natively(kind, x, at)) is not None:
+        return result
     shape = _SHAPES[kind](x.shape, at) if kind in _SHAPES else x.shape
     numbers = [at.dim, at.new_dim, at.root]
     for cut in (at.cut, at.new_cut):

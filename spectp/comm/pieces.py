@@ -1,9 +1,11 @@
 """Takes a rank's piece out of a tensor, and puts pieces back together. No communication."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 
+from spectp import _torch
 from spectp.spec.cut import Cut
 
 
@@ -39,6 +41,27 @@ def landing_places(whole: torch.Tensor, dim: int, cut: Cut) -> Sequence[torch.Te
     if cut.repeat == 1 and len(cut.segments) == 1 and whole.shape[:dim].numel() == 1:
         return whole.split_with_sizes(cut.sizes, dim)
     return None
+
+
+def split_into(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    pieces = flat.split(list(map(prod, shapes)))
+    return [piece.view(tuple(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def in_one_buffer(like: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """New tensors that lie one after another, so that one collective can fill them in place."""
+    return split_into(like.new_empty(sum(map(prod, shapes))), shapes)
+
+
+def as_one(pieces: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The flat view of all these contiguous tensors, if they lie one after another."""
+    first, *rest = [piece for piece in pieces if piece.numel()] or pieces[:1]
+    end = first.storage_offset() + first.numel()
+    for piece in rest:
+        if (_torch.storage_id(piece), piece.storage_offset()) != (_torch.storage_id(first), end):
+            return None
+        end += piece.numel()
+    return first.as_strided((end - first.storage_offset(),), (1,))
 
 
 def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:

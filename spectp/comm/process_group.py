@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from spectp import _torch, settings
 from spectp.comm.axis import Axis
+from spectp.comm.torch_transport import Lane
 from spectp.comm.world import World
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP, GRID, TP, Mesh
@@ -42,6 +43,7 @@ class ProcessGroup:
             self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
             for name in (_WORLD, TP, DP, *(GRID if depth else ())):
                 self.axis(name)
+            self.agreed_axis(DP)
         GROUPS[self.key] = self
 
     @property
@@ -77,26 +79,40 @@ class ProcessGroup:
 
     def axis(self, name: str) -> Axis:
         if name not in self._axes:
-            everyone = tuple(range(self.mesh.size))
-
-            def line(rank: int) -> tuple[int, ...]:
-                return everyone if name == _WORLD else self.mesh.peers(name, rank)
-
-            if self._world is None:
-                self._axes[name] = Axis(name, line(self._rank), self._rank)
-            else:
-                lines = sorted({line(rank) for rank in everyone})
-                self._axes[name] = self._world.axis(name, lines, self._transport, self._timeout)
+            self._axes[name] = self._connect(name, Lane.MAIN)
         return self._axes[name]
+
+    def agreed_axis(self, name: str) -> Axis:
+        """For collectives whose order and sizes the ranks have settled, and so do not compare."""
+        if (key := f"{name}, agreed") not in self._axes:
+            self._axes[key] = self._connect(name, Lane.AGREED)
+        return self._axes[key]
+
+    def _connect(self, name: str, lane: Lane) -> Axis:
+        everyone = tuple(range(self.mesh.size))
+
+        def line(rank: int) -> tuple[int, ...]:
+            return everyone if name == _WORLD else self.mesh.peers(name, rank)
+
+        if self._world is None:
+            return Axis(name, line(self._rank), self._rank)
+        transport = "torch" if lane is Lane.BACKGROUND else self._transport
+        lines = sorted({line(rank) for rank in everyone})
+        return self._world.axis(name, lines, transport, self._timeout, lane)
 
     @property
     def everyone(self) -> Axis:
         return self.axis(_WORLD)
 
+    def device_groups(self) -> dict[str, str]:
+        """torch's name for each connected axis along which devices talk to each other directly."""
+        is_direct = self._world is not None and self.mesh.size > 1 and self._world.backend != "gloo"
+        axes = self._axes.items() if is_direct else ()
+        return {name: axis.group.group_name for name, axis in axes if axis.group is not None}
+
     def background(self) -> Axis:
         """All ranks again, for a second thread to talk over while the first goes on."""
-        assert self._world is not None
-        return self._world.axis(_WORLD, [self.everyone.ranks], "torch", self._timeout, lane=1)
+        return self._connect(_WORLD, Lane.BACKGROUND)
 
     def spare(self) -> Axis:
         """All ranks again, for when they were interrupted, each in a different place."""

@@ -25,6 +25,7 @@ from spectp.comm.transport import (
     PreparedSum,
     Wait,
     as_bytes,
+    done,
     encoded,
     fold,
     mismatch,
@@ -113,6 +114,7 @@ class SharedMemory:
                 return
             os.sched_yield()
         deadline = start + self._timeout
+        self._watch.waiting = self._channel, self._rounds, str(call)
         while True:
             hopeless = self._watch.has_news([rank])  # asked first: a rank may signal, then exit
             if segment.wait_for(semaphore, POLL_SECONDS):
@@ -132,20 +134,20 @@ class SharedMemory:
         self._round(call, message)
         return self._messages(len(message))
 
-    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
+    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> Wait:
         nbytes = tensor.nbytes
         if self._count > 2 and nbytes > _TWO_PHASE_BYTES and op == "sum":
             pieces = tensor.view(-1).tensor_split(self._count)  # each rank adds one piece only
             total = torch.empty_like(pieces[self._me])
             self.reduce_scatter(call, pieces, total)
-            self.all_gather(call, total, pieces)
-            return
+            return self.all_gather(call, total, pieces)
         step = SLOT_BYTES // tensor.itemsize
         for piece in (tensor,) if nbytes <= SLOT_BYTES else tensor.view(-1).split(step):
             slots = self._slots(self._rounds & 1, piece.dtype, piece.shape)
             slots[self._me].copy_(piece)
             self._round(call)
             fold(slots, op, piece)
+        return done
 
     def prepare_sum(self, call: Call) -> PreparedSum | None:
         if not 0 < torch.Size(call.shape).numel() * call.dtype.itemsize <= _TWO_PHASE_BYTES:
@@ -174,24 +176,25 @@ class SharedMemory:
             for rank, target in enumerate(targets):
                 if rank != self._me or target.data_ptr() != source.data_ptr():
                     _drain(slots[rank], target[start : start + SLOT_BYTES])
-        return lambda: None
+        return done
 
-    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> None:
+    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> Wait:
         nothing = tensor.new_empty(0)
         outs = [tensor if rank == source else nothing for rank in range(self._count)]
-        self.all_gather(call, outs[self._me], outs)
+        return self.all_gather(call, outs[self._me], outs)
 
-    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> Wait:
         pieces, out = [piece.view(-1) for piece in pieces], out.view(-1)
         step = SLOT_BYTES // out.itemsize // (self._count - 1)
         for start in range(0, max(1, *map(len, pieces)), step):
             arrived = self._deal(call, [piece[start : start + step] for piece in pieces], step)
             target = out[start : start + step]
             fold([piece[: len(target)] for piece in arrived], "sum", target)
+        return done
 
     def all_to_all(
         self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
-    ) -> None:
+    ) -> Wait:
         pieces, outs = [as_bytes(piece) for piece in pieces], [as_bytes(out) for out in outs]
         step = SLOT_BYTES // (self._count - 1)
         start, longest = 0, 1
@@ -203,6 +206,7 @@ class SharedMemory:
             for piece, out in zip(arrived, outs, strict=True):
                 _drain(piece, out[start : start + step])
             start, longest = start + step, int.from_bytes(max(self._messages(8)), "big")
+        return done
 
     def _deal(
         self, call: Call, pieces: list[torch.Tensor], step: int, message: bytes = b""

@@ -1,14 +1,15 @@
-"""Collectives over torch.distributed: gloo for CPU tensors, NCCL for CUDA ones.
+"""Collectives over torch.distributed: gloo for CPU tensors, NCCL or its like for a device's.
 
 Data that is only moved travels as bytes, so every dtype works; pieces of unequal size go through
 `all_to_all_single`, the one collective that takes them on both backends. As NCCL asks, every buffer
-is contiguous and on the payload's device, and every work is waited for, which orders the streams
-and lets torch release the buffers.
+is contiguous and on the payload's device. Each stays alive until its work has been waited for,
+which on a device only makes the present stream wait for NCCL's.
 
 On mismatched collectives gloo aborts the process and NCCL hangs, so the ranks first compare what
 they are about to do, in a message of fixed size.
 """
 
+import enum
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +18,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from spectp import devices
+from spectp.comm.pieces import as_one, in_one_buffer
 from spectp.comm.transport import (
     CALL_BYTES,
     MESSAGE_BYTES,
@@ -34,36 +38,58 @@ from spectp.interruption import stop_holding_up
 from spectp.settings import debugging
 
 _NATIVE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_NATIVE_DTYPES = {torch.float32, torch.float64, torch.int32, torch.int64}
-_CUDA_DTYPES = _NATIVE_DTYPES | {torch.float16, torch.bfloat16}
+_GLOO_DTYPES = {torch.float32, torch.float64, torch.int32, torch.int64}
+_DEVICE_DTYPES = _GLOO_DTYPES | {torch.float16, torch.bfloat16}
 _POLL = timedelta(seconds=POLL_SECONDS)
 _GRACE_SECONDS = 1.0
+# torch 2.13 has renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Lane(enum.Enum):
+    """Each has connections of its own, and its own order of collectives."""
+
+    MAIN = enum.auto()
+    AGREED = enum.auto()  # for what the ranks have settled beforehand, and so need not compare
+    BACKGROUND = enum.auto()  # for a second thread, or a signal handler
+
+
+def backend_adds(tensor: Tensor) -> bool:
+    return tensor.dtype in (_GLOO_DTYPES if tensor.is_cpu else _DEVICE_DTYPES)
+
+
+def _then(wait: Wait, afterwards: Wait) -> Wait:
+    return lambda: (wait(), afterwards())
 
 
 class TorchTransport:
     name = "torch"
     asynchronous = True
 
-    def __init__(self, group: dist.ProcessGroup, watch: Watch, timeout: float) -> None:
-        self.group, self._watch, self._timeout = group, watch, timeout
+    def __init__(self, group: dist.ProcessGroup, watch: Watch, timeout: float, lane: Lane) -> None:
+        self.group, self._watch, self._timeout, self._lane = group, watch, timeout, lane
         self._ranks = dist.get_process_group_ranks(group)
         self._channel, self.turn = f"{self.name} {group.group_name}", Turn(watch)
-        self.compares_for_nccl = False  # it would make the hosts wait for each other
-        self._has_nccl = "nccl" in dist.get_backend_config(group)
+        self.compares_on_devices = False  # it would make the hosts wait for each other
         watch.entered[self._channel] = 0
 
-    def _start(
-        self, call: Call, collective: Any, tensor: torch.Tensor, *args: Any, **kw: Any
-    ) -> Wait:
+    def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
         if self._watch.has_news(()):  # the ranks are out of step for good, which gloo aborts on
             self._watch.raise_news(call)
-        self._watch.entered[self._channel] += 1
-        work = collective(tensor, *args, group=self.group, async_op=True, **kw)
-        if tensor.is_cuda and self._has_nccl:
-            return work.wait  # it orders the streams and returns; NCCL keeps its own timeout
-        return lambda: self._wait(work, call)
+        self._watch.entered[self._channel] = number = self._watch.entered[self._channel] + 1
+        work = collective(*buffers, group=self.group, async_op=True, **options)
 
-    def _wait(self, work: dist.Work, call: Call) -> None:
+        def wait() -> None:
+            if buffers[0].is_cpu:
+                return self._wait(work, call, number)
+            work.wait()
+            if not devices.is_capturing():
+                self._watch.expect(self._channel, self._ranks, self._timeout, call, devices.event())
+
+        return wait
+
+    def _wait(self, work: dist.Work, call: Call, number: int) -> None:
         """Waits in short spells, between which Ctrl-C and news of other ranks get through."""
         deadline, news_since = time.monotonic() + self._timeout, None
         while not work.is_completed():
@@ -72,12 +98,16 @@ class TorchTransport:
                 return
             stop_holding_up()
             now = time.monotonic()
+            if self._lane is not Lane.BACKGROUND:
+                self._watch.waiting = self._channel, number, str(call)
             if self._watch.has_news(self._ranks):
                 news_since = news_since or now  # what a rank sent before it left may yet arrive
                 if now - news_since > _GRACE_SECONDS:
                     self._watch.raise_news(call)
             elif now > deadline:  # no patience: the backend's own timeout follows shortly
                 self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), False)
+            elif self._lane is Lane.AGREED:
+                self._watch.check_deadlock(self._ranks)
         try:
             work.wait()
         except RuntimeError:
@@ -86,8 +116,9 @@ class TorchTransport:
                 self._watch.raise_news(call)
             raise
 
-    def _compare(self, call: Call, tensor: torch.Tensor) -> None:
-        if not (tensor.is_cuda and self._has_nccl) or self.compares_for_nccl or debugging():
+    def _compare(self, call: Call, tensor: Tensor) -> None:
+        is_wanted = tensor.is_cpu or self.compares_on_devices or debugging()
+        if is_wanted and self._lane is not Lane.AGREED:
             self.exchange(call, b"")
 
     def exchange(self, call: Call, message: bytes) -> list[bytes]:
@@ -103,65 +134,61 @@ class TorchTransport:
             raise mismatch(self._ranks, calls)
         return [one[CALL_BYTES : CALL_BYTES + len(message)] for one in found]
 
-    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
-        native = _CUDA_DTYPES if tensor.is_cuda else _NATIVE_DTYPES
+    def all_reduce(self, call: Call, tensor: Tensor, op: str) -> Wait:
         # The backends' own max and min may drop a NaN.
-        if tensor.dtype in native and (op == "sum" or not tensor.is_floating_point()):
+        if backend_adds(tensor) and (op == "sum" or not tensor.is_floating_point()):
             self._compare(call, tensor)
-            self._start(call, dist.all_reduce, tensor, _NATIVE_OPS[op])()
-        else:
-            pieces = [torch.empty_like(tensor) for _ in self._ranks]
-            self.all_gather(call, tensor, pieces)()
-            fold(pieces, op, tensor)
+            return self._start(call, dist.all_reduce, tensor, _NATIVE_OPS[op])
+        pieces = in_one_buffer(tensor, [tensor.shape] * len(self._ranks))
+        return _then(self.all_gather(call, tensor, pieces), lambda: fold(pieces, op, tensor))
 
     def prepare_sum(self, call: Call) -> None:
         return None
 
-    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    def reduce_scatter(self, call: Call, pieces: Sequence[Tensor], out: Tensor) -> Wait:
         receivers = [rank for rank, piece in enumerate(pieces) if piece.numel()]
-        if len(receivers) == 1 and out.dtype in (_CUDA_DTYPES if out.is_cuda else _NATIVE_DTYPES):
+        if len(receivers) == 1 and backend_adds(out):
             self._compare(call, out)  # SUMMA's step: no rank should have to hold everyone's block
             total = pieces[receivers[0]].clone()
-            self._start(call, dist.reduce, total, group_dst=receivers[0])()
-            if out.numel():
-                out.copy_(total)
-            return
-        arrived = [torch.empty_like(out) for _ in self._ranks]
-        self.all_to_all(call, pieces, arrived)
-        fold(arrived, "sum", out)
+            wait = self._start(call, dist.reduce, total, group_dst=receivers[0])
+            return _then(wait, lambda: out.numel() and out.copy_(total))
+        # gloo's own reduce-scatter is an all-reduce, which sends twice as much.
+        if _are_alike(pieces) and backend_adds(out) and not out.is_cpu:
+            self._compare(call, out)
+            return self._start(call, _reduce_scatter, out.view(-1), _joined(pieces))
+        arrived = in_one_buffer(out, [out.shape] * len(self._ranks))
+        return _then(self.all_to_all(call, pieces, arrived), lambda: fold(arrived, "sum", out))
 
-    def all_gather(self, call: Call, tensor: torch.Tensor, outs: Sequence[torch.Tensor]) -> Wait:
-        if any(out.numel() != tensor.numel() for out in outs) or not tensor.numel():
-            return self._start_all_to_all(call, [tensor] * len(outs), outs)
+    def all_gather(self, call: Call, tensor: Tensor, outs: Sequence[Tensor]) -> Wait:
+        if not _are_alike(outs) or (whole := as_one(outs)) is None:
+            return self.all_to_all(call, [tensor] * len(outs), outs)
         self._compare(call, tensor)
-        targets = [as_bytes(out) for out in outs]
-        return self._start(
-            call, lambda t, **kw: dist.all_gather(targets, t, **kw), as_bytes(tensor)
-        )
+        return self._start(call, _all_gather, as_bytes(whole), as_bytes(tensor))
 
-    def all_to_all(
-        self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
-    ) -> None:
-        self._start_all_to_all(call, pieces, outs)()
-
-    def _start_all_to_all(
-        self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
-    ) -> Wait:
+    def all_to_all(self, call: Call, pieces: Sequence[Tensor], outs: Sequence[Tensor]) -> Wait:
         self._compare(call, pieces[0])
         sending, receiving = [p.nbytes for p in pieces], [out.nbytes for out in outs]
-        packed = torch.cat([as_bytes(piece) for piece in pieces])
-        if not self._has_nccl:
-            packed = packed.cpu()  # gloo's all-to-all is only sure to take CPU tensors
-        arrived = packed.new_empty(sum(receiving))
-        wait = self._start(call, dist.all_to_all_single, arrived, packed, receiving, sending)
+        sent, whole = as_bytes(_joined(pieces)), as_one(outs)
+        arrived = sent.new_empty(sum(receiving)) if whole is None else as_bytes(whole)
+        wait = self._start(call, dist.all_to_all_single, arrived, sent, receiving, sending)
 
-        def finish() -> None:
-            wait()
+        def deal_out() -> None:
             for out, piece in zip(outs, arrived.split(receiving), strict=True):
                 as_bytes(out).copy_(piece)
 
-        return finish
+        return _then(wait, deal_out) if whole is None else wait
 
-    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> None:
+    def broadcast(self, call: Call, tensor: Tensor, source: int) -> Wait:
         self._compare(call, tensor)
-        self._start(call, dist.broadcast, as_bytes(tensor), group_src=source)()
+        return self._start(call, dist.broadcast, as_bytes(tensor), group_src=source)
+
+
+def _are_alike(pieces: Sequence[Tensor]) -> bool:
+    return all(piece.numel() == pieces[0].numel() > 0 for piece in pieces)
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    whole = as_one(pieces)
+    if whole is None:
+        whole = torch.cat([as_bytes(piece) for piece in pieces])
+    return whole.view(pieces[0].dtype) if whole.numel() else whole

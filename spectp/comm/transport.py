@@ -1,4 +1,8 @@
-"""What a transport must do. Tensors are contiguous; lists are indexed by rank along the axis."""
+"""What a transport must do.
+
+Tensors are contiguous, and lists are indexed by rank along the axis. A collective starts when it is
+called, and returns a function that waits for its results.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -43,6 +47,10 @@ class Call(NamedTuple):
 encoded = lru_cache(maxsize=1024)(Call.encode)
 
 
+def done() -> None:
+    """The `Wait` of a collective that has ended already."""
+
+
 def mismatch(ranks: Sequence[int], calls: Sequence[bytes]) -> MismatchError:
     doing = "".join(
         f"\n  rank {rank}: {call.decode(errors='replace').strip()}"
@@ -79,23 +87,23 @@ class Transport(Protocol):
     asynchronous: bool
     turn: Turn  # every collective goes through it
 
-    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> None:
+    def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> Wait:
         """In place."""
 
     def prepare_sum(self, call: Call) -> PreparedSum | None:
         """A quicker way, if there is one, to repeat the same summing all-reduce."""
 
-    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    def reduce_scatter(self, call: Call, pieces: Sequence[torch.Tensor], out: torch.Tensor) -> Wait:
         """`out` becomes the sum of the pieces that the ranks hold for this one."""
 
     def all_gather(self, call: Call, tensor: torch.Tensor, outs: Sequence[torch.Tensor]) -> Wait:
-        """`outs` are filled once the result has been called."""
+        """Fills `outs`, which is quickest where they lie one after another."""
 
     def all_to_all(
         self, call: Call, pieces: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
-    ) -> None: ...
+    ) -> Wait: ...
 
-    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> None:
+    def broadcast(self, call: Call, tensor: torch.Tensor, source: int) -> Wait:
         """In place."""
 
     def exchange(self, call: Call, message: bytes) -> list[bytes]:

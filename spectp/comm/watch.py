@@ -3,6 +3,9 @@
 Every pair of ranks keeps one idle TCP connection. The kernel closes it when either process ends
 (a zombie included), which a background thread notices at once. Over the same connections, the first
 rank to give up tells the others why, and a rank that waits too long asks how far the others got.
+
+On a GPU it is the device that waits, and the script sits in some later call that reads a result.
+No exception can reach it there, so a thread prints the cause and ends the process, as torch does.
 """
 
 import json
@@ -10,12 +13,13 @@ import os
 import secrets
 import selectors
 import socket
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
@@ -26,15 +30,28 @@ POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 1.0
 _CONNECT_SECONDS = 30.0
 _GREETING_BYTES = 40
+_DEVICE_GRACE_SECONDS = 3.0  # for a device to finish what a rank sent it before leaving
+
+
+class _Expected(NamedTuple):
+    """The latest collective of a channel that was left to the device."""
+
+    ranks: Sequence[int]
+    seconds: float
+    doing: object
+    event: Any
+    since: float
 
 
 class Watch:
     def __init__(self, control: dist.ProcessGroup) -> None:
         self.rank = dist.get_rank()
         self.entered: dict[str, int] = {}  # collectives begun, by channel
+        self.waiting = "", 0, ""  # the last slow collective: its channel, number and description
+        self._expected: dict[str, _Expected] = {}
         self._gone: list[int] = []
         self._alarm: str | None = None
-        self._answers: dict[int, dict[str, int]] = {}
+        self._answers: dict[int, dict[str, Any]] = {}
         self._sending = threading.RLock()  # a signal handler may send too
         self._peers = _connect_all(control)
         # A forked DataLoader worker would keep the connections of a dead rank open.
@@ -64,7 +81,7 @@ class Watch:
         """Raises, unless some rank is compiling and the caller is `patient` enough for that."""
         others = [rank for rank in ranks if rank != self.rank]
         self._answers.clear()
-        self._send(list(self._peers), {"ask": channel})
+        self._send(list(self._peers), {"ask": True})
         deadline = time.monotonic() + _ANSWER_SECONDS
         while len(self._answers) < len(self._peers) and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -72,9 +89,8 @@ class Watch:
         compiling = [rank for rank, answer in answers.items() if answer["compiling"]]
         if compiling and patient:
             return
-        behind = [
-            r for r in others if answers.get(r, {}).get("entered", -1) < self.entered[channel]
-        ]
+        entered = {rank: answer["entered"].get(channel, 0) for rank, answer in answers.items()}
+        behind = [rank for rank in others if entered.get(rank, -1) < self.entered[channel]]
         state = "is still compiling" if compiling else "stalled"
         self.give_up(
             f"{' and '.join(f'rank {rank}' for rank in compiling or behind or others)} {state}: "
@@ -82,6 +98,53 @@ class Watch:
             f"ProcessGroup(timeout=) or SPECTP_TIMEOUT. {EVERY_RANK}",
             doing,
         )
+
+    def check_deadlock(self, ranks: Sequence[int]) -> None:
+        """Raises if a rank that this one is `waiting` for waits for it, on another channel."""
+        channel, number, doing = self.waiting
+        for rank, answer in list(self._answers.items()):
+            theirs, their_number, their_doing = answer["waiting"]
+            is_behind = rank in ranks and answer["entered"].get(channel, 0) < number
+            if is_behind and self.entered.get(theirs, their_number) < their_number:
+                self.give_up(
+                    "mismatched collectives: the ranks are not doing the same thing.\n"
+                    f"  rank {self.rank}: {doing}\n  rank {rank}: {their_doing}\n{EVERY_RANK}",
+                    doing,
+                )
+        self._send(ranks, {"ask": True})  # to be read on the next call
+
+    def expect(
+        self, channel: str, ranks: Sequence[int], seconds: float, doing: object, event: Any
+    ) -> None:
+        """The device has been given a collective, and will reach `event` after it."""
+        if not self._expected:
+            threading.Thread(target=self._watch_device, name="spectp-device", daemon=True).start()
+        self._expected[channel] = _Expected(ranks, seconds, doing, event, time.monotonic())
+
+    def _watch_device(self) -> None:
+        """Asks the device only when something is amiss: asking would spoil a graph's capture."""
+        while True:
+            time.sleep(POLL_SECONDS)
+            for channel, (ranks, seconds, doing, event, since) in list(self._expected.items()):
+                is_late = time.monotonic() > since + seconds
+                if event is None or not (is_late or self.has_news(ranks)):
+                    continue
+                deadline = time.monotonic() + _DEVICE_GRACE_SECONDS
+                while not (is_done := event.query()) and time.monotonic() < deadline:
+                    time.sleep(POLL_SECONDS)
+                if not is_done:
+                    self._end_process(channel, ranks, seconds, doing)
+                if (latest := self._expected[channel]).event is event:
+                    self._expected[channel] = latest._replace(event=None)
+
+    def _end_process(self, channel: str, ranks: Sequence[int], seconds: float, doing: Any) -> None:
+        try:
+            if self.has_news(ranks):
+                self.raise_news(doing)
+            self.check_stall(channel, ranks, seconds, doing, patient=False)
+        except RankError as error:
+            print(f"spectp.RankError: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
 
     def give_up(self, cause: str, doing: object) -> NoReturn:
         """Raises here and on all other ranks. An earlier cause comes before this one."""
@@ -115,8 +178,8 @@ class Watch:
 
     def _receive(self, rank: int, message: dict[str, Any]) -> None:
         if "ask" in message:
-            entered = self.entered.get(message["ask"], 0)
-            self._send([rank], {"entered": entered, "compiling": _torch.any_thread_compiles()})
+            answer = {"waiting": self.waiting, "entered": dict(self.entered)}
+            self._send([rank], answer | {"compiling": _torch.any_thread_compiles()})
         elif "entered" in message:
             self._answers[rank] = message
         elif self._alarm is None:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spectp import devices
 from spectp.comm.axis import Axis
+from spectp.comm.launch import backend_for, start_distributed
 from spectp.comm.shared_memory import SharedMemory
-from spectp.comm.torch_transport import TorchTransport
+from spectp.comm.staging import Staged
+from spectp.comm.torch_transport import Lane, TorchTransport
 from spectp.comm.transport import Transport
 from spectp.comm.watch import Watch
-from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 
 Ranks = tuple[int, ...]
@@ -24,28 +26,6 @@ def usable_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
-
-
-def _own_backend() -> str:
-    """NCCL refuses two ranks on one device; gloo takes them, staging through the host."""
-    enough = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    chosen = dist.is_initialized() and "nccl" in dist.get_backend_config()
-    return "cpu:gloo,cuda:nccl" if chosen or (enough and dist.is_nccl_available()) else "gloo"
-
-
-def start_distributed(store: str | None = None) -> None:
-    """Starts torch.distributed from torchrun's variables, if they are set and it is not running."""
-    if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} & os.environ.keys():
-        return
-    missing = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()
-    if missing and os.environ.get("WORLD_SIZE") == "1":
-        return
-    if missing:
-        raise ShardError(f"{', '.join(sorted(missing))} not set: start the script with torchrun")
-    if torch.cuda.is_available():  # NCCL wants one device a rank
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(_own_backend(), store, rank=rank, world_size=size)
 
 
 class World:
@@ -62,30 +42,29 @@ class World:
     def __init__(self, default: dist.ProcessGroup | None) -> None:
         self.default = default
         self.rank, self.size = (0, 1) if default is None else (default.rank(), default.size())
-        self._links: dict[tuple[Ranks, float, int], TorchTransport] = {}
-        self._memories: dict[tuple[Ranks, float, int], SharedMemory | None] = {}
+        self._links: dict[tuple[Ranks, float, Lane], TorchTransport] = {}
+        self._memories: dict[tuple[Ranks, float], SharedMemory | None] = {}
         self._lone_group: dist.ProcessGroup | None = None
         self._spares: dict[float, Axis] = {}
         if self.size > 1:
             self._control = control = dist.new_group(backend="gloo")
             self._watch = Watch(control)
             hosts: list[Any] = [None] * self.size
-            own = socket.gethostname(), usable_cores(), _own_backend()
+            own = socket.gethostname(), usable_cores(), devices.identity()
             dist.all_gather_object(hosts, own, group=control)
-            backends = {backend for _, _, backend in hosts}  # one host may be short of GPUs
-            self.backend = backends.pop() if len(backends) == 1 else "gloo"
+            # A script that has asked for NCCL may not have picked its device yet.
+            is_chosen = "nccl" in dist.get_backend_config()
+            identities = [device for _, _, device in hosts]
+            self.backend = "cpu:gloo,cuda:nccl" if is_chosen else backend_for(identities)
             neighbours = [cores for host, cores, _ in hosts if host == own[0]]
             cores_each = len(set().union(*neighbours)) // len(neighbours)
             self._spin = cores_each >= 1
             _share_cores(cores_each)
 
     def axis(
-        self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: int = 0
+        self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: Lane = Lane.MAIN
     ) -> Axis:
-        """Connects each of `lines`, which together hold every rank. All ranks must call this.
-
-        Collectives in different lanes may run at the same time, from different threads.
-        """
+        """Connects each of `lines`, which together hold every rank. All ranks must call this."""
         mine = next(line for line in lines if self.rank in line)
         if len(mine) == 1:
             return Axis(name, mine, self.rank)
@@ -95,27 +74,28 @@ class World:
             group, _ = dist.new_subgroups_by_enumeration(
                 [list(line) for line in lines], timeout=limit, backend=self.backend
             )
-            self._links[key] = TorchTransport(group, self._watch, timeout)
+            self._links[key] = TorchTransport(group, self._watch, timeout, lane)
         link = self._links[key]
-        link.compares_for_nccl |= name == DP  # data ranks may take different branches
+        link.compares_on_devices |= name == DP  # data ranks may take different branches
         cpu: Transport = link
         if transport == "auto":
-            if key not in self._memories:
+            if (mine, timeout) not in self._memories:
                 control = link.group
                 if self.backend != "gloo":  # agree on the memory without waking NCCL
                     control, _ = dist.new_subgroups_by_enumeration(
                         [list(line) for line in lines], backend="gloo"
                     )
-                self._memories[key] = SharedMemory.connect(
+                self._memories[mine, timeout] = SharedMemory.connect(
                     control, self._watch, timeout, self._spin
                 )
-            cpu = self._memories[key] or link
-        return Axis(name, mine, self.rank, cpu, link, link.group)
+            cpu = self._memories[mine, timeout] or link
+        device: Transport = Staged(cpu) if self.backend == "gloo" else link
+        return Axis(name, mine, self.rank, cpu, device, link.group)
 
     def spare_axis(self, name: str, timeout: float) -> Axis:
         """All ranks, over a connection that is made already and that nothing else uses."""
         if timeout not in self._spares:
-            link = TorchTransport(self._control, self._watch, timeout)
+            link = TorchTransport(self._control, self._watch, timeout, Lane.BACKGROUND)
             self._spares[timeout] = Axis(name, tuple(range(self.size)), self.rank, link)
         return self._spares[timeout]
 

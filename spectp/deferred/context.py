@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from spectp.comm.launch import choose_device
 from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import DeferredParameter, DeferredTensor, DeferringMode
 from spectp.errors import ShardError
@@ -50,6 +51,7 @@ class ShardInitContext:
         self._stacks: list[ExitStack] = []
 
     def __enter__(self) -> "ShardInitContext":
+        choose_device()
         with ExitStack() as stack:
             if self._device is not None:
                 stack.enter_context(self._device)

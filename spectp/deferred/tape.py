@@ -77,13 +77,6 @@ class _Token(NamedTuple):
 _pending: dict[_Token, Node] = {}
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type != "cuda":
-        return torch.default_generator
-    torch.cuda.init()
-    return torch.cuda.default_generators[device.index or 0]
-
-
 def _token(generator: torch.Generator) -> _Token:
     return _Token(
         generator.device, generator.initial_seed(), zlib.crc32(memory_of(generator.get_state()))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.deferred import tape
 from spectp.deferred.tape import Cell, Node, Slot
 from spectp.errors import ShardError
@@ -190,15 +190,17 @@ def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
         kwargs.get("device")
         or max((t.device for t in tensors), key=lambda d: d.type != "cpu", default="cpu")
     )
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+    if device.index is None and device.type == devices.kind():
+        device = devices.own()
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if device.type == "meta" or (tensors and not lazies and not is_random):
         args, kwargs = map_tensors(
             lambda t: t.slot.like if isinstance(t, DeferredTensor) else t, args, kwargs
         )
         return op(*args, **kwargs)
-    generator = (kwargs.get("generator") or tape.default_generator(device)) if is_random else None
+    generator = (
+        (kwargs.get("generator") or devices.default_generator(device)) if is_random else None
+    )
     weights = any(map(_is_weight, lazies))
     reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
     meets_data = any(not isinstance(t, DeferredTensor) and t.ndim for t in tensors) and not written

@@ -18,6 +18,7 @@ from spectp import checkpoint
 from spectp.adapters import data_ranks
 from spectp.adapters.spreader import Spreader
 from spectp.checkpoint.blocks import bare_optimizer, optimizer_state
+from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.runtime import random_state
@@ -71,6 +72,7 @@ class Accelerator(accelerate.Accelerator):
         **options: Any,
     ) -> None:
         self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
+        start_distributed()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             options["cpu"] = True  # or accelerate would take every rank for the only one
         super().__init__(*args, **options)

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, warn_once
 
@@ -18,9 +19,10 @@ def refuse_unsupported(args: TrainingArguments) -> None:
 
 
 def see_all_ranks(args: TrainingArguments) -> TrainingArguments:
-    """Without a GPU, accelerate ignores torchrun unless told, and every rank would log and save."""
-    if args.world_size < int(os.environ.get("WORLD_SIZE", "1")) and args.device.type == "cpu":
-        args.use_cpu = True
+    """accelerate overlooks srun, and torchrun too without a GPU. Every rank would log and save."""
+    start_distributed()
+    if args.world_size < int(os.environ.get("WORLD_SIZE", "1")):
+        args.use_cpu = args.device.type == "cpu"
         del args._setup_devices  # a cached property
         args._setup_devices  # noqa: B018
     return args

@@ -102,7 +102,8 @@ def _norms(tensors: list[Any], ord: Any = 2, dtype: Any = None) -> Any:
     shards = [local_tensor(tensor) for tensor in tensors]
     norms = torch.stack([local_norm(t, ord, list(range(t.ndim)), False, dtype) for t in shards])
     for axis in _split_axes(tensors):
-        is_split = torch.tensor([axis in layout.axes for layout in layouts], device=norms.device)
+        is_split = torch.tensor([axis in layout.axes for layout in layouts], device="cpu")
+        is_split = is_split.to(norms.device, non_blocking=True)
         norms = torch.where(is_split, norm_of_norms(stack_over(norms, pg, axis), ord), norms)
     pairs = zip(norms.unbind(), shards, strict=True)
     return [norm.to((dtype or shard.dtype).to_real(), copy=True) for norm, shard in pairs]

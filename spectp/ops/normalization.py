@@ -54,14 +54,14 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
     return Rule([range(v.ndim), broadcast_dims(g.shape, v.shape)], [range(v.ndim)])  # the planner's
 
 
-def _normalized(x: Tensor, shape: Sequence[int]) -> list[int]:
+def normalized_dims(x: Tensor, shape: Sequence[int]) -> list[int]:
     return list(range(x.ndim - len(shape), x.ndim))
 
 
 @rule_for(aten.native_layer_norm)
 def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
     def over_split(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-        dims, wide = _normalized(x, shape), _wide(x)
+        dims, wide = normalized_dims(x, shape), _wide(x)
         mean = wide.mean(dims, keepdim=True)
         centered = wide - mean
         rstd = (centered.square().mean(dims, keepdim=True) + eps).rsqrt()
@@ -74,9 +74,9 @@ def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
 
     affine = [list(tensor.shape) for tensor in rest if isinstance(tensor, Tensor)]
     fits = all(found == list(shape) for found in (list(x.shape[-len(shape) :]), *affine))
-    if fits and reduces_a_split(x, _normalized(x, shape)):
+    if fits and reduces_a_split(x, normalized_dims(x, shape)):
         return over_split
-    dims = all_but(_normalized(x, shape), x.ndim)
+    dims = all_but(normalized_dims(x, shape), x.ndim)
     return Rule([dims, *[[None] * len(shape)] * len(affine)], [dims] * 3)
 
 
@@ -90,7 +90,7 @@ def _layer_norm_gradients(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    dims, grad = _normalized(x, shape), _wide(grad)
+    dims, grad = normalized_dims(x, shape), _wide(grad)
     unit = (_wide(x) - mean) * rstd
 
     def over_batch(values: Tensor, like: Tensor | None, is_wanted: bool) -> Tensor | None:

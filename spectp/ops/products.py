@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
+from spectp.comm.raw_memory import may_look_at
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.ops.weighted import as_its_weight_asks, find_weight
@@ -72,7 +73,7 @@ def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwar
     inner, outer = (-size % (16 // x.itemsize) for size in weights.shape[1:])
     if not inner and not outer:
         return _torch.grouped_mm(x.contiguous(), weights, offs, **kwargs)
-    if _torch.is_traced(x):  # a graph cannot cut the rows where the data says
+    if not may_look_at(x):  # cutting the rows where the data says would take a look at it
         padded = F.pad(x, (0, inner)), F.pad(weights, (0, outer, 0, inner))
         return _torch.grouped_mm(*padded, offs, **kwargs)[:, : weights.shape[-1]]
     *groups, unused = x.tensor_split(offs.tolist())

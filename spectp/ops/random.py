@@ -2,7 +2,7 @@
 
 On CPU each rank draws the whole tensor and keeps its shard, so values and generator state are those
 of one process. So does a compiled graph, where Inductor skips the numbers that are not kept. In
-eager mode on CUDA each shard has a stream of its own, and the shared stream moves on by the same
+eager mode on a GPU each shard has a stream of its own, and the shared stream moves on by the same
 amount on every rank, so that replicated values keep agreeing.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import Layout
 from spectp.tensor.arguments import tensor_arguments
@@ -32,10 +32,10 @@ _PHILOX_STEP = 4  # CUDA generators take offsets in multiples of four
 def independent_shards(
     device: torch.device, pg: ProcessGroup, layout: Layout, generator: Any = None
 ) -> Iterator[None]:
-    if device.type != "cuda" or not layout.splits:
+    if device.type != devices.kind() or not layout.splits:
         yield
         return
-    generator = generator or torch.cuda.default_generators[device.index]
+    generator = generator or devices.default_generator(device)
     seed, offset = generator.initial_seed(), generator.get_offset()
     shard = tuple(pg.coordinate(split.axis) for split in layout.splits)
     generator.manual_seed(hash((seed, offset, *shard)) % 2**63)

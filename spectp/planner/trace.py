@@ -15,10 +15,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.deferred import tape
 from spectp.deferred.tensors import DeferredTensor
-from spectp.errors import expect
+from spectp.errors import ShardError, expect
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -30,6 +30,7 @@ from spectp.tensor.arguments import (
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.rules import Level, Relation, entry_for
 
+_ADDRESSES = torch.Tensor.data_ptr, torch.Tensor.__dlpack__
 _SMALL = 1 << 16  # a missing tensor of up to this many elements is replaced by a real one
 
 
@@ -166,6 +167,11 @@ class _Composites(TorchFunctionMode):
         if function is F.multi_head_attention_forward:
             with self:
                 return _torch.without_override_check(function)(*args, **kwargs)
+        if function in _ADDRESSES:  # for a kernel that torch does not see
+            value = recorder.value(args[0])
+            recorder.trace.events.append(Event("a raw kernel", [value], [value], None, False))
+            if recorder.is_hollow(args[0]):
+                raise ShardError("a raw kernel reads a weight that is not there yet")
         rule = _relation(function, args, kwargs, Level.FUNCTION)
         if rule is None and function is not F.cross_entropy:
             return function(*args, **kwargs)
@@ -209,12 +215,11 @@ def restoring(module: nn.Module) -> Iterator[None]:
                 (one, list(one.items() if isinstance(one, dict) else one) if one else ())
             )
     numpy = sys.modules.get("numpy")
-    devices = {t.device.index for t in module.parameters() if t.device.type == "cuda"}
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         if numpy is not None:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(devices.keeping_random_state(module))
         try:
             yield
         finally:

@@ -17,7 +17,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.raw_memory import checksum
 from spectp.runtime.random_state import accessors
 from spectp.tensor.wrapper import Sharded
@@ -30,10 +30,16 @@ _OPAQUE = (torch.nn.Module, type, types.ModuleType, types.FunctionType, logging.
 _SPLIT = b"a sharded tensor"
 
 
-def fingerprint(value: Any) -> int:
+def fingerprint(value: Any, left_out: list[Tensor] | None = None) -> int:
+    """Given a list, the tensors that are on a GPU go there instead of being read."""
     crc = 0
     for part in _Reader().parts(value, 0, objects=0, only_arrays=False):
-        crc = checksum(part, crc) if isinstance(part, Tensor) else zlib.crc32(part, crc)
+        if not isinstance(part, Tensor):
+            crc = zlib.crc32(part, crc)
+        elif left_out is not None and devices.is_accelerated(part):
+            left_out.append(part)
+        else:
+            crc = checksum(part, crc)
     return crc
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.agreement import dissenters, new_serial
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
@@ -17,6 +17,7 @@ from spectp.comm.turns import passes
 from spectp.errors import EVERY_RANK, RankError
 from spectp.runtime import random_state
 from spectp.runtime.fingerprint import fingerprint, traceable_parts
+from spectp.runtime.late_checksums import LateChecksums
 from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
 from spectp.runtime.placing import make_equal
 from spectp.runtime.root_hook import RootHook, entrances
@@ -33,19 +34,22 @@ class _Start(NamedTuple):
     model: int
     inputs: int
     random: int
+    late_count: int
+    late_inputs: int
     is_training: bool
     has_gradients: bool
     has_newcomers: bool
     is_compiled: bool
 
 
-_MESSAGE = struct.Struct("3I4?")
+_MESSAGE = struct.Struct("5I4?")
 
 
 class _Guard(RootHook):
     def __init__(self, model: nn.Module | None, pg: ProcessGroup, serial: int) -> None:
         super().__init__(model)
         self._pg, self._serial, self._copies = pg, serial, 0
+        self._late: LateChecksums | None = None  # the first pass is checked at once
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Guard, (None, self._pg, self._serial)
@@ -62,12 +66,15 @@ class _Guard(RootHook):
         is_outermost = not passes if is_compiled else passes.enter(_torch.module_call())
         if not is_outermost or _torch.in_backward() or _torch.under_functorch():
             return
-        axis, model = self._pg.axis(TP), self.model()
+        if devices.is_capturing():
+            return
+        axis, model, on_device = self._pg.axis(TP), self.model(), list[torch.Tensor]()
         refuse_half_updated(model)
         mine = _Start(
             self._serial,
-            fingerprint(inputs),
+            fingerprint(inputs, on_device if self._late else None),
             random_state.fingerprint(),
+            *(self._late.arrived() if self._late else (0, 0)),
             model is not None and model.training,
             has_gradients,
             has_gradients and has_newcomers(model, TP),
@@ -75,8 +82,14 @@ class _Guard(RootHook):
         )
         passes.begin()
         found = axis.exchange("the start of a forward pass", message := _MESSAGE.pack(*mine))
+        late, self._late = self._late or LateChecksums(), None
         if mine.has_newcomers or found.count(message) < len(found):
-            _reconcile(model, inputs, [_Start(*_MESSAGE.unpack(one)) for one in found], axis)
+            starts = [_Start(*_MESSAGE.unpack(one)) for one in found]
+            _reconcile(model, inputs, starts, axis)
+            on_device *= len({start.is_compiled for start in starts}) == 1
+        if on_device:
+            late.add(on_device)
+        self._late = late
 
 
 def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis: Axis) -> None:
@@ -100,6 +113,8 @@ def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis:
         raise RankError(f"the ranks are in different passes: {doing}. {EVERY_RANK}")
     if has_other_inputs:
         _refuse_inputs(inputs, f"{differing('inputs')} and {first}", axis)
+    if (others := differing("late_inputs")) and not differing("late_count"):
+        _refuse_inputs({}, f"in an earlier pass, {others} and {first}", axis)
     if differing("random"):
         random_state.share(axis)
     # Without gradients the search is spared, unless the ranks may have drawn different weights.

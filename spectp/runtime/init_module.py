@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from spectp import devices
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
@@ -70,6 +71,7 @@ def init_module(
     check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
     if made.depth is not None and made.depth != pg.mesh.depth:
         pg = pg.with_depth(made.depth)
+    devices.settle(module)
     adopt_all(module.modules() if recursive else [module])
     placements: Any = {
         parameter: (made.layout(name), made[name].compute)

@@ -17,6 +17,10 @@ def mark_known(parameters: Iterable[Tensor], axis: str) -> None:
         vars(parameter)["_known_on"] = known | {axis: tuple(parameter.shape)}
 
 
+def is_known(parameter: Tensor, axis: str) -> bool:
+    return axis in vars(parameter).get("_known_on", ())
+
+
 def _is_new(parameter: Tensor, axis: str) -> bool:
     known = vars(parameter).get("_known_on")
     return not nn.parameter.is_lazy(parameter) and (not known or known.get(axis) != parameter.shape)

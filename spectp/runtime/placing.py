@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
+from spectp import devices
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum, libc
@@ -68,7 +69,7 @@ def place_parameters(
             vars(waiting)["_declared"] = pg, *placements[waiting]
         placements = {t: at for t, at in placements.items() if not isinstance(t, DeferredTensor)}
         lazy = []
-    devices = {tensor.device for tensor in lazy}
+    drawn_on = {tensor.device for tensor in lazy}
     # In the order of their last ops, the chain of random draws is replayed only once.
     order = {id(tensor): tensor.slot.cell.writers[-1].time for tensor in lazy}
     if equal_over is not None and lazy:
@@ -102,8 +103,8 @@ def place_parameters(
         if lazy:
             _return_freed_memory()
     materialize_attributes(module)
-    for device in devices:
-        tape.catch_up(tape.default_generator(device))
+    for device in drawn_on:
+        tape.catch_up(devices.default_generator(device))
     if lazy:
         tape.forget_pending()
     if equal_over is not None:

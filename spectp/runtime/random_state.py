@@ -11,6 +11,7 @@ import numpy
 import torch
 from torch import nn
 
+from spectp import devices
 from spectp.comm.axis import Axis
 from spectp.comm.raw_memory import checksum, memory_of
 
@@ -33,10 +34,10 @@ def accessors(value: object) -> Accessors | None:
 
 def _defaults() -> list[Accessors]:
     generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    if devices.is_started():
+        generators.append(devices.default_generator(devices.own()))
     return [
-        *filter(None, map(accessors, generators)),
+        *((generator.get_state, generator.set_state) for generator in generators),
         (random.getstate, random.setstate),
         (partial(numpy.random.get_state, legacy=False), numpy.random.set_state),
     ]
@@ -82,8 +83,8 @@ def capture() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "python": (version, torch.tensor(words, device="cpu"), gauss),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    if devices.is_started():
+        state[devices.own().type] = devices.default_generator(devices.own()).get_state()
     legacy: Any = numpy.random.get_state()
     kind, words, *rest = legacy
     return state | {"numpy": (kind, torch.tensor(list(map(int, words)), device="cpu"), *rest)}
@@ -93,8 +94,8 @@ def restore(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    if devices.kind() in state and devices.count():
+        devices.default_generator(devices.own()).set_state(state[devices.own().type])
     if "numpy" in state:
         kind, words, *rest = state["numpy"]
         numpy.random.set_state((kind, words.tolist(), *rest))

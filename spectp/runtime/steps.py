@@ -4,7 +4,9 @@ The ranks meet before they write, and signal handlers wait until the step is ove
 exception ends half way leaves its parameters marked, and they are refused until they are loaded.
 """
 
+import enum
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from functools import cache
 from types import FrameType
@@ -22,21 +24,31 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.interruption import Hold, is_running
+from spectp.runtime.replicas import keep_replicas_equal
 from spectp.spec.mesh import TP
 from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.redistribute import owning, shard_of
 from spectp.tensor.wrapper import assemble, stored
 
-# Each is shown an optimizer's parameters, and says whether it averages any of their gradients.
-before_step: list[Callable[[list[Tensor]], bool]] = []
+
+class Gradients(enum.IntEnum):
+    OWN = 0  # nothing averages them over the data ranks
+    AVERAGED = 1
+    PENDING = 2  # some are still to be
+
+
+before_step: list[Callable[[list[Tensor]], Gradients]] = []  # each is shown a step's parameters
 _half_updated = WeakIdKeyDictionary()  # parameter: what was interrupted
 _steps: list["_Step"] = []  # that have begun and not ended
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, parameters: list[Tensor], call: FrameType) -> None:
-        self.optimizer, self.parameters, self.call = optimizer, parameters, call
+    def __init__(
+        self, optimizer: Optimizer, parameters: list[Tensor], pg: ProcessGroup, call: FrameType
+    ) -> None:
+        self.optimizer, self.parameters, self.pg, self.call = optimizer, parameters, pg, call
+        self.is_averaged = False  # do all ranks have the same gradients, and all of them averaged?
         self.hold, self._versions = Hold(call), self._writes()
         self.inner: FrameType | None = None  # a parent class's step(), which runs the hooks again
 
@@ -128,10 +140,18 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             step.inner = call
     if around or _torch.in_backward():  # where each parameter may have an optimizer of its own
         return
-    is_averaged = [check(parameters) for check in before_step]
-    _steps.append(_Step(optimizer, parameters, call))
-    axis = pg.everyone if any(is_averaged) else pg.axis(TP)
-    axis.exchange("the start of an optimizer's step", b"")
+    state = max((check(parameters) for check in before_step), default=Gradients.OWN)
+    _steps.append(step := _Step(optimizer, parameters, pg, call))
+    present = bytes(parameter.grad is None for parameter in parameters if state)
+    mine = zlib.crc32(present, state).to_bytes(4, "big")
+    found = (pg.everyone if state else pg.axis(TP)).exchange(
+        "the start of an optimizer's step", mine
+    )
+    step.is_averaged = state is Gradients.AVERAGED and len(set(found)) == 1
+
+
+def has_found_averaged(optimizer: Optimizer) -> bool:
+    return any(step.optimizer is optimizer and step.is_averaged for step in _steps)
 
 
 @_torch.hidden_from_compiler
@@ -142,7 +162,10 @@ def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         counts = vars(step.parameters[0])
         counts["_steps_taken"] = counts.get("_steps_taken", 0) + 1
         _steps.remove(step)
-        step.hold.release()
+        try:
+            keep_replicas_equal(step.parameters, step.pg)
+        finally:
+            step.hold.release()
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.errors import ShardError
 from spectp.planner.trace import call
 from spectp.quantized.finding import quantized_weights
@@ -42,8 +42,7 @@ def _run(model: nn.Module, inputs: Any) -> Outputs:
             full_tensor(t.detach()).clone() for t in _float_tensors(output)
         ]
 
-    devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
-    with torch.random.fork_rng(devices), torch.enable_grad():
+    with devices.keeping_random_state(model), torch.enable_grad():
         with ExitStack() as hooks:
             for name, sub in model.named_modules():
                 hooks.enter_context(

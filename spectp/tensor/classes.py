@@ -174,9 +174,9 @@ class _NoAddressError(ShardError, NotImplementedError):
     """What code that only compares addresses, as peft's merge does, expects if there is none."""
 
 
-def _refuse(what: str, error: type[ShardError] = ShardError) -> Any:
+def _refuse(what: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise error(
+        raise ShardError(
             f"{what} would expose one shard of a sharded tensor as the whole. To save a model use "
             "spectp.checkpoint.save, spectp.checkpoint.export or spectp.full_state_dict; for one "
             "tensor, spectp.full_tensor (on all ranks) or spectp.local_tensor"
@@ -231,7 +231,17 @@ class ShardedTensor(Sharded, SpecTensor):
     def __array__(self, dtype: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
-    data_ptr = const_data_ptr = _refuse("data_ptr()", _NoAddressError)
+    def data_ptr(self) -> int:
+        if _torch.is_flattening_rnn():
+            return 0
+        raise _NoAddressError(
+            "data_ptr() would expose one shard of a sharded tensor as the whole. For a raw kernel, "
+            "such as Triton's, pass example_inputs= to init_module, which then keeps its arguments "
+            "whole, or use spectp.register_op. To save a model use spectp.checkpoint.save, "
+            "spectp.checkpoint.export or spectp.full_state_dict"
+        )
+
+    const_data_ptr = data_ptr
     storage = share_memory_ = _refuse("Its storage")
     __dlpack__ = _refuse("DLPack")
     __reduce_ex__ = _refuse("Pickling (torch.save)")

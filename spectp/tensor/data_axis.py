@@ -6,8 +6,10 @@ lazy view that gathers on each read. Autograd saves the view, not the gathered d
 frees a weight between forward and backward. Optimizers and their like work on the shards.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -29,6 +31,9 @@ _PRODUCTS = frozenset(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu "
     "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell".split()
 )
+
+
+_IN_PRODUCT = ContextVar("in_product", default=False)
 
 
 def is_data_split(tensor: torch.Tensor) -> bool:
@@ -94,6 +99,30 @@ def borrow(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
     meta = tensor._meta
     meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.without(DP))
     return lazy(Borrowed(tensor, meta.dtype), (), meta)
+
+
+def is_product_under_autocast(function: Any) -> bool:
+    is_product = getattr(function, "__name__", "") in _PRODUCTS
+    return is_product and _torch.any_autocast() and not _IN_PRODUCT.get()
+
+
+def with_lazy_casts(product: Any, *args: Any) -> Any:
+    """Autocast's copy of a weight never leaves the product, so it can be a view that casts."""
+    (context := copy_context()).run(_IN_PRODUCT.set, True)
+    return context.run(product, *args)
+
+
+def lazily_cast(view: Any, options: dict[str, Any]) -> Any:
+    """What `_to_copy` makes of a borrowed weight inside such a product; elsewhere, None."""
+    source, meta, dtype = view._source, view._meta, options.get("dtype")
+    is_cast = dtype and options.keys() <= {"dtype", "non_blocking"} and not meta.is_traced
+    if not (is_cast and _IN_PRODUCT.get() and isinstance(source, Borrowed)):
+        return None
+    if meta.dtype != source.dtype:  # its chain reinterprets the bytes
+        return None
+    cast = copy.copy(source)
+    cast.dtype = dtype
+    return lazy(cast, view._chain, meta.replace(dtype=dtype))
 
 
 def assign_in_model(tensor: Any, value: Any) -> bool:

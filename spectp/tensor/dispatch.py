@@ -90,6 +90,8 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     if kwargs.get("out") is not None and function not in USER_RULES:
         return special_ops.call_with_out(function, args, kwargs)
     if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
+        if data_axis.is_product_under_autocast(function):
+            return data_axis.with_lazy_casts(call, function, args, kwargs, native)
         with _torch.no_torch_function():
             tensors = data_axis.in_compute_dtype(function, tensors)
         args, kwargs = with_tensors(args, kwargs, tensors)
@@ -226,7 +228,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
             "torch.distributed's collectives do not take sharded tensors: pass them "
             "spectp.local_tensor(t) or spectp.full_tensor(t)"
         )
-    if _torch.is_composite(op):
+    if _torch.is_composite(op, tensors[0].device.type):
         return Recipe(partial(_torch.decompose, op))
     if torch.Tag.inplace_view in op.tags:
         return Recipe(partial(special_ops.change_view, op))

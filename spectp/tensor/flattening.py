@@ -140,4 +140,4 @@ def cache_key(tensor: Any) -> str:
     kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
     rules = [(getattr(op, "__qualname__", str(op)), rule) for op, rule in USER_RULES.items()]
     settings = data_axis.in_model(), backends.settings(), rules, source_checksum()
-    return repr((own, kind, settings))
+    return repr((own, kind, settings, meta.pg.device_groups()))

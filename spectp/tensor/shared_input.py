@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.spec.layout import Layout
@@ -86,5 +86,6 @@ def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Ten
     owner = node if _torch.in_backward() else node.uses()
     if not owner.copies or owner.copies[0] != key or has_changed(tensor._local, owner.copies[2]):
         seen = tensor._local.clone() if may_look_at(tensor._local) else None
-        owner.copies[:] = key, shard_of(tensor, layout, pg), seen
+        owner.copies[:] = key, shard_of(tensor, layout, pg), seen, devices.stream_of(tensor._local)
+    devices.take_over(owner.copies[1:2], owner.copies[3])
     return owner.copies[1]

@@ -70,6 +70,8 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     if any(map(is_lazy, written_tensors(op, args, kwargs))):
         return run_gathered(op, *args, **kwargs)
     name = _torch.op_name(op)
+    if name == "_to_copy" and (cast := data_axis.lazily_cast(args[0], kwargs)) is not None:
+        return cast
     if name in _SHAPE_ONLY or name.startswith("new_"):
         meta = args[0]._meta
         values = [torch.empty_like(meta.placeholder(), device=meta.device)]

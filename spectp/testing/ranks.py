@@ -22,8 +22,10 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
+from spectp import devices
 from spectp.checkpoint.saving import finish_running
-from spectp.comm.world import start_distributed, usable_cores
+from spectp.comm.launch import start_distributed
+from spectp.comm.world import usable_cores
 from spectp.errors import RankError, ShardError
 
 T = TypeVar("T")
@@ -108,9 +110,7 @@ class RankPool:
         self._pipes: list[Connection] = []
 
     def _start(self, job: Any = None) -> None:
-        can_fork = sys.platform == "linux" and not (
-            torch.cuda.is_initialized() or dist.is_initialized()
-        )
+        can_fork = sys.platform == "linux" and not (devices.is_started() or dist.is_initialized())
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         threads = self._threads if not can_fork or _release_threads() else 1
         self._folder = tempfile.TemporaryDirectory(prefix="spectp-")

@@ -8,15 +8,16 @@ from torch import nn
 from typing_extensions import Self
 
 from spectp import _torch
+from spectp.comm.buckets import BUCKET_ELEMENTS, buckets, copy_back, flattened
 from spectp.comm.collectives import Along, transfer
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
+from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.partition import buckets
-from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
+from spectp.zero.reducer import reducer_for
 from spectp.zero.wrapper import Wrapper, join_group
 
 M = TypeVar("M", bound=nn.Module)
@@ -74,9 +75,7 @@ class ShardedDataParallel(Wrapper):
         """Gives every data rank the first one's buffers."""
         shards = (local_tensor(buffer).data for buffer in self.module.buffers())
         for bucket in buckets(shards if self.pg.mesh.dp > 1 else (), lambda t: t, BUCKET_ELEMENTS):
-            flat = _from_first_rank(torch.cat([buffer.flatten() for buffer in bucket]), self._group)
-            for buffer, piece in zip(bucket, flat.split([b.numel() for b in bucket]), strict=True):
-                buffer.copy_(piece.view_as(buffer))
+            copy_back(bucket, _from_first_rank(flattened(bucket), self._group))
 
     def refresh_trainable(self) -> None:
         """Averages the gradients of new parameters now; the next forward pass would see to it."""

@@ -2,24 +2,26 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spectp import _torch
+from spectp import _torch, devices
+from spectp.comm.axis import Axis
+from spectp.comm.buckets import buckets
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
-from spectp.errors import RankError
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.tensor.wrapper import assemble
-from spectp.zero.negotiation import Need, Vote, negotiator_for
-from spectp.zero.partition import Share, buckets, share_of, start_gather
+from spectp.zero.negotiation import Need, Vote, negotiator_for, weights_name
+from spectp.zero.partition import Share, share_of, start_gather
 from spectp.zero.reducer import reducer_for
+from spectp.zero.routine import Errand
 
 BUNDLE_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
 _KEPT_BUNDLES = 2
@@ -41,10 +43,33 @@ class _Bundle(NamedTuple):
         return [(identity(p._local), _torch.version(p._local)) for p in self.parameters]
 
 
-class _Copy(NamedTuple):
-    bundle: int
-    state: list[Any]
-    wholes: Callable[[], list[Tensor]]  # waits for them
+class _Copy:
+    """A bundle that is being gathered, or has been."""
+
+    def __init__(self, number: int, state: list[Any], pieces: Any, shares: Any, axis: Axis) -> None:
+        self.bundle, self.state, self._wholes = number, state, list[Tensor]()
+        self._finish: Any = start_gather(pieces, shares, axis, f"weights {number}")
+        self.is_under_way = axis.size > 1 and axis.transport(pieces[0]).asynchronous
+
+    def wholes(self) -> list[Tensor]:
+        if self._finish is not None:  # it holds the buffers, which can go then
+            self._wholes, self._finish = self._finish(), None
+            self._stream = devices.stream_of(self._wholes[0])
+        devices.take_over(self._wholes, self._stream)
+        return self._wholes
+
+
+def _start_gathering(
+    owner: "weakref.ref[Gatherer]", number: int, forms: list[Any], shares: Any, axis: Axis
+) -> _Copy:
+    """A routine keeps no model alive. For one that is gone, it sends what no rank could use."""
+    if (gatherer := owner()) is None or number not in gatherer.bundles:
+        filled = (torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in forms)
+        pieces = [t.fill_(torch.nan if t.is_floating_point() else 0) for t in filled]
+        return _Copy(number, [], pieces, shares, axis)
+    parameters, shares, dtype = bundle = gatherer.bundles[number]
+    pieces = [p._local.to(dtype or p._meta.dtype) for p in parameters]
+    return _Copy(number, bundle.state(), pieces, shares, axis)
 
 
 class Gatherer:
@@ -52,24 +77,22 @@ class Gatherer:
         self._pg, self._axis, self.dtype, self.serial = pg, pg.axis(DP), dtype, serial
         self._negotiator = negotiator_for(pg)
         self._negotiator.lenders[serial] = self
-        self._bundles: dict[int, _Bundle] = {}
+        self.bundles: dict[int, _Bundle] = {}
         # Large parameters apart from small ones, which serve many layers and must stay longer.
         self._kept: list[OrderedDict[int, _Copy]] = [OrderedDict(), OrderedDict()]
-        self._ahead: _Copy | None = None
-        self._successors: dict[tuple[int, bool], int] = {}
-        self._last, self._task = -1, -1
+        self._task = -1
 
     def serve(self, parameters: Sequence[Any]) -> None:
         """From now on these, and no others. Views that were borrowed earlier still work."""
         self.forget()
-        self._successors.clear()
-        number = max(self._bundles, default=-1) + 1
-        self._bundles = {}
+        self._negotiator.routine.forget()
+        number = max(self.bundles, default=-1) + 1
+        self.bundles = {}
         for bucket in buckets(parameters, lambda parameter: parameter, BUNDLE_ELEMENTS):
             shares: Any = [share_of(parameter, self._pg) for parameter in bucket]
             dtype = self.dtype if bucket[0].is_floating_point() else None
-            self._bundles[number] = _Bundle(bucket, shares, dtype)
-            self._bundles[number + 1] = _Bundle(bucket, shares, None)
+            self.bundles[number] = _Bundle(bucket, shares, dtype)
+            self.bundles[number + 1] = _Bundle(bucket, shares, None)
             for position, parameter in enumerate(bucket):
                 parameter._gatherer = partial(self._read, number, position)
                 parameter._compute_dtype = dtype
@@ -77,15 +100,15 @@ class Gatherer:
 
     def _read(self, number: int, position: int, dtype: torch.dtype) -> Tensor | None:
         """None for a view from before `serve`, and outside a pass, where nothing may be kept."""
-        if number not in self._bundles or not (data_axis.forward or _torch.in_backward()):
+        if number not in self.bundles or not (data_axis.forward or _torch.in_backward()):
             return None
-        number += self._bundles[number].dtype not in (None, dtype)  # that one would be rounded
-        meta = self._bundles[number].parameters[position]._meta
+        number += self.bundles[number].dtype not in (None, dtype)  # that one would be rounded
+        meta = self.bundles[number].parameters[position]._meta
         local = self._fetch(number, position)[position].to(dtype)
         return assemble(local, meta.layout.without(DP), self._pg, meta.order, meta.compute)
 
     def _is_fresh(self, copy: _Copy, position: int) -> bool:
-        bundle = self._bundles[copy.bundle]
+        bundle = self.bundles[copy.bundle]
         shard, (_, dim, cut) = bundle.parameters[position]._local, bundle.shares[position]
         if copy.state != bundle.state() or not may_look_at(shard):
             return copy.state == bundle.state()
@@ -97,63 +120,32 @@ class Gatherer:
             self._task = _torch.graph_task()
             _torch.after_backward(self.forget)
             reducer_for(self._pg).meet_at_end_of_backward()
-        is_small = len(self._bundles[number].parameters) > 1
+        is_small = len(self.bundles[number].parameters) > 1
         kept = self._kept[is_small]
         if number not in kept or not self._is_fresh(kept[number], position):
             was_written = kept.pop(number, None) is not None
             while len(kept) >= (_KEPT_BUNDLES if is_small else 1):
                 kept.popitem(last=False)
-            self._successors[self._last, backward], self._last = number, number
-            ahead, following = self._ahead, self._successors.get((number, backward), -1)
-            is_ahead = bool(ahead and ahead.bundle == number and self._is_fresh(ahead, position))
-            wish = self.serial, number, following, is_ahead, was_written
-            kept[number] = self._negotiator.obtain(Vote(Need.WEIGHTS, backward, *wish))
+            need = Vote(Need.WEIGHTS, backward, self.serial, number, was_written)
+            copy = self._negotiator.obtain(need)
+            if copy.is_under_way and not self._is_fresh(copy, position):  # it set off too early
+                copy = self._negotiator.obtain(need._replace(was_written=True))
+            kept[number] = copy
         kept.move_to_end(number)
         return kept[number].wholes()
 
-    def _start(self, number: int) -> _Copy:
-        parameters, shares, dtype = bundle = self._bundles[number]
-        pieces = [p._local.to(dtype or p._meta.dtype) for p in parameters]
-        pending: list[Any] = [start_gather(pieces, shares, self._axis, f"weights {number}")]
-
-        def wholes() -> list[Tensor]:
-            if callable(pending[0]):  # it holds the buffers, which can go then
-                pending[0] = pending[0]()
-            return pending[0]
-
-        return _Copy(number, bundle.state(), wholes)
-
-    def bring(self, bundle: int, votes: list[Vote]) -> _Copy:
-        """A collective, for whichever ranks have asked."""
-        wishes = {(vote.need, vote.model, vote.bundle) for vote in votes}
-        if len(wishes) > 1 and any(vote.was_written for vote in votes):
-            raise RankError(
-                "a ZeRO-3 parameter was written to in the middle of a pass, and only some data "
-                "ranks have noticed. Write to it on all of them, or between passes"
-            )
-        ahead = self._finish_prefetch()
-        is_ahead = len(wishes) == 1 and all(vote.is_prefetched for vote in votes)
-        copy = ahead if ahead and is_ahead else self._start(bundle)
-        whole, following = copy.wholes()[0], {vote.following for vote in votes}
-        # NCCL may deadlock if the tensor axis communicates while this gather is under way.
-        may_overlap = self._axis.size > 1 and (whole.is_cpu or self._pg.mesh.tp == 1)
-        is_agreed = len(wishes) == len(following) == 1 and min(following) >= 0
-        if is_agreed and may_overlap and self._axis.transport(whole).asynchronous:
-            self._ahead = self._start(min(following))
-        return copy
-
-    def _finish_prefetch(self) -> _Copy | None:
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            ahead.wholes()
-        return ahead
+    def errand(self, bundle: int, in_backward: bool) -> Errand:
+        parameters, shares, dtype = self.bundles[bundle]
+        forms = [(p._local.shape, dtype or p._meta.dtype, p._meta.device) for p in parameters]
+        start = partial(_start_gathering, weakref.ref(self), bundle, forms, shares)
+        elements = sum(p._meta.shape.numel() for p in parameters) // self._pg.mesh.tp
+        return Errand(weights_name(self.serial, bundle, in_backward), start, elements)
 
     def forget(self) -> None:
         for kept in self._kept:
             kept.clear()
-        self._last, self._task = -1, -1
-        self._finish_prefetch()
+        self._task = -1
 
-    def end_forward(self) -> None:
-        self._negotiator.obtain(Vote(Need.END_OF_FORWARD, False))
+    def end_forward(self, kind_of_pass: int) -> None:
+        self._negotiator.obtain(Vote(Need.END_OF_FORWARD, False, kind_of_pass=kind_of_pass))
         self.forget()

@@ -20,8 +20,9 @@ from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split, outside_model
 from spectp.tensor.placement import placement, set_layout
 from spectp.zero.gatherer import Gatherer
+from spectp.zero.gradients import Policy
 from spectp.zero.partition import share_of, splittable
-from spectp.zero.reducer import Policy, reducer_for
+from spectp.zero.reducer import reducer_for
 
 
 def give_first_values(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:

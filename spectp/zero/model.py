@@ -17,9 +17,9 @@ from spectp.runtime.root_hook import entrances
 from spectp.spec.mesh import DP
 from spectp.tensor import data_axis
 from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
+from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.partition import data_group, splittable
-from spectp.zero.reducer import Policy
 from spectp.zero.wrapper import Wrapper, join_group
 
 
@@ -53,7 +53,7 @@ class ShardedModel(Wrapper):
         is_split = self.pg.mesh.dp > 1 or gatherer.dtype is not None
         keep_managing(self.module, self.pg, self._policy, gatherer if is_split else None)
         if is_split:
-            passes = _Passes(gatherer)
+            passes = _Passes(gatherer, self._policy)
             # Hooks, because generate() and its like call the module, not this wrapper.
             self.module.register_forward_pre_hook(passes.begin, with_kwargs=True)
             self.module.register_forward_hook(passes.end, always_call=True)
@@ -82,8 +82,8 @@ class ShardedModel(Wrapper):
 
 
 class _Passes:
-    def __init__(self, gatherer: Gatherer) -> None:
-        self._gatherer = gatherer
+    def __init__(self, gatherer: Gatherer, policy: Policy) -> None:
+        self._gatherer, self._policy = gatherer, policy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Passes":
         return self  # the copy of a layer may well join the same model
@@ -105,7 +105,7 @@ class _Passes:
         if has_failed or _torch.in_backward():
             self._gatherer.forget()
         else:
-            self._gatherer.end_forward()
+            self._gatherer.end_forward(torch.is_grad_enabled() + 2 * bool(self._policy.paused))
 
     @_torch.never_compiled_alone
     def begin_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:

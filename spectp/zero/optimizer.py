@@ -6,6 +6,7 @@ tensor, optimizers that look at whole matrices take their usual step.
 """
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from spectp import _torch
+from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
-from spectp.runtime.steps import watch_optimizers
+from spectp.runtime.steps import has_found_averaged, watch_optimizers
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import conform, full_tensor, local_tensor
@@ -26,9 +28,10 @@ from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import install
 from spectp.tensor.wrapper import assemble, layout_of, order_of, stored
+from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import give_first_values
-from spectp.zero.partition import Share, buckets, data_group, share_of, start_gather
-from spectp.zero.reducer import BUCKET_ELEMENTS, Policy, reducer_for
+from spectp.zero.partition import Share, data_group, share_of, start_gather
+from spectp.zero.reducer import reducer_for
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -105,20 +108,27 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if shadow in self.optim.state:
                 self.state[parameter] = self.optim.state[shadow]
 
-    def _publish(self, parameters: Iterable[Tensor]) -> None:
-        """Every rank sends the slices that it updated to the others."""
-        split = (parameter for parameter in parameters if self._shadows[parameter][1] is not None)
-        for bucket in buckets(split, lambda parameter: parameter, BUCKET_ELEMENTS // 8):
-            shadows, shares = zip(*(self._shadows[parameter] for parameter in bucket), strict=True)
-            wholes = start_gather(
-                [*map(local_tensor, shadows)], shares, self.pg.axis(DP), "updates"
-            )()
-            for parameter, whole in zip(bucket, wholes, strict=True):
+    def _publish(self, parameters: Iterable[Tensor], is_agreed: bool = False) -> None:
+        """Every rank sends the slices that it updated to the others, two buckets at a time."""
+
+        def land(bucket: list[Tensor], wholes: Callable[[], list[Tensor]]) -> None:
+            for parameter, whole in zip(bucket, wholes(), strict=True):
                 local_tensor(parameter).copy_(whole)
             torch.autograd.graph.increment_version(bucket)
 
-    def _take_gradients(self) -> None:
-        reducer_for(self.pg).settle(self._parameters())
+        axis, flights = (self.pg.agreed_axis if is_agreed else self.pg.axis)(DP), deque[Any]()
+        split = (parameter for parameter in parameters if self._shadows[parameter][1] is not None)
+        for bucket in buckets(split, lambda parameter: parameter, BUCKET_ELEMENTS // 8):
+            shadows, shares = zip(*(self._shadows[parameter] for parameter in bucket), strict=True)
+            pieces = list(map(local_tensor, shadows))
+            flights.append((bucket, start_gather(pieces, shares, axis, "updates")))
+            if len(flights) > axis.transport(pieces[0]).asynchronous:
+                land(*flights.popleft())
+        for flight in flights:
+            land(*flight)
+
+    def _take_gradients(self, is_agreed: bool = False) -> None:
+        reducer_for(self.pg).settle(self._parameters(), is_agreed)
         for parameter in self._parameters():
             self._point_shadow(parameter)
 
@@ -127,7 +137,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         def evaluate() -> Any:
             with torch.enable_grad():
                 loss = closure() if closure else None
-            self._take_gradients()
+            self._take_gradients(is_agreed)
             return loss
 
         def reevaluate() -> Tensor:
@@ -137,7 +147,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 loss = torch.as_tensor(evaluate()).detach()
                 return self.pg.axis(DP).all_reduce(loss) / self.pg.dp_world_size()
 
-        self._consolidated = None
+        self._consolidated, is_agreed = None, closure is None and has_found_averaged(self)
         self._write_settings()
         asks = inspect.signature(self.optim.step).parameters.get("closure")
         if closure is not None and asks is not None and asks.default is asks.empty:
@@ -146,11 +156,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         else:
             loss = evaluate()
             self.optim.step()
-        self._finish(p for p in self._parameters() if p.grad is not None)
+        self._finish((p for p in self._parameters() if p.grad is not None), is_agreed)
         return loss
 
-    def _finish(self, updated: Iterable[Tensor]) -> None:
-        self._publish(updated)
+    def _finish(self, updated: Iterable[Tensor], is_agreed: bool = False) -> None:
+        self._publish(updated, is_agreed)
         for shadow, share in self._shadows.values():
             if share is not None:
                 shadow.grad = None

@@ -1,13 +1,14 @@
 """How a parameter is shared out over the data ranks, and how many small pieces travel as one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spectp.comm.axis import Axis
-from spectp.comm.pieces import join, resized, take
+from spectp.comm.buckets import flattened
+from spectp.comm.pieces import join, resized, split_into, take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.transport import Call
 from spectp.errors import ShardError, expect
@@ -17,7 +18,6 @@ from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import DP
 from spectp.tensor.placement import group_of_tensors, placement, stored_layout
 
-T = TypeVar("T")
 _ROWS_A_RANK = 16  # with fewer, the remainder would unbalance the ranks
 
 
@@ -69,32 +69,6 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     return Share(layout.plus(split), dim, layout.local_cut(split, pg.mesh, pg.rank()))
 
 
-def buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor], limit: int) -> Iterator[list[T]]:
-    """Groups of one dtype and device, of at most `limit` elements unless one item is larger."""
-    filling: dict[object, tuple[list[T], int]] = {}
-    for item in items:
-        tensor = tensor_of(item)
-        if tensor.numel() >= limit:
-            yield [item]
-            continue
-        bucket, size = filling.pop((tensor.dtype, tensor.device), ([], 0))
-        if size + tensor.numel() > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(item)
-        filling[tensor.dtype, tensor.device] = bucket, size + tensor.numel()
-    yield from (bucket for bucket, _ in filling.values())
-
-
-def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _unflat(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    pieces = flat.split([torch.Size(shape).numel() for shape in shapes])
-    return [piece.view(tuple(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
-
-
 def start_gather(
     pieces: Sequence[Tensor], shares: Sequence[Share], axis: Axis, detail: str
 ) -> Callable[[], list[Tensor]]:
@@ -110,38 +84,60 @@ def start_gather(
         for rank in range(axis.size)
     ]
     sizes = [sum(torch.Size(shape).numel() for shape in row) for row in shapes]
-    finish_flat = axis.start_all_gather(_flat(pieces), 0, Cut.from_segments([sizes]), detail)
+    finish_flat = axis.start_all_gather(flattened(pieces), 0, Cut.from_segments([sizes]), detail)
 
     def finish() -> list[Tensor]:
-        by_rank = map(_unflat, finish_flat().split(sizes), shapes)
+        by_rank = map(split_into, finish_flat().split(sizes), shapes)
         by_tensor = zip(zip(*by_rank, strict=True), shares, strict=True)
         return [join(parts, share.dim, share.cut) for parts, share in by_tensor]
 
     return finish
 
 
-def scatter_means(wholes: Sequence[Tensor], shares: Sequence[Share], axis: Axis) -> list[Tensor]:
-    """This rank's piece of the mean over the ranks of each of `wholes`, in one collective."""
+def start_scattering(
+    wholes: Sequence[Tensor], shares: Sequence[Share], axis: Axis
+) -> Callable[[], list[Tensor]]:
+    """One collective. Call the result to get this rank's piece of the mean of each of `wholes`."""
     pieces = [
         [take(whole, dim, cut, rank) for whole, (_, dim, cut) in zip(wholes, shares, strict=True)]
         for rank in range(axis.size)
     ]
     call = Call("reduce_scatter", (sum(w.numel() for w in wholes),), wholes[0].dtype, "gradients")
-    sent = [row[0] if len(row) == 1 else _flat(row) for row in pieces]
-    mean = _mean(lambda parts: axis.reduce_pieces(parts, call), sent, axis.size)
-    if len(wholes) == 1:
-        return [mean]
-    return [piece.clone() for piece in _unflat(mean, [piece.shape for piece in pieces[axis.rank]])]
+    before, after = _divisors(wholes[0], axis)
+    sent, shapes = [row[0] for row in pieces], [piece.shape for piece in pieces[axis.rank]]
+    if len(wholes) > 1 or before > 1:
+        flat = _divided(flattened([piece for row in pieces for piece in row]), before)
+        sent = list(flat.split([sum(piece.numel() for piece in row) for row in pieces]))
+    total, wait = axis.start_reduce_pieces(sent, call)
+
+    def finish() -> list[Tensor]:
+        wait()
+        means = split_into(_divided(total, after).view(-1), shapes)
+        return [mean.clone() for mean in means] if len(means) > 1 else [total.view(shapes[0])]
+
+    return finish
 
 
-def average_in_place(wholes: Sequence[Tensor], axis: Axis) -> None:
-    flat = wholes[0] if len(wholes) == 1 else _flat(wholes)
-    mean = _mean(lambda parts: axis.all_reduce(parts[0], overwrite=True), [flat], axis.size)
-    for whole, piece in zip(wholes, _unflat(mean.view(-1), [w.shape for w in wholes]), strict=True):
-        whole.copy_(piece)
+def start_averaging(wholes: Sequence[Tensor], axis: Axis) -> Callable[[], list[Tensor]]:
+    """One collective. Call the result to have `wholes` overwritten with their means."""
+    # Nothing may write to a gradient later, when its pass may have failed.
+    is_in_place = len(wholes) == 1 and not axis.transport(wholes[0]).asynchronous
+    before, after = _divisors(wholes[0], axis)
+    flat = wholes[0] if is_in_place and wholes[0].is_contiguous() else flattened(wholes)
+    wait = axis.start_all_reduce(_divided(flat, before))
+
+    def finish() -> list[Tensor]:
+        wait()
+        totals = split_into(flat.view(-1), [whole.shape for whole in wholes])
+        return [torch.div(t, after, out=whole) for t, whole in zip(totals, wholes, strict=True)]
+
+    return finish
 
 
-def _mean(total: Callable[[list[Tensor]], Tensor], parts: list[Tensor], count: int) -> Tensor:
-    if parts[0].dtype == torch.float16:  # the sum could overflow where the mean does not
-        return total([part / count for part in parts])
-    return total(parts).div_(count)
+def _divisors(like: Tensor, axis: Axis) -> tuple[int, int]:
+    """Before and after summing. In float16, the sum could overflow where the mean does not."""
+    return (axis.size, 1) if like.dtype == torch.float16 else (1, axis.size)
+
+
+def _divided(tensor: Tensor, count: int) -> Tensor:
+    return tensor.div_(count) if count > 1 else tensor

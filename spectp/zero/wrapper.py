@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from typing_extensions import Self
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.deferred.tensors import DeferredTensor
@@ -20,8 +20,9 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import placement
+from spectp.zero.gradients import Policy
 from spectp.zero.partition import data_group, share_of, splittable
-from spectp.zero.reducer import Policy, reducer_for
+from spectp.zero.reducer import reducer_for
 
 
 def is_on_data_axis(module: nn.Module) -> bool:
@@ -39,6 +40,7 @@ def join_group(
         )
     pg = data_group(module.parameters(), pg)
     check_same_everywhere(module, pg, {})
+    devices.settle(module)
     adopt_all(module.modules())
     if split:
         warn_of_unknown(

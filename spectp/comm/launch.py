@@ -1,0 +1,137 @@
+"""Starts torch.distributed in a process that torchrun, srun or mpirun has started."""
+
+import os
+import re
+import secrets
+import time
+import zlib
+
+import torch.distributed as dist
+
+from spectp import devices
+from spectp.errors import RankError, ShardError
+
+_NEEDED = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+# Each launcher's names for the rank, the number of ranks, and both again within this host.
+# A batch script is no step: it has SLURM_NTASKS too, and yet runs alone.
+_LAUNCHERS = [
+    names.split()
+    for names in (
+        "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK "
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "MV2_COMM_WORLD_RANK MV2_COMM_WORLD_SIZE MV2_COMM_WORLD_LOCAL_RANK "
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+        "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
+        "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID -",
+        "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID -",
+        "PMIX_RANK PMIX_SIZE - -",
+    )
+]
+_JOB_NAMES = "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"
+_PORTS = range(20000, 30000)  # below those that Linux hands out by itself
+
+
+def _is_batch_script() -> bool:
+    """Slurm shows its steps their id. Those of a script and of salloc's shell are special."""
+    step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID"))
+    if step is None:
+        return os.environ["SLURM_PROCID"] == "0" and "SLURM_JOB_ID" in os.environ
+    return not step.isdecimal() or int(step) >= 0xFFFFFFF0
+
+
+def _first_host(hosts: str) -> str:
+    """Of a Slurm host list, such as "gpu[03-08,11],big1"."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def _from_other_launchers() -> dict[str, str]:
+    """What srun's or mpirun's variables say, under torchrun's names."""
+    given = os.environ
+    started = [names for names in _LAUNCHERS if names[0] in given]
+    started = [n for n in started if n[0] != "SLURM_PROCID" or not _is_batch_script()]
+    if not started:
+        return {}
+    theirs = next((names for names in started if names[1] in given), started[0])
+    ours = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    found = {new: given[old] for new, old in zip(ours, theirs, strict=True) if old in given}
+    if found.get("WORLD_SIZE") == "1":
+        return {}
+    if hosts := given.get("SLURM_STEP_NODELIST"):
+        found["MASTER_ADDR"] = _first_host(hosts)
+    elif found.get("LOCAL_WORLD_SIZE", "") == found.get("WORLD_SIZE"):
+        found["MASTER_ADDR"] = "127.0.0.1"
+    job = [given[name] for name in _JOB_NAMES if name in given]
+    if not job and found.get("MASTER_ADDR") == "127.0.0.1":
+        job = [str(os.getppid())]
+    if job:
+        found["MASTER_PORT"] = str(_PORTS[zlib.crc32(" ".join(job).encode()) % len(_PORTS)])
+    return found
+
+
+def launch_variables() -> dict[str, str]:
+    """torchrun's variables for this process. Empty if it runs alone."""
+    found = {} if "RANK" in os.environ else _from_other_launchers()
+    found |= {name: os.environ[name] for name in (*_NEEDED, *found) if name in os.environ}
+    missing = [name for name in _NEEDED if name not in found]
+    if {"RANK", "WORLD_SIZE"} <= set(missing) or (missing and found.get("WORLD_SIZE") == "1"):
+        return {}
+    if missing:
+        raise ShardError(
+            f"this process is one of several ranks, but {' and '.join(missing)} not set: export "
+            f"{'them' if missing[1:] else 'it'} on every rank (MASTER_ADDR and MASTER_PORT are the "
+            "first rank's host and a free port there), or start the script with torchrun"
+        )
+    return found
+
+
+def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun keeps its store over a restart, with the dead ranks' addresses in it.
+
+    Its count of restarts may differ between hosts, so the first rank makes up a prefix. It sends
+    that to the name that each rank has just made up, until all have answered.
+    """
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"spectp/name/{rank}", name)
+        name = store.get(f"spectp/to/{name}").decode()
+        store.set(f"{name}/{rank}", "")
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, size) if rank == 0 else ():
+        while not store.check([f"{name}/{other}"]):
+            if time.monotonic() > deadline:
+                raise RankError(f"rank {other} has not started: see its host's torchrun")
+            store.set(f"spectp/to/{store.get(f'spectp/name/{other}').decode()}", name)
+            time.sleep(0.002)
+    return dist.PrefixStore(name, store)
+
+
+def backend_for(identities: list[str | None]) -> str:
+    """NCCL and its like refuse two ranks on one device."""
+    kind = devices.kind()
+    if kind is None or None in identities or len(set(identities)) < len(identities):
+        return "gloo"
+    backend = dist.Backend.default_device_backend_map.get(kind)
+    return (
+        f"cpu:gloo,{kind}:{backend}" if backend and dist.is_backend_available(backend) else "gloo"
+    )
+
+
+def choose_device() -> None:
+    """In one of several ranks, makes "cuda" mean the rank's own device."""
+    if devices.kind() and not dist.is_initialized() and (found := launch_variables()):
+        devices.choose(int(os.environ.get("LOCAL_RANK", found.get("LOCAL_RANK", found["RANK"]))))
+
+
+def start_distributed(address: str = "env://") -> None:
+    """Does nothing in a process that runs alone, or that has started torch.distributed itself."""
+    if dist.is_initialized() or not (variables := launch_variables()):
+        return
+    os.environ.update(variables)  # accelerate and transformers read them too
+    rank, size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
+    choose_device()
+    store = next(dist.rendezvous(address, rank, size))[0]
+    store.set_timeout(dist.default_pg_timeout)
+    store = _unused_part(store, rank, size)
+    store.set(f"device/{rank}", devices.identity() or "")
+    identities = [store.get(f"device/{other}").decode() or None for other in range(size)]
+    dist.init_process_group(backend_for(identities), store=store, rank=rank, world_size=size)

@@ -1,0 +1,108 @@
+"""This rank's GPU, or whichever accelerator torch was built for: its choice, streams and events."""
+
+import socket
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spectp import _torch
+
+
+def kind() -> str | None:
+    """Such as "cuda". Asking does not start the device's driver, which would forbid forks."""
+    device = torch.accelerator.current_accelerator()
+    has_several = device is not None and hasattr(torch.get_device_module(device), "set_device")
+    return device.type if device and has_several else None
+
+
+def _runtime() -> Any:
+    return torch.get_device_module(kind())
+
+
+def count() -> int:
+    return _runtime().device_count() if kind() else 0
+
+
+def is_started() -> bool:
+    return kind() is not None and _runtime().is_initialized()
+
+
+def own() -> torch.device:
+    return torch.device(kind() or "", _runtime().current_device())
+
+
+def is_accelerated(tensor: Tensor) -> bool:
+    """Does it hold data, on another device than the CPU?"""
+    return not (tensor.is_cpu or tensor.is_meta or _torch.is_traced(tensor))
+
+
+_was_chosen = False
+
+
+def choose(local_rank: int) -> None:
+    """One device a rank, unless the script has picked one."""
+    global _was_chosen
+    if count() and not (is_started() and own().index):
+        _runtime().set_device(local_rank % count())
+        _was_chosen = True
+
+
+def settle(module: nn.Module) -> None:
+    """Makes the model's device and the rank's the same one.
+
+    Before the rank has its device, `.cuda()` means the first on every rank. Any other was meant.
+    """
+    found = {p.device for p in module.parameters() if p.device.type == kind()}
+    if len(found) == 1 and (device := found.pop()) != own():
+        if _was_chosen and device.index == 0:
+            module.to(own())
+        else:
+            _runtime().set_device(device.index)
+
+
+def identity() -> str | None:
+    """Tells devices apart even where a scheduler shows each rank its own as number 0."""
+    if not count():
+        return None
+    uuid = getattr(_runtime().get_device_properties(own().index), "uuid", own().index)
+    return f"{socket.gethostname()} {uuid}"
+
+
+def default_generator(device: torch.device) -> Any:
+    if device.type != kind():
+        return torch.default_generator
+    _runtime().init()
+    return _runtime().default_generators[own().index if device.index is None else device.index]
+
+
+def keeping_random_state(module: nn.Module) -> AbstractContextManager[None]:
+    indices = {p.device.index for p in module.parameters() if p.device.type == kind()}
+    return torch.random.fork_rng(indices, device_type=kind() or "cuda")
+
+
+def is_capturing() -> bool:
+    """Is a CUDA graph being recorded? Nothing that the host does now will be replayed."""
+    return is_started() and getattr(_runtime(), "is_current_stream_capturing", bool)()
+
+
+def event() -> Any:
+    """Its `query()` tells, without waiting, whether the work queued so far is done."""
+    (marker := _runtime().Event()).record()
+    return marker
+
+
+def stream_of(tensor: Tensor) -> Any:
+    """The stream on which an op on `tensor` would run now; None if there are no streams."""
+    is_streamed = is_accelerated(tensor) and tensor.device.type == kind()
+    return _runtime().current_stream(tensor.device) if is_streamed else None
+
+
+def take_over(tensors: Iterable[Tensor], made_on: Any) -> None:
+    """Before the present stream reads what another made: it waits, and keeps the memory alive."""
+    for tensor in tensors if made_on is not None else ():
+        if (stream := stream_of(tensor)) is not None and stream != made_on:
+            stream.wait_stream(made_on)
+            tensor.record_stream(stream)

@@ -1,0 +1,77 @@
+"""Ops that only reach a GPU: streams, cuDNN's recurrent layers and the fused RMS norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import _torch
+from spectp.ops.normalization import normalized_dims
+from spectp.ops.patterns import all_but
+from spectp.ops.reductions import accumulating_dtype, reduces_a_split
+from spectp.tensor.arguments import map_tensors, tensor_arguments
+from spectp.tensor.boundaries import full_tensor, summed
+from spectp.tensor.rules import Rule, rule_for
+from spectp.tensor.wrapper import Sharded, stored
+
+aten = torch.ops.aten
+
+
+@rule_for(Tensor.record_stream, aten.record_stream.default)
+def _record_stream(op: Any, tensor: Tensor, *_: Any) -> Any:
+    return lambda tensor, stream: stored(tensor).record_stream(stream)
+
+
+@rule_for(_torch.flatten_rnn_weights)
+def _flatten_weights(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Shards cannot be moved into one block. cuDNN then copies the weights on each call."""
+    is_split = any(isinstance(tensor, Sharded) for tensor in tensor_arguments(args, kwargs))
+    return (lambda *_, **__: None) if is_split else None
+
+
+@rule_for(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrent(op: Any, input: Tensor, *_: Any, **__: Any) -> Any:
+    """cuDNN's wrapper looks at the weights' memory before any op is dispatched."""
+
+    def on_whole_tensors(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(full_tensor, args, kwargs)
+        return op(*args, **kwargs)
+
+    return None if input.is_cpu else on_whole_tensors
+
+
+@rule_for(aten._fused_rms_norm.default)
+def _rms_norm(op: Any, x: Tensor, shape: Any, weight: Tensor | None, eps: Any) -> Any:
+    dims = normalized_dims(x, shape)
+
+    def over_split(x: Tensor, shape: Any, weight: Tensor | None, eps: float | None) -> Any:
+        wide = summed(x).to(accumulating_dtype(x.dtype))
+        eps = torch.finfo(wide.dtype).eps if eps is None else eps
+        rstd = (wide.square().mean(dims, keepdim=True) + eps).rsqrt()
+        result = wide * rstd if weight is None else wide * rstd * weight
+        return result.to(x.dtype).contiguous(), rstd
+
+    if reduces_a_split(x, dims):
+        return over_split
+    rows = all_but(dims, x.ndim)
+    return Rule([rows, *[[None] * len(shape)] * (weight is not None)], [rows] * 2)
+
+
+def _rms_norm_gradients(
+    grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Tensor | None, wanted: Any
+) -> tuple[Tensor | None, Tensor | None]:
+    dims, wide = normalized_dims(x, shape), accumulating_dtype(x.dtype)
+    grad, unit = summed(grad).to(wide), summed(x).to(wide) * rstd
+    of_x = of_weight = None
+    if wanted[0]:
+        scaled = grad if weight is None else grad * weight
+        of_x = ((scaled - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd).to(x.dtype)
+    if wanted[1] and weight is not None:
+        of_weight = (grad * unit).sum([*range(dims[0])]) if dims[0] else grad * unit
+        of_weight = of_weight.to(weight.dtype)
+    return of_x, of_weight
+
+
+@rule_for(aten._fused_rms_norm_backward.default)
+def _rms_norm_backward(op: Any, grad: Tensor, x: Tensor, *_: Any) -> Any:
+    return _rms_norm_gradients if isinstance(x, Sharded) else None

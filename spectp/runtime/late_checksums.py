@@ -1,0 +1,44 @@
+"""Checksums of inputs that are on a GPU. Reading one at once would make the host wait."""
+
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spectp import devices
+from spectp.comm.pieces import packed
+from spectp.comm.raw_memory import memory_of
+from spectp.comm.transport import as_bytes
+
+_ODD = 0x1E35A7BD  # any odd factor keeps a difference in one word from vanishing
+
+
+def _checksum(tensors: Sequence[Tensor]) -> Tensor:
+    pieces = [as_bytes(packed(tensor.detach())) for tensor in tensors]
+    padding = pieces[0].new_zeros(-sum(map(len, pieces)) % 4)
+    words = torch.cat([*pieces, padding]).view(torch.int32)
+    factors = torch.arange(1, 2 * len(words) + 1, 2, dtype=torch.int64, device=words.device)
+    words = words.mul_(_ODD).bitwise_xor_(words >> 15)  # or changes of sign would cancel in pairs
+    return words.mul_(factors.int()).sum(dtype=torch.int32)
+
+
+class LateChecksums:
+    """All that have reached the host so far, as one number."""
+
+    def __init__(self) -> None:
+        self._travelling: deque[tuple[Tensor, Any]] = deque()
+        self._count = self._total = 0
+
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        on_host = _checksum(tensors).to("cpu", non_blocking=True)
+        self._travelling.append((on_host, devices.event()))
+
+    def arrived(self) -> tuple[int, int]:
+        """How many, and their total. Totals compare only where the counts are equal."""
+        while self._travelling and self._travelling[0][1].query():
+            self._total = zlib.crc32(memory_of(self._travelling.popleft()[0]), self._total)
+            self._count = (self._count + 1) % 2**32
+        return self._count, self._total

@@ -1,0 +1,107 @@
+"""Training steps on two hosts joined by a slow link. It needs root, for network namespaces.
+
+A step is timed with the link slowed and with it at full speed. The difference is communication that
+was not hidden. The time that its bytes take on the slow link, when nothing else runs, is all of it.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import common
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import spectp
+from spectp import zero
+
+sys.path.append(str(Path(__file__).parents[1]))
+from hosts import run, torchrun, two_hosts
+
+RATE, ROUNDS = "1gbit", 5
+
+
+def slow_down():
+    """Returns how, since a kernel may lack netem."""
+    try:
+        run(f"tc qdisc add dev wire root netem rate {RATE} delay 1ms limit 100000")
+    except subprocess.CalledProcessError:
+        run(f"tc qdisc add dev wire root tbf rate {RATE} burst 256kb latency 100ms")
+        return "tbf"
+    return "netem, with 1 ms of delay"
+
+
+def model():
+    return common.llama(layers=8, width=512, num_attention_heads=8, vocab_size=4096).train()
+
+
+def on_fsdp():
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    whole, mesh = model(), init_device_mesh("cpu", (2,))
+    for layer in whole.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(whole, mesh=mesh)
+
+
+def with_tensor_ranks(pg):
+    spectp.init_module(split := model(), pg=pg)
+    return zero.ShardedModel(split)
+
+
+def sent_bytes():
+    return int(Path("/sys/class/net/wire/statistics/tx_bytes").read_text())
+
+
+def on_rank():
+    is_host = dist.get_rank() % pg.mesh.tp == 0
+    ids = common.token_batch(8, 256, pg.dp_local_rank(), 4096)
+    makers = {"spectp, ZeRO-3 with 2 tensor ranks": lambda: with_tensor_ranks(pg)}
+    if pg.mesh.tp == 1:
+        makers = {
+            "spectp, `data_parallel`": lambda: zero.data_parallel(model(), pg),
+            "DDP": lambda: DistributedDataParallel(model()),
+            "spectp, ZeRO-3": lambda: zero.ShardedModel(model(), pg),
+            "FSDP2": on_fsdp,
+        }
+    for name, make in makers.items():
+        step, seconds, how = common.TrainingStep(make(), ids), {False: [], True: []}, ""
+        for is_slow in [False] * 3 + [True, False] * ROUNDS:
+            how = slow_down() if is_slow and is_host else how
+            dist.barrier()
+            start, before = time.perf_counter(), sent_bytes()
+            step()
+            dist.barrier()
+            seconds[is_slow].append(time.perf_counter() - start)
+            sent = sent_bytes() - before
+            if is_slow and is_host:
+                run("tc qdisc del dev wire root")
+        fast, slow = statistics.median(seconds[False][3:]), statistics.median(seconds[True])
+        if dist.get_rank() == 0:
+            print(json.dumps([name, slow, fast, sent * 8 / 1e9, how]), flush=True)
+
+
+def main():
+    with two_hosts() as hosts:
+        lines = [
+            line for each in (1, 2) for line in torchrun(hosts, each, __file__, "rank", timeout=900)
+        ]
+    results = [json.loads(line) for line in lines if line.startswith('["')]
+    rows = [
+        [name, f"{slow:.2f}", f"{fast:.2f}", f"{wire:.2f}", f"{1 - (slow - fast) / wire:.0%}"]
+        for name, slow, fast, wire, _ in results
+    ]
+    head = [f"seconds a step, at {RATE} ({results[0][4]})", "slow", "fast", "on the wire", "hidden"]
+    common.publish("benchmarks.md", "slow link", common.table(head, rows))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        pg = spectp.ProcessGroup(dp_degree=2)
+        on_rank()
+    else:
+        main()

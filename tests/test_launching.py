@@ -1,0 +1,113 @@
+"""Ranks that srun, mpirun or a restarting torchrun has started."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+import pytest
+
+import spectp
+from spectp.comm.launch import launch_variables
+
+SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=8 "
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 "
+
+
+def set_variables(monkeypatch, text):
+    for pair in text.split():
+        monkeypatch.setenv(*pair.split("="))
+
+
+@pytest.mark.parametrize(
+    ("given", "address"),
+    [
+        (SRUN + "SLURM_STEP_NODELIST=gpu[03-08,11]-ib[2,4],big1", "gpu03-ib2"),
+        (SRUN + "SLURM_STEP_NODELIST=a,b MASTER_ADDR=mine", "mine"),
+        (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=8", "127.0.0.1"),
+        (OPEN_MPI + "PMIX_NAMESPACE=x MASTER_ADDR=mine SLURM_PROCID=1 SLURM_NTASKS=2", "mine"),
+        ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=8", "127.0.0.1"),
+    ],
+)
+def test_launchers_variables_are_understood(monkeypatch, given, address):
+    set_variables(monkeypatch, given)
+    found = launch_variables()
+    assert [found[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")] == ["5", "8", "1"]
+    assert found["MASTER_ADDR"] == address
+    assert 1024 < int(found["MASTER_PORT"]) < 32768
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"),
+    [
+        (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=4", "MASTER_ADDR and MASTER_PORT"),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2 MASTER_PORT=1", "MASTER_ADDR"),
+        ("PMIX_RANK=0 MASTER_ADDR=a MASTER_PORT=1", "WORLD_SIZE"),
+    ],
+)
+def test_a_missing_variable_is_named(monkeypatch, given, missing):
+    set_variables(monkeypatch, given)
+    with pytest.raises(spectp.ShardError, match=f"several ranks, but {missing} not set"):
+        spectp.ProcessGroup()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8",
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290",
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1",
+    ],
+)
+def test_a_batch_script_or_a_single_task_runs_alone(monkeypatch, given):
+    set_variables(monkeypatch, given)
+    assert launch_variables() == {}
+
+
+def test_srun_s_ranks_find_each_other(monkeypatch):
+    set_variables(monkeypatch, f"SLURM_JOB_ID={os.getpid()} SLURM_STEP_ID=0 GLOO_SOCKET_IFNAME=lo")
+    set_variables(monkeypatch, "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=localhost")
+    children = []
+    for rank in range(2):
+        if not (child := os.fork()):
+            try:
+                os.environ["SLURM_PROCID"] = str(rank)
+                os._exit(sum(spectp.ProcessGroup().everyone.exchange_json("", 20 + rank)))
+            finally:
+                os._exit(1)
+        children.append(child)
+    assert [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children] == [41, 41]
+
+
+def test_new_ranks_do_not_read_the_dead_ones_keys():
+    def run():
+        from spectp.comm.launch import _unused_part
+
+        rank, store = spectp.ProcessGroup().rank(), spectp.comm.launch.dist.FileStore(path)
+        for attempt in range(3):
+            fresh = _unused_part(store, rank, 3)
+            fresh.set(f"address/{rank}", str(attempt))
+            assert {fresh.get(f"address/{other}") for other in range(3)} == {b"%d" % attempt}
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "store")
+        spectp.spawn(run, 3, timeout=60)
+
+
+@pytest.mark.sweep
+def test_torchrun_restarts_a_job(tmp_path):
+    script = """
+        import os, time, spectp
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        time.sleep(2 * (os.environ["RANK"] == attempt))
+        pg = spectp.ProcessGroup()
+        print(sum(pg.everyone.exchange_json("", int(attempt))), flush=True)
+        if attempt != "2":
+            os._exit(1) if pg.rank() else pg.everyone.exchange("", b"")
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", "--max-restarts=2", tmp_path / "job.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, "".join(done.stdout.split())[-2:]) == (0, "44"), done.stderr
