@@ -37,6 +37,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tests/benchmarks/adapters.py
 	$(BIN)/python tests/benchmarks/memory.py
 	$(BIN)/python tests/benchmarks/count_modes.py
+	[ "$$(id -u)" != 0 ] || $(BIN)/python tests/benchmarks/slow_link.py
 
 sweep: $(VENV)/.ready
 	$(BIN)/pytest -q -m sweep

@@ -363,7 +363,7 @@ def called_by_parameter() -> bool:
 
 
 def is_flattening_rnn() -> bool:
-    """Was this function's caller called by an RNN that wants its weights in one block, for cuDNN?"""
+    """Was this function's caller called by an RNN that wants its weights in one block?"""
     code = torch.nn.RNNBase.flatten_parameters.__code__
     return any(frame.f_code is code for frame in islice(callers(), 6))
 
@@ -496,7 +496,7 @@ def compiler_is_running() -> bool:
 
 
 def graph_has_gradients() -> bool:
-    """Does the graph that is being traced have a backward? Inside ops, gradients always look off."""
+    """Does the graph that is being traced have a backward? Inside ops, gradients look off."""
     context = torch._guards.TracingContext.try_get()
     found = context and context.global_context.global_state.get("grad_enabled")
     return not found or bool(found[1])

@@ -68,7 +68,7 @@ _SHAPES: dict[str, Callable[[Sequence[int], Along], Sequence[int]]] = {
 
 
 def _natively(kind: str, x: Tensor, at: Along) -> Tensor | None:
-    """Inductor keeps these in order too. But it may save or repeat them for backward as it likes."""
+    """Inductor keeps these in order too. But it may repeat them in backward as it likes."""
     if x.is_cpu or _torch.graph_has_gradients() or not backend_adds(x):
         return None
     if (group := at.pg.device_groups().get(at.axis)) is None:

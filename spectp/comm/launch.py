@@ -95,7 +95,7 @@ def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.set(f"spectp/name/{rank}", name)
         name = store.get(f"spectp/to/{name}").decode()
         store.set(f"{name}/{rank}", "")
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     for other in range(1, size) if rank == 0 else ():
         while not store.check([f"{name}/{other}"]):
             if time.monotonic() > deadline:

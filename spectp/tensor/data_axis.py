@@ -114,7 +114,7 @@ def with_lazy_casts(product: Any, *args: Any) -> Any:
 
 def lazily_cast(view: Any, options: dict[str, Any]) -> Any:
     """What `_to_copy` makes of a borrowed weight inside such a product; elsewhere, None."""
-    source, meta, dtype = view._source, view._meta, options.get("dtype")
+    source, meta, dtype = view._source, view._meta, options.get("dtype", False)
     is_cast = dtype and options.keys() <= {"dtype", "non_blocking"} and not meta.is_traced
     if not (is_cast and _IN_PRODUCT.get() and isinstance(source, Borrowed)):
         return None

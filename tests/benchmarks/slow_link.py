@@ -21,7 +21,7 @@ from spectp import zero
 sys.path.append(str(Path(__file__).parents[1]))
 from hosts import run, torchrun, two_hosts
 
-RATE, ROUNDS = "1gbit", 5
+RATE, ROUNDS = "1gbit", 7
 
 
 def slow_down():
@@ -59,7 +59,7 @@ def sent_bytes():
 
 def on_rank():
     is_host = dist.get_rank() % pg.mesh.tp == 0
-    ids = common.token_batch(8, 256, pg.dp_local_rank(), 4096)
+    ids = common.token_batch(4, 192, pg.dp_local_rank(), 4096)
     makers = {"spectp, ZeRO-3 with 2 tensor ranks": lambda: with_tensor_ranks(pg)}
     if pg.mesh.tp == 1:
         makers = {
@@ -68,21 +68,22 @@ def on_rank():
             "spectp, ZeRO-3": lambda: zero.ShardedModel(model(), pg),
             "FSDP2": on_fsdp,
         }
+    seconds, sent, how = {}, {}, ""
     for name, make in makers.items():
-        step, seconds, how = common.TrainingStep(make(), ids), {False: [], True: []}, ""
-        for is_slow in [False] * 3 + [True, False] * ROUNDS:
+        step = common.TrainingStep(make(), ids)
+        for is_slow in [None] * 3 + [True, False] * ROUNDS:
             how = slow_down() if is_slow and is_host else how
             dist.barrier()
             start, before = time.perf_counter(), sent_bytes()
             step()
             dist.barrier()
-            seconds[is_slow].append(time.perf_counter() - start)
-            sent = sent_bytes() - before
+            seconds.setdefault((name, is_slow), []).append(time.perf_counter() - start)
+            sent[name] = sent_bytes() - before
             if is_slow and is_host:
                 run("tc qdisc del dev wire root")
-        fast, slow = statistics.median(seconds[False][3:]), statistics.median(seconds[True])
-        if dist.get_rank() == 0:
-            print(json.dumps([name, slow, fast, sent * 8 / 1e9, how]), flush=True)
+    for name in makers if dist.get_rank() == 0 else ():
+        slow, fast = (statistics.median(seconds[name, is_slow]) for is_slow in (True, False))
+        print(json.dumps([name, slow, fast, sent[name] * 8 / 1e9, how]), flush=True)
 
 
 def main():

@@ -28,7 +28,7 @@ def attend(q, k, v):
     return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True)
 
 
-# Stand-ins with the names and arguments of flash-attn's ops, under a namespace as the hub makes them.
+# Stand-ins with the names and arguments of flash-attn's ops, in a namespace like the hub's.
 @torch.library.custom_op("_flash_1a2b::_flash_attn_forward", mutates_args=())
 def flash(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> tuple[Tensor, Tensor, Tensor]:
     return attend(q, k, v).transpose(1, 2).contiguous(), q.sum(3).mT.contiguous(), torch.zeros(2)
