@@ -54,6 +54,7 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 dot_with_rows: Any = torch.ops.aten._embedding_bag_per_sample_weights_backward.default._op
 PACKED_SEQUENCE_FUNCTIONS = torch._pack_padded_sequence, torch._pad_packed_sequence
 flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
+safe_softmax: Any = torch._safe_softmax
 weight_norm: Any = torch._weight_norm
 grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (

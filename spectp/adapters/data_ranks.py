@@ -13,7 +13,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.runtime import random_state
 from spectp.spec.cut import Cut
-from spectp.spec.mesh import DP, TP
+from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import full_tensor
 from spectp.zero.negotiation import Need, Vote, negotiator_for
 
@@ -53,8 +53,8 @@ def seed_apart(pg: ProcessGroup) -> None:
     """Gives each tensor group one random state, and reseeds one that has an earlier group's."""
     meet(pg)
     state = random_state.fingerprint()
-    if len(set(sizes_of(state, pg.axis(TP)))) > 1:
-        random_state.share(pg.axis(TP))
+    if len(set(sizes_of(state, pg.replica))) > 1:
+        random_state.share(pg.replica)
     # Only torch's is compared: a script may leave the others unseeded.
     state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
     if state in sizes_of(state, pg.axis(DP))[: pg.dp_local_rank()]:

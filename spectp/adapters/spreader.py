@@ -10,7 +10,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
 from spectp.runtime.init_module import init_module
 from spectp.runtime.placing import make_equal
-from spectp.spec.mesh import DP
+from spectp.spec.mesh import DP, Mesh
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.gradients import Policy
@@ -24,7 +24,7 @@ OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 
 
 class Spreader:
-    """The mesh is `pg`, else `ProcessGroup(tp_degree)`, else a split model's, else all tensor."""
+    """The mesh is `pg`, else that of the degrees, else a split model's, else all tensor."""
 
     def __init__(
         self, pg: ProcessGroup | None, tp_degree: int | None, cp_degree: int, zero_stage: int
@@ -32,18 +32,19 @@ class Spreader:
         expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
         if type(zero_stage) is not int or not 0 <= zero_stage <= 3:
             raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
-        if cp_degree not in (None, 1):
-            raise ShardError("cp_degree must be 1: this spectp does not split the sequence")
+        self._cp_degree = Mesh(1, cp=1 if cp_degree is None else cp_degree).cp
+        if pg is not None and self._cp_degree not in (1, pg.mesh.cp):
+            raise ShardError(f"cp_degree={cp_degree} contradicts {pg}: pass only one of them")
         if pg is not None and tp_degree not in (None, pg.mesh.tp):
             raise ShardError(f"tp_degree={tp_degree} contradicts {pg}: pass only one of them")
         self._pg, self._tp_degree, self.zero_stage = pg, tp_degree, zero_stage
-        self._is_chosen = pg is not None or tp_degree is not None
+        self._is_chosen = pg is not None or tp_degree is not None or self._cp_degree > 1
 
     @property
     def pg(self) -> ProcessGroup:
         """Made on first use, since a framework may start the ranks itself."""
         if self._pg is None:
-            self._pg = ProcessGroup(self._tp_degree)
+            self._pg = ProcessGroup(self._tp_degree, cp_degree=self._cp_degree)
         return self._pg
 
     def follow(self, model: nn.Module) -> None:
@@ -51,7 +52,7 @@ class Spreader:
         own = group_of_tensors(model.parameters())
         if own is not None and not self._is_chosen:
             self._pg, self._is_chosen = own, True
-        if own is not None and own.mesh.tp != self.pg.mesh.tp:
+        if own is not None and (own.mesh.tp, own.mesh.cp) != (self.pg.mesh.tp, self.pg.mesh.cp):
             raise ShardError(
                 f"the model is split on {own}, but the trainer is on {self.pg}: give it the "
                 "model's group as pg="

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,7 +53,9 @@ class Record:
             )
         spec = spec_of(self.layout, len(self.shape), self.mesh).to_dict()
         data = {"shape": self.shape, "dtype": dtype_name(key, self.dtype), "spec": spec}
-        return data | ({"mesh": asdict(self.mesh)} if self.layout else {}) | {"pieces": self.pieces}
+        return (
+            data | ({"mesh": self.mesh.as_saved()} if self.layout else {}) | {"pieces": self.pieces}
+        )
 
     @classmethod
     def from_json(cls, data: dict[str, Any], files: dict[str, Any]) -> "Record":

@@ -150,7 +150,7 @@ class _Load:
     def random(self) -> None:
         """A rank gets its own state back; in another layout, its data rank's, if there was one."""
         old, new = self._reader.mesh, self._pg
-        rank = new.rank() if old.tp == new.mesh.tp else new.dp_local_rank() * old.tp
+        rank = new.dp_local_rank() * old.tp + new.tp_local_rank() * (old.tp == new.mesh.tp)
         if rank < old.size:
             state = decode(self._reader.contents["random"][rank], self._reader.read)
             self._afterwards.append(lambda: random_state.restore(state))

@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -159,7 +159,7 @@ def redist(
             if progress:
                 progress(done, len(jobs))
         changed = {
-            "mesh": asdict(mesh),
+            "mesh": mesh.as_saved(),
             "random": [reader.contents["random"][0]] * mesh.size,
             "files": files,
             "tensors": {key: record.to_json(key) for key, record in records.items()},

@@ -6,6 +6,7 @@ import sys
 import warnings
 from concurrent import futures
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,9 @@ def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
 
 
 def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
-    records, files = snapshot.records, dict[str, Any]()
+    """Ranks are numbered as if there were no context axis."""
+    reports, files = [report for report in reports if report[1] is not None], dict[str, Any]()
+    records = {k: replace(r, mesh=replace(r.mesh, cp=1)) for k, r in snapshot.records.items()}
     for rank, (written, _, described) in enumerate(reports):
         records |= {
             k: Record(tuple(shape), DTYPES[name], WHOLE, ALONE, [])

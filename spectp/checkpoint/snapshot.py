@@ -1,6 +1,6 @@
 """What one rank has to save: the manifest's contents, and its own tensors, file by file."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import CheckpointError
 from spectp.runtime import random_state
 from spectp.spec.layout import WHOLE
+from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor
 from spectp.tensor.wrapper import layout_of
@@ -27,7 +28,7 @@ class Snapshot:
     contents: dict[str, Any]  # the manifest, but for files and tensors
     records: dict[str, Record]
     shards: dict[str, list[dict[str, Tensor]]]  # this rank's, by kind of file
-    random: dict[str, Any]  # this rank's generators, encoded
+    random: dict[str, Any] | None  # this rank's generators, encoded
     own_keys: list[str]  # and their tensors
 
 
@@ -41,6 +42,10 @@ def _record(key: str, tensor: Tensor) -> Record:
             f"cannot save {key!r}: it is lazy, meta or sparse, and has no dense data"
         )
     dtype_name(key, tensor.dtype)
+    if CP in layout_of(tensor).axes:
+        raise CheckpointError(
+            f"cannot save {key!r}, which is split along the sequence: take spectp.full_tensor of it"
+        )
     if isinstance(tensor, ShardedTensor):
         return Record(
             tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh, []
@@ -101,7 +106,7 @@ def take_snapshot(
     optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
     state, encodings, _ = model_state(model)
     contents = {
-        "mesh": asdict(pg.mesh),
+        "mesh": pg.mesh.as_saved(),
         "model": _encode_model(state, tensors),
         "optimizer": None if optimizer is None else _encode_optimizer(model, optimizer, tensors),
         "extra": encode(extra, "extra", tensors),
@@ -119,5 +124,6 @@ def take_snapshot(
         and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
     }
     own: dict[str, Tensor] = {}
-    random = encode(random_state.capture(), f"random/{pg.rank()}", own)
+    is_first = pg.coordinate(CP) == 0  # the others have its state, and nothing else of their own
+    random = encode(random_state.capture(), f"random/{pg.rank()}", own) if is_first else None
     return Snapshot(contents, records, shards | {"state": [rest | own]}, random, list(own))

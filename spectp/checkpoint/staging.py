@@ -23,9 +23,9 @@ def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
     sizes = [-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards for t in shard.values()]
     block = _idle.pop() if _idle else None
     if block is None or len(block) < sum(sizes):
-        block = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        block = mmap.mmap(-1, sum(sizes) or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         _advise(block, "MADV_HUGEPAGE")
-    places = iter(torch.frombuffer(block, dtype=torch.uint8, count=sum(sizes)).split(sizes))
+    places = iter(torch.frombuffer(block, dtype=torch.uint8)[: sum(sizes)].split(sizes))
     for shard in shards:
         for key, tensor in shard.items():
             place = next(places)[: tensor.nbytes].view(tensor.dtype)

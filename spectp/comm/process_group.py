@@ -1,5 +1,7 @@
-"""The mesh of ranks, with its tensor and data axes."""
+"""The mesh of ranks, with its tensor, context and data axes."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -9,18 +11,19 @@ from spectp.comm.axis import Axis
 from spectp.comm.torch_transport import Lane
 from spectp.comm.world import World
 from spectp.errors import ShardError
-from spectp.spec.mesh import DP, GRID, TP, Mesh
+from spectp.spec.mesh import CP, DP, GRID, TP, Mesh
 
 _WORLD = "world"
 GROUPS: dict[str, "ProcessGroup"] = {}  # by `key`
 
 
 class ProcessGroup:
-    """All ranks, as `dp_degree` replicas of `tp_degree` consecutive tensor ranks.
+    """All ranks, as `dp_degree` replicas of `cp_degree` groups of `tp_degree` tensor ranks.
 
-    By default every rank is on the tensor axis. `depth` arranges that axis as depth x q x q, for
-    2.5D. `transport="torch"` turns shared memory off. `timeout` is how many seconds to wait for a
-    stalled rank (default: SPECTP_TIMEOUT, or 600). Every rank must create the group.
+    Tensor ranks split the weights, and context ranks the sequence. By default the tensor axis takes
+    all ranks that are left. `depth` arranges it as depth x q x q, for 2.5D. `transport="torch"`
+    turns shared memory off. `timeout` is how many seconds to wait for a stalled rank (default:
+    SPECTP_TIMEOUT, or 600). Every rank must create the group.
     """
 
     def __init__(
@@ -31,6 +34,7 @@ class ProcessGroup:
         transport: str = "auto",
         *,
         timeout: float | None = None,
+        cp_degree: int = 1,
     ) -> None:
         if transport not in ("auto", "torch"):
             raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
@@ -40,8 +44,8 @@ class ProcessGroup:
             world = World.current()
             self._world: World | None = world
             self._rank = world.rank
-            self.mesh = _mesh(world.size, tp_degree, dp_degree, depth)
-            for name in (_WORLD, TP, DP, *(GRID if depth else ())):
+            self.mesh = _mesh(world.size, tp_degree, dp_degree, depth, cp_degree)
+            for name in (_WORLD, TP, DP, CP, self.mesh.replica_axis, *(GRID if depth else ())):
                 self.axis(name)
             self.agreed_axis(DP)
         GROUPS[self.key] = self
@@ -50,7 +54,9 @@ class ProcessGroup:
     def key(self) -> str:
         """The group's name in compiled graphs. It is the same in every process and every run."""
         mesh = self.mesh
-        return f"{mesh.tp}x{mesh.dp} depth={mesh.depth} {self._transport} {self._timeout:g}s"
+        return (
+            f"{mesh.tp}x{mesh.cp}x{mesh.dp} depth={mesh.depth} {self._transport} {self._timeout:g}s"
+        )
 
     @classmethod
     def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":
@@ -74,8 +80,9 @@ class ProcessGroup:
     def with_depth(self, depth: int) -> "ProcessGroup":
         """The same ranks, arranged for 2.5D."""
         if self._world is None:
-            return self.simulated(Mesh(self.mesh.tp, self.mesh.dp, depth), self._rank)
-        return ProcessGroup(self.mesh.tp, None, depth, self._transport, timeout=self._timeout)
+            return self.simulated(replace(self.mesh, depth=depth), self._rank)
+        options: Any = {"timeout": self._timeout, "cp_degree": self.mesh.cp}
+        return ProcessGroup(self.mesh.tp, None, depth, self._transport, **options)
 
     def axis(self, name: str) -> Axis:
         if name not in self._axes:
@@ -103,6 +110,11 @@ class ProcessGroup:
     @property
     def everyone(self) -> Axis:
         return self.axis(_WORLD)
+
+    @property
+    def replica(self) -> Axis:
+        """The tensor and context ranks that compute one batch together, as one process would."""
+        return self.axis(self.mesh.replica_axis)
 
     def device_groups(self) -> dict[str, str]:
         """torch's name for each connected axis along which devices talk to each other directly."""
@@ -138,6 +150,15 @@ class ProcessGroup:
     def tp_process_group(self) -> dist.ProcessGroup | None:
         return self._torch_group(TP)
 
+    def cp_local_rank(self) -> int:
+        return self.axis(CP).rank
+
+    def cp_world_size(self) -> int:
+        return self.mesh.cp
+
+    def cp_process_group(self) -> dist.ProcessGroup | None:
+        return self._torch_group(CP)
+
     def dp_local_rank(self) -> int:
         return self.axis(DP).rank
 
@@ -168,17 +189,19 @@ class ProcessGroup:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessGroup, (self.mesh.tp, self.mesh.dp, self.mesh.depth, self._transport)
+        make = partial(ProcessGroup, cp_degree=self.mesh.cp)
+        return make, (self.mesh.tp, self.mesh.dp, self.mesh.depth, self._transport)
 
     def __repr__(self) -> str:
         depth = f", depth={self.mesh.depth}" if self.mesh.depth else ""
-        return f"ProcessGroup(tp_degree={self.mesh.tp}, dp_degree={self.mesh.dp}{depth})"
+        context = f", cp_degree={self.mesh.cp}" if self.mesh.cp > 1 else ""
+        return f"ProcessGroup(tp_degree={self.mesh.tp}, dp_degree={self.mesh.dp}{depth}{context})"
 
 
-def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
-    given = Mesh(1 if tp is None else tp, 1 if dp is None else dp)
+def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None, cp: int) -> Mesh:
+    given = Mesh(1 if tp is None else tp, 1 if dp is None else dp, cp=cp)
     if size % given.size or (tp and dp and given.size != size):
-        names = (("tp_degree", tp), ("dp_degree", dp))
+        names = (("tp_degree", tp), ("cp_degree", cp > 1 and cp), ("dp_degree", dp))
         asked = " x ".join(f"{name}={degree}" for name, degree in names if degree)
         divisors = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
         raise ShardError(
@@ -186,5 +209,5 @@ def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None) -> Mesh:
             f"{divisors} whose product is {size}, or start more ranks with "
             "torchrun --nproc-per-node"
         )
-    tp = tp or size // given.dp
-    return Mesh(tp, size // tp, depth)
+    tp = tp or size // given.size
+    return Mesh(tp, size // (tp * cp), depth, cp)

@@ -161,7 +161,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
         # For one process, accelerate leaves the shuffle to the default generator.
-        synchronized = ["torch"] if pg.mesh.dp == 1 < pg.mesh.tp else []
+        synchronized = ["torch"] if pg.mesh.dp == 1 < pg.replica.size else []
         return prepare_data_loader(
             loader,
             self.device,

@@ -49,7 +49,7 @@ class OnMesh:
 
     def _spread(self, module: nn.Module) -> None:
         self._spreader.spread(module, self.root_device)
-        for metric in module.modules() if self.pg.mesh.tp > 1 else ():
+        for metric in module.modules() if self.pg.replica.size > 1 else ():
             is_metric = any(
                 kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__
             )

@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp.ops import long_attention
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.ops.random import independent_shards
 from spectp.tensor import dispatch
@@ -39,6 +40,14 @@ def _attention(
         shapes[1:3] = [(*shape[:-1], batch[-1]) for shape in shapes[1:3]]  # type: ignore[misc]
     if broadcast_shape(shapes) != batch:
         return None
+    is_long = any(map(long_attention.along_sequence, (query, key)))
+    is_usual = key.shape[:-1] == value.shape[:-1] and not (is_causal and attn_mask is not None)
+    if (
+        is_long
+        and is_usual
+        and (way := long_attention.choose(query, key, attn_mask, dropout_p, is_causal))
+    ):
+        return way
     inputs = [[*broadcast_dims(shape, batch), None, None] for shape in shapes]
     if attn_mask is not None:
         inputs[3] = inputs[3][-attn_mask.ndim :]

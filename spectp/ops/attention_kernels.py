@@ -11,12 +11,13 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
-from spectp.spec.layout import Layout
+from spectp.spec.layout import Layout, Split
+from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments, with_tensors, written_tensors
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import FAMILIES, Rule
 from spectp.tensor.solver import solve
-from spectp.tensor.wrapper import Sharded, assemble, group_of, order_of, stored
+from spectp.tensor.wrapper import Sharded, assemble, group_of, layout_of, order_of, stored
 
 _TORCH = "flash_attention efficient_attention cudnn_attention flash_attention_for_cpu".split()
 _KERNELS = {
@@ -57,8 +58,32 @@ def _rule(heads: int, op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
         return rule  # for the planner
     pg = group_of(*tensors.values())
     solution = solve(rule, list(tensors.values()), None, pg)
+    layouts = solution.inputs
+    if CP not in solution.axes and any(layout_of(t).on(CP) for t in tensors.values()):
+        layouts = _with_shared_heads(rule, list(tensors.values()), layouts, key, heads, pg)
     first = list(tensors).index("query" if "query" in tensors else "q")
-    return partial(_on_own_heads, op, pg, solution.inputs, first) if solution.axes else None
+    return partial(_on_own_heads, op, pg, layouts, first) if any(layouts) else None
+
+
+def _with_shared_heads(
+    rule: Rule,
+    tensors: list[Tensor],
+    layouts: list[Layout],
+    key: Tensor,
+    heads: int,
+    pg: ProcessGroup,
+) -> list[Layout]:
+    """Trades a cut along the sequence for one by heads, where every rank gets some."""
+    own = next(layout for t, layout in zip(tensors, layouts, strict=True) if t is key)
+    shared, count = own.shared_out(CP, heads, key.shape[heads], pg.mesh.cp), key.shape[heads]
+    split: Any = shared.on(CP)
+    if any(shared.local_shape(key.shape, pg.mesh, r)[heads] == 0 for r in pg.replica.ranks):
+        return layouts
+    places = (dims.index("h") if "h" in dims else None for dims in rule.inputs)
+    return [
+        layout if at is None else layout.plus(Split(CP, at, split.cut.scaled(t.shape[at] // count)))
+        for t, layout, at in zip(tensors, layouts, places, strict=True)
+    ]
 
 
 def _on_own_heads(

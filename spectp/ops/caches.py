@@ -11,7 +11,6 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.ops.patterns import wrapped_dims
-from spectp.spec.mesh import TP
 from spectp.tensor import dispatch
 from spectp.tensor.placement import set_layout
 from spectp.tensor.rules import rule_for
@@ -23,7 +22,7 @@ def _is_unshared(buffer: Tensor, value: Sharded) -> bool:
         return _torch.is_new_in_graph(buffer)
     # A view may be alive on some ranks only.
     shared = type(buffer) is not Tensor or not _torch.is_sole_owner(buffer)
-    return not value._meta.pg.axis(TP).union("a write to a cache", [shared])[0]
+    return not value._meta.pg.replica.union("a write to a cache", [shared])[0]
 
 
 def _splitting_first(op: Any, buffer: Tensor, value: Any, indexed: set[int]) -> Any:

@@ -7,11 +7,15 @@ import torch
 
 from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims, broadcast_shape
+from spectp.spec.layout import Layout
+from spectp.spec.mesh import CP
 from spectp.tensor.arguments import map_tensors, tensor_arguments
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.dispatch import through_aten
+from spectp.tensor.fallback import gathering_for
+from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for
-from spectp.tensor.wrapper import Sharded
+from spectp.tensor.wrapper import Sharded, assemble, layout_of
 
 aten = torch.ops.aten
 Indices = Sequence[torch.Tensor | None]
@@ -125,8 +129,22 @@ def _reads_lengths(op: Any, *args: Any, **kwargs: Any) -> Any:
     return with_whole_lengths if has_lengths else None
 
 
+def _own_rows(tensor: Any, indices: Any) -> torch.Tensor:
+    """Tokens that are picked or reordered, as for experts, are shared out again."""
+    pg, others, index = tensor._meta.pg, tensor._meta.layout.summed.without(CP), indices[0]
+    of_rows = Layout().shared_out(CP, 0, index.shape[0], pg.mesh.cp)
+    with gathering_for(aten.index.Tensor):
+        whole, index = shard_of(tensor, others, pg), full_tensor(index)
+    # Every rank looks every index up, so one that is out of range raises on all of them.
+    index = torch.arange(len(whole), device=index.device)[index]
+    return assemble(whole[shard_of(index, of_rows, pg)], others.keeping(CP, of_rows), pg)
+
+
 @rule_for(aten.index.Tensor)
-def _index(op: Any, tensor: torch.Tensor, indices: Indices) -> Rule | None:
+def _index(op: Any, tensor: torch.Tensor, indices: Any) -> Any:
+    is_by_rows = len(indices) == 1 and indices[0].ndim == 1 and indices[0].dtype == torch.int64
+    if is_by_rows and [s.axis for s in layout_of(tensor).splits if s.dim == 0] == [CP]:
+        return _own_rows
     found = _indexed(tensor, indices)
     return found and Rule(found[0], [found[1]])
 

@@ -4,7 +4,8 @@ The dispatcher asks `_rule` once for each key, and then runs the recipe that it 
 
 * `_Layer`, for the two products of 1D parallelism. A weight split by *columns* takes a plain input
   and gives a split result; one split by *rows* takes an input that is split to match and gives a
-  sum. Either is one call on the shards, and one node in the autograd graph.
+  sum. Either is one call on the shards, and one node in the autograd graph. So is a product with
+  any weight, if the input is cut along the sequence.
 * `_in_steps`, for the rest: a grid, sequence parallelism, ZeRO-3, an input that has to move. It is
   also what autocast and dispatch modes get, which must see the ATen ops on the whole tensors.
 """
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from spectp import _torch, backends
 from spectp.ops.summa import summa_ab, summa_abt
-from spectp.ops.weighted import find_weight, finish, on_grid
+from spectp.ops.weighted import find_weight, finish, on_grid, sequence_cut, with_sequence_cut
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
@@ -29,7 +30,7 @@ from spectp.tensor.recipes import OnShards
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
-from spectp.tensor.wrapper import stored, wrap
+from spectp.tensor.wrapper import Sharded, layout_of, order_of, stored, wrap
 
 _PLAIN_1D = ComputeSpec(ComputePattern.TP1D)
 
@@ -44,16 +45,17 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         return lambda input, weight, bias=None: linear(input, weight, bias)
     x, weight, *bias = operands = [operand for operand in args if operand is not None]
-    if find_weight(weight) is None or weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+    is_split = find_weight(weight) is not None
+    if not (is_split or sequence_cut(x)) or weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         return None
     if (
-        weight._meta.compute != _PLAIN_1D
+        (weight._meta.compute != _PLAIN_1D if is_split else isinstance(weight, Sharded))
         or users_rule_aten()
         or not dispatch.on_tensor_axes(operands)
         or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
         or not (x.ndim > 1 and weight.dtype.is_floating_point)
         or any(_torch.surely(size == 0) for size in x.shape)
-        or any(0 in split.cut.sizes for split in weight._meta.layout.splits)
+        or any(0 in split.cut.sizes for split in layout_of(weight).splits)
         or any(vector.shape != weight.shape[:1] for vector in bias)
     ):
         return _in_steps
@@ -69,19 +71,27 @@ class _Layer(OnShards):
         super().__init__(F.linear, rule, operands, written=None, is_aten=False)
         self.result_layout = self.solution.outputs[0].summed
         self.mm = backends.gradient_kernel([stored(operand) for operand in operands[:2]])
-        meta, of_bias = operands[1]._meta, self.solution.inputs[2:]
+        (x, weight), of_bias = operands[:2], (*self.solution.inputs[2:], WHOLE)[0]
+        meta = (weight if isinstance(weight, Sharded) else x)._meta
         self.gradients = (
-            meta.dense(operands[0].shape, self.solution.gradients[0]),
-            meta.dense(meta.shape, meta.layout, meta.order),
-            meta.dense(meta.shape[:1], of_bias[0] if of_bias else WHOLE),
+            meta.dense(x.shape, self.solution.gradients[0]),
+            meta.dense(weight.shape, self.solution.gradients[1], order_of(weight)),
+            meta.dense(
+                weight.shape[:1], Layout.of(of_bias.splits, self.result_layout.axes - of_bias.axes)
+            ),
         )
+        self._sums_weights = bool(self.solution.gradients[1].partial)
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         with _torch.no_torch_function():
             if _torch.is_intercepted(counting_modes=not self.is_traced):
                 return _in_steps(*args)
             x, weight, bias = (*args, None)[:3]
-            x = shared_input(x, self.pg) if self.result_layout else x
+            x = shared_input(x, self.pg) if self.solution.gradients[0].partial else x
+            if self._sums_weights:
+                weight, bias = (
+                    t if t is None else shared_input(t, self.pg) for t in (weight, bias)
+                )
             return _record_node(self, x, weight, bias)
 
 
@@ -106,7 +116,7 @@ class _Node(torch.autograd.Function):
             return None, of_x, of_weight, full_tensor(of_bias) if is_plain else of_bias
         # A hook on saved tensors may have changed their layouts.
         x = None if x is None else shard_of(x, layer.solution.inputs[0], pg)
-        weight = None if weight is None else shard_of(weight, metas[1].layout, pg)
+        weight = None if weight is None else shard_of(weight, metas[1].layout.summed, pg)
         grad = shard_of(grad, layer.result_layout, pg)
         is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
         shards = _gradients(layer.mm, grad, x, weight, wanted, is_transposed)
@@ -130,6 +140,8 @@ def _gradients(
 
 
 def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    if find_weight(weight) is None:
+        return dispatch.through_aten(F.linear, (x, weight, bias), {})
     meta = weight._meta
     pg, split = meta.pg, meta.layout.on(TP)
     bias = None if bias is None else shared_input(bias, pg)
@@ -140,7 +152,7 @@ def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return finish(meta, lambda: summa_ab(x, weight.t(), pg), bias)
     is_by_rows = split is not None and split.dim == 1
     if is_by_rows:
-        x = conform(x, Layout.of([split._replace(dim=x.ndim - 1)]), pg)
+        x = conform(x, with_sequence_cut(Layout.of([split._replace(dim=x.ndim - 1)]), x), pg)
     else:
         x = shared_input(x, pg)
     if is_by_rows and meta.compute.sequence_parallel:  # the bias is added after the sum

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split
+from spectp.spec.mesh import CP
+from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.boundaries import summed
+from spectp.tensor.dispatch import holds_its_value
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import Sharded, layout_of
@@ -56,6 +60,17 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def normalized_dims(x: Tensor, shape: Sequence[int]) -> list[int]:
     return list(range(x.ndim - len(shape), x.ndim))
+
+
+@rule_for(F.layer_norm, F.rms_norm)
+def _by_token(op: Any, input: Tensor, normalized_shape: Sequence[int], **kwargs: Any) -> Any:
+    """Along the sequence, the fused kernels run on the shards in backward too."""
+    dims, affine = normalized_dims(input, normalized_shape), tensor_arguments((), kwargs)
+    is_usual = all(map(holds_its_value, affine)) and len(dims) <= input.ndim
+    if not (layout_of(input).on(CP) and is_usual) or reduces_a_split(input, dims):
+        return None
+    rows = all_but(dims, input.ndim)
+    return Rule([rows, *[[None] * tensor.ndim for tensor in affine]], [rows])
 
 
 @rule_for(aten.native_layer_norm)

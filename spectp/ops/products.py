@@ -1,5 +1,6 @@
 """Matrix products: mm and its kin, einsum, and the grouped product of expert layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from spectp.comm.raw_memory import may_look_at
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.ops.weighted import as_its_weight_asks, find_weight
+from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.rules import RULES, Entry, Level, Rule, rule_for
+from spectp.tensor.wrapper import layout_of
 
 aten = torch.ops.aten
 
@@ -82,11 +85,22 @@ def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwar
     return torch.cat([*products, unused.new_zeros(len(unused), weights.shape[-1])])
 
 
+def _on_own_rows(
+    op: Any, owned: Any, x: Tensor, weights: Tensor, offs: Tensor, *rest: Any, **kwargs: Any
+) -> Any:
+    ends = sum(((offs - start).clamp(0, length) for start, length in owned), offs * 0)
+    return op(x, weights, ends, *rest, **kwargs)
+
+
 @rule_for(_torch.grouped_mm)
 def _grouped(op: Any, *args: Any, **kwargs: Any) -> Any:
     rule = _GROUPED(op, *args, **kwargs) if kwargs.get("out_dtype") is None else None
     if rule is not None and op is _torch.grouped_mm:
         rule.local = _grouped_on_shards
+    if rule is not None and (split := layout_of(args[0]).on(CP)) and split.dim == 0:
+        owned = split.cut.ranges(args[0]._meta.pg.coordinate(CP))
+        rule.inputs, rule.outputs = [["m", "k"], *rule.inputs[1:]], [["m", "n"]]
+        rule.local = partial(_on_own_rows, rule.local or op, owned)
     fits = rule is not None and rule.fits([t.shape for t in tensor_arguments(args, kwargs)])
     return as_its_weight_asks(op, rule if fits else None, args, kwargs)
 

@@ -16,7 +16,7 @@ from spectp.errors import ShardError
 from spectp.ops.weighted import grid_layout
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
-from spectp.spec.mesh import COL, DEPTH, ROW
+from spectp.spec.mesh import COL, CP, DEPTH, ROW
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import summed
 from spectp.tensor.recipes import computing_dtype
@@ -117,7 +117,7 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
     taken, given = (rows, columns) if product is _ab else (columns, rows)
     layout = grid_layout(a, taken, pg.mesh)
     left = _block(a, layout, pg)
-    right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH})
+    right = _block(b, _weight_layout(rows, columns), pg, layout.axes & {DEPTH, CP})
     grid = _Grid(Along(pg, ROW), Along(pg, COL), rows.sizes)
     block = _Product.apply(product, left.flatten(0, -2), right, grid)
     result = layout.plus(Split(COL, a.ndim - 1, given)).effective
@@ -144,5 +144,5 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     left = _block(a, layout, pg)
     right = _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
     block = _Product.apply(_atb, left, right, _Grid(Along(pg, ROW), Along(pg, COL), rows.sizes))
-    result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH})
+    result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH, CP})
     return summed(from_shard(block, result, pg))

@@ -9,7 +9,7 @@ import torch
 
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
-from spectp.spec.mesh import COL, DP, TP, Mesh
+from spectp.spec.mesh import COL, CP, DP, TP, Mesh
 from spectp.spec.specs import ComputePattern
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.boundaries import conform
@@ -33,19 +33,31 @@ def on_grid(meta: Meta) -> bool:
     return meta.compute is not None and meta.compute.pattern is not ComputePattern.TP1D
 
 
+def sequence_cut(tensor: torch.Tensor) -> Layout:
+    """`tensor`'s split along the context axis, unless that cuts its features."""
+    split = layout_of(tensor).on(CP)
+    return Layout.of([split]) if split and split.dim < tensor.ndim - 1 else WHOLE
+
+
+def with_sequence_cut(layout: Layout, like: torch.Tensor) -> Layout:
+    return layout.keeping(CP, sequence_cut(like))
+
+
 def grid_layout(tensor: torch.Tensor, features: Cut, mesh: Mesh) -> Layout:
     """The layout of an activation in 2.5D. One that is cut along the batch already stays so."""
-    batch = layout_of(tensor).summed.without(COL, TP, DP)
+    batch = layout_of(tensor).summed.without(COL, TP, DP, CP)
     wanted = batch_splits(tensor.shape[0], mesh) if tensor.ndim > 1 else WHOLE
     if batch.axes != wanted.axes or tensor.ndim - 1 in batch.dims:
         batch = wanted
-    return batch.plus(Split(COL, tensor.ndim - 1, features)).effective
+    return with_sequence_cut(batch.plus(Split(COL, tensor.ndim - 1, features)).effective, tensor)
 
 
 def _sequence_layout(meta: Meta) -> Layout:
     shape, parts = meta.shape, meta.pg.mesh.tp
     if len(shape) < 2:
         return WHOLE
+    if split := meta.layout.on(CP):
+        return Layout.of([split]).shared_out(TP, split.dim, shape[split.dim], parts)
     if len(shape) > 2:
         return Layout.of([Split(TP, 1, Cut.even(shape[1], parts))])
     samples = meta.samples if meta.samples and shape[0] % meta.samples == 0 else 1
@@ -64,7 +76,7 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
     else:
         result = compute()
     if spec is not None and spec.output_replicate:
-        result = conform(result, WHOLE, meta.pg)
+        result = conform(result, sequence_cut(result), meta.pg)
     return result if bias is None else result + bias.to(result.dtype)
 
 

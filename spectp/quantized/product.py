@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp.ops.weighted import finish
+from spectp.ops.weighted import finish, sequence_cut
 from spectp.spec.layout import Layout
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import needs_grad, summed
@@ -37,9 +37,11 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, is_inference: bool = Fal
     pg, splits = place.pg, place.layout.splits
     of_rows = Layout.of(split for split in splits if split.dim == 0)
     of_input = Layout.of(split._replace(dim=last) for split in splits if split.dim == 1)
-    of_result = Layout.of((split._replace(dim=last) for split in of_rows.splits), of_input.axes)
-    x = to_shard(x if format.passes_gradients else x.detach(), of_input, pg, of_rows.axes)
-    own_bias = None if bias is None or of_input else to_shard(bias, of_rows, pg)
+    tokens, features = sequence_cut(x), [split._replace(dim=last) for split in of_rows.splits]
+    of_result = Layout.of((*tokens.splits, *features), of_input.axes)
+    x = x if format.passes_gradients else x.detach()
+    x = to_shard(x, Layout.of(tokens.splits + of_input.splits), pg, of_rows.axes)
+    own_bias = None if bias is None or of_input else to_shard(bias, of_rows, pg, tokens.axes)
 
     def run(x: Tensor, bias: Tensor | None) -> Tensor:
         if place.row_count:

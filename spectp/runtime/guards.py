@@ -21,9 +21,9 @@ from spectp.runtime.late_checksums import LateChecksums
 from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
 from spectp.runtime.placing import make_equal
 from spectp.runtime.root_hook import RootHook, entrances
+from spectp.runtime.sequences import cut_sequences
 from spectp.runtime.steps import refuse_half_updated
 from spectp.runtime.stopping import stop_together
-from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 
@@ -68,7 +68,7 @@ class _Guard(RootHook):
             return
         if devices.is_capturing():
             return
-        axis, model, on_device = self._pg.axis(TP), self.model(), list[torch.Tensor]()
+        axis, model, on_device = self._pg.replica, self.model(), list[torch.Tensor]()
         refuse_half_updated(model)
         mine = _Start(
             self._serial,
@@ -77,7 +77,7 @@ class _Guard(RootHook):
             *(self._late.arrived() if self._late else (0, 0)),
             model is not None and model.training,
             has_gradients,
-            has_gradients and has_newcomers(model, TP),
+            has_gradients and has_newcomers(model, axis.name),
             is_compiled,
         )
         passes.begin()
@@ -122,7 +122,7 @@ def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis:
         new = agreed_newcomers(model, axis)
         for parameter in new:
             make_equal(parameter, axis)
-        mark_known(new, TP)
+        mark_known(new, axis.name)
 
 
 def _refuse_inputs(inputs: Any, ranks: str, axis: Axis) -> NoReturn:
@@ -160,19 +160,21 @@ def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
 def remove_hooks(module: nn.Module) -> None:
     _torch.drop_hooks(module, lambda hook: getattr(hook, "__module__", None) == __name__)
     stop_together(module, None)
+    cut_sequences(module, None)
 
 
 def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
     for sub in module.modules():
         remove_hooks(sub)
-    if pg.tp_world_size() == 1:
+    if pg.replica.size == 1:
         return
     module.register_forward_hook(_plain_outputs)
     for sub in module.modules():
         stop_together(sub, pg)
+        cut_sequences(sub, pg)
     if guards:
-        random_state.share(pg.axis(TP), module.modules())
-        mark_known(module.parameters(), TP)
-        _Guard(module, pg, new_serial(pg.axis(TP))).install(module)
+        random_state.share(pg.replica, module.modules())
+        mark_known(module.parameters(), pg.replica.name)
+        _Guard(module, pg, new_serial(pg.replica)).install(module)
         for guarded in entrances(module):
             guarded.register_forward_hook(_leave, always_call=True)

@@ -16,24 +16,24 @@ from spectp.comm.buckets import BUCKET_ELEMENTS, buckets, copy_back, flattened
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum
 from spectp.runtime.newcomers import is_known
-from spectp.spec.mesh import GRID, TP
+from spectp.spec.mesh import CP, GRID
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.wrapper import layout_of
 
 
-def _copying_axes(parameter: Tensor) -> Iterable[str]:
+def _copying_axes(parameter: Tensor, pg: ProcessGroup) -> Iterable[str]:
     layout = layout_of(parameter)
     if not layout.on_tensor_axes:
-        return [TP]
-    return [axis for axis in GRID if axis not in layout.axes] if layout.axes & {*GRID} else []
+        return [pg.mesh.replica_axis]
+    return {CP, *(GRID if layout.axes & {*GRID} else ())} - layout.axes
 
 
 @torch.no_grad()
 def keep_replicas_equal(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:
     copies = defaultdict[str, list[Tensor]](list)
-    for parameter in parameters if pg.mesh.tp > 1 else ():
-        if is_known(parameter, TP) and parameter.requires_grad:  # known only to the guards
-            for name in _copying_axes(parameter):
+    for parameter in parameters if pg.replica.size > 1 else ():
+        if parameter.requires_grad and is_known(parameter, pg.replica.name):  # to the guards
+            for name in _copying_axes(parameter, pg):
                 copies[name].append(local_tensor(parameter))
     for name, shards in sorted(copies.items()):
         if (axis := pg.axis(name)).size == 1:

@@ -25,7 +25,6 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.interruption import Hold, is_running
 from spectp.runtime.replicas import keep_replicas_equal
-from spectp.spec.mesh import TP
 from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.redistribute import owning, shard_of
@@ -144,7 +143,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _steps.append(step := _Step(optimizer, parameters, pg, call))
     present = bytes(parameter.grad is None for parameter in parameters if state)
     mine = zlib.crc32(present, state).to_bytes(4, "big")
-    found = (pg.everyone if state else pg.axis(TP)).exchange(
+    found = (pg.everyone if state else pg.replica).exchange(
         "the start of an optimizer's step", mine
     )
     step.is_averaged = state is Gradients.AVERAGED and len(set(found)) == 1

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from spectp.comm.process_group import ProcessGroup
-from spectp.spec.mesh import TP
 
 _LISTER = "_get_stopping_criteria"
 _BY_TOKENS = {"MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria", "ConfidenceCriteria"}
@@ -22,7 +21,7 @@ def _agreeing(kind: Any, pg: ProcessGroup) -> Any:
     class Agreeing(kind):
         def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
             done = super().__call__(*args, **kwargs)
-            return pg.axis(TP).all_reduce(done.int(), "max").to(done.dtype)
+            return pg.replica.all_reduce(done.int(), "max").to(done.dtype)
 
     return Agreeing
 
@@ -38,7 +37,7 @@ class _Lister:
         model = self._model()
         criteria = getattr(type(model), _LISTER)(model, *args, **kwargs)
         may_differ = any(type(one).__name__ not in _BY_TOKENS for one in criteria)
-        if self._pg.axis(TP).union("the start of generating", [may_differ])[0]:
+        if self._pg.replica.union("the start of generating", [may_differ])[0]:
             kind: Any = type(criteria)
             return _agreeing(kind, self._pg)(criteria)
         return criteria

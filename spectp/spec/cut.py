@@ -151,6 +151,16 @@ class Cut:
                 start = min(stop, end)
         return Cut.from_runs(self.parts, kept)
 
+    def dealt(self, parts: int) -> "Cut":
+        """The cut along another axis that deals each owner's indices evenly to `parts` ranks."""
+        runs: list[Run] = []
+        seen = [0] * self.parts
+        for owner, length in self.all_runs:
+            shares = Cut.even(self.sizes[owner], parts)
+            runs += shares.window(seen[owner], seen[owner] + length).all_runs
+            seen[owner] += length
+        return Cut.from_runs(parts, runs)
+
     def scaled(self, factor: int) -> "Cut":
         """Every index becomes `factor` neighbours."""
         runs = ((owner, length * factor) for owner, length in self.runs)

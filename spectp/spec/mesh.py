@@ -1,7 +1,9 @@
 """The arithmetic of the mesh: which ranks lie along each named axis.
 
-`dp` is the data axis and `tp` the tensor axis. The tensor axis may be factored: into `depth`, `row`
-and `col` for 2.5D, or into `tp/<stride>x<size>` axes when one spec splits several dims.
+`dp` is the data axis, `cp` the context axis and `tp` the tensor axis, whose ranks are neighbours.
+The tensor axis may be factored: into `depth`, `row` and `col` for 2.5D, or into
+`tp/<stride>x<size>` axes when one spec splits several dims. The tensor and context ranks that
+compute one batch together are a *replica*.
 """
 
 import re
@@ -11,7 +13,8 @@ from math import isqrt
 
 from spectp.errors import ShardError
 
-DP, TP, DEPTH, ROW, COL = "dp", "tp", "depth", "row", "col"
+DP, CP, TP, DEPTH, ROW, COL = "dp", "cp", "tp", "depth", "row", "col"
+_BOTH = "tp+cp"
 GRID = (DEPTH, ROW, COL)
 MAX_RANKS = 1 << 16  # in a file or on the command line
 
@@ -21,9 +24,11 @@ class Mesh:
     tp: int
     dp: int = 1
     depth: int | None = None
+    cp: int = 1
 
     def __post_init__(self) -> None:
-        for name, degree in (("tp_degree", self.tp), ("dp_degree", self.dp), ("depth", self.depth)):
+        degrees = {"tp_degree": self.tp, "dp_degree": self.dp, "cp_degree": self.cp}
+        for name, degree in (degrees | {"depth": self.depth}).items():
             if (type(degree) is not int or degree < 1) and (name, degree) != ("depth", None):
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
         if self.depth is not None and self.depth * self.side**2 != self.tp:
@@ -37,7 +42,15 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        return self.tp * self.dp
+        return self.tp * self.cp * self.dp
+
+    @property
+    def replica_axis(self) -> str:
+        return TP if self.cp == 1 else _BOTH
+
+    def as_saved(self) -> dict[str, int | None]:
+        """Nothing that is saved is split along the context axis, so files leave it out."""
+        return {"tp": self.tp, "dp": self.dp, "depth": self.depth}
 
     @property
     def side(self) -> int:
@@ -76,7 +89,9 @@ class Mesh:
 
 @lru_cache(maxsize=1024)
 def _span(mesh: Mesh, axis: str) -> tuple[int, int]:
-    spans = {TP: (1, mesh.tp), DP: (mesh.tp, mesh.dp)}
+    replica = mesh.tp * mesh.cp
+    spans = {TP: (1, mesh.tp), DP: (replica, mesh.dp), CP: (mesh.tp, mesh.cp)}
+    spans[mesh.replica_axis] = 1, replica
     if mesh.depth:
         q = mesh.side
         spans |= {COL: (1, q), ROW: (q, q), DEPTH: (q * q, mesh.depth)}

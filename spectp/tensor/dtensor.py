@@ -43,6 +43,8 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     pg = own or (
         ProcessGroup() if device_mesh is None else ProcessGroup.from_device_mesh(device_mesh)
     )
+    if pg.mesh.cp > 1:
+        raise ShardError(f"{pg} has a context axis, for which spectp makes no DeviceMesh")
     if device_mesh is None:
         key = pg, tensor.device.type
         if key not in _meshes:

@@ -14,7 +14,7 @@ from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
 from spectp.runtime.placing import make_equal
 from spectp.runtime.root_hook import RootHook
 from spectp.runtime.steps import refuse_half_updated
-from spectp.spec.mesh import DP, TP
+from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split, outside_model
@@ -27,7 +27,7 @@ from spectp.zero.reducer import reducer_for
 
 def give_first_values(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:
     for parameter in stored_tensors(parameters):
-        make_equal(parameter, pg.axis(TP))
+        make_equal(parameter, pg.replica)
         if not is_data_split(parameter):
             make_equal(local_tensor(parameter), pg.axis(DP))
 

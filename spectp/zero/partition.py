@@ -13,8 +13,8 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.transport import Call
 from spectp.errors import ShardError, expect
 from spectp.quantized.parameter import QuantizedParameter
-from spectp.spec.cut import Cut, Run
-from spectp.spec.layout import Layout, Split
+from spectp.spec.cut import Cut
+from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.placement import group_of_tensors, placement, stored_layout
 
@@ -33,7 +33,11 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
     """The group given, else the model's, else every rank on the data axis."""
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     own = group_of_tensors(parameters)
-    if own is not None and pg is not None and own.mesh.tp != pg.mesh.tp:
+    if (
+        own is not None
+        and pg is not None
+        and (own.mesh.tp, own.mesh.cp) != (pg.mesh.tp, pg.mesh.cp)
+    ):
         raise ShardError(f"the model is on {own}, not on {pg}: use one group for both")
     if own is not None and (pg is None or own.mesh != pg.mesh):
         return own  # it may be the same ranks as a grid
@@ -58,15 +62,9 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     layout = stored_layout(placement(parameter)[1], pg).without(DP)
     fair = (d for d, size in enumerate(shape) if size % parts == 0 or size >= _ROWS_A_RANK * parts)
     dim = next(fair, shape.index(max(shape)))
-    outer = next((s.cut for s in layout.splits if s.dim == dim), Cut.even(shape[dim], 1))
-    runs: list[Run] = []
-    seen = [0] * outer.parts
-    for owner, length in outer.all_runs:
-        dealt = Cut.even(outer.sizes[owner], parts)  # a tensor rank's indices, in one piece each
-        runs += dealt.window(seen[owner], seen[owner] + length).all_runs
-        seen[owner] += length
-    split = Split(DP, dim, Cut.from_runs(parts, runs))
-    return Share(layout.plus(split), dim, layout.local_cut(split, pg.mesh, pg.rank()))
+    shared = layout.shared_out(DP, dim, shape[dim], parts)
+    split: Any = shared.on(DP)
+    return Share(shared, dim, layout.local_cut(split, pg.mesh, pg.rank()))
 
 
 def start_gather(

@@ -1,0 +1,254 @@
+"""Attention on a sequence that is cut along the context axis. There are three ways.
+
+* `_by_heads` trades the cut for one by heads, with an all-to-all before and after.
+* `_by_queries` is for too few heads, and for masks, which every rank would otherwise keep whole.
+  Each rank gathers the keys and values for its own queries, and in backward does so again.
+* `_by_keys` is for a few whole queries on a long cache, as in decoding. The cache stays put.
+"""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
+from spectp.comm.raw_memory import may_look_at
+from spectp.ops.random import independent_shards
+from spectp.spec.cut import Cut, even_sizes
+from spectp.spec.layout import Layout, Split
+from spectp.spec.mesh import CP
+from spectp.tensor import dispatch
+from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.boundaries import conform
+from spectp.tensor.recipes import computing_dtype
+from spectp.tensor.redistribute import convert
+from spectp.tensor.wrapper import group_of, layout_of, order_of
+
+_attend = F.scaled_dot_product_attention
+_MOST_IMBALANCE = 1.25  # beyond it, computing the forward pass twice costs less
+_BLOCK_ROWS = 512
+
+
+def along_sequence(tensor: Tensor) -> bool:
+    split = layout_of(tensor).on(CP)
+    return split is not None and split.dim == tensor.ndim - 2
+
+
+def shared_heads(tensor: Tensor, dim: int, pg: ProcessGroup) -> Layout | None:
+    """`tensor`'s layout with its heads shared out along the context axis, if that is balanced."""
+    others, parts = layout_of(tensor).summed.without(CP), pg.mesh.cp
+    counts = next((s.cut.sizes for s in others.splits if s.dim == dim), [tensor.shape[dim]])
+    is_balanced = -(-max(counts) // parts) * parts <= _MOST_IMBALANCE * max(counts)
+    return others.shared_out(CP, dim, tensor.shape[dim], parts) if is_balanced else None
+
+
+def choose(query: Tensor, key: Tensor, mask: Tensor | None, dropout: float, is_causal: bool) -> Any:
+    """The decomposition for these arguments, which are of one batch and have as many dims."""
+    if not along_sequence(query):
+        is_short = _torch.always(query.shape[-2] < query.shape[-1])
+        return _by_keys if is_short and not (dropout or is_causal) else None
+    has_rows = mask is not None and mask.ndim > 1 and not _torch.surely(mask.shape[-2] == 1)
+    is_shareable = shared_heads(query, query.ndim - 3, group_of(query)) is not None
+    return _by_heads if is_shareable and not has_rows else _by_queries
+
+
+def _like(layout: Layout, query: Tensor, other: Tensor) -> Layout:
+    """`layout`, of the query, for a key or a mask that may be broadcast or have fewer heads."""
+    splits, offset = [], other.ndim - query.ndim
+    for axis, dim, cut in layout.splits:
+        if dim + offset >= 0 and not _torch.surely(other.shape[dim + offset] == 1):
+            is_heads = dim == query.ndim - 3
+            own: Any = cut.coarsened(cut.size // other.shape[dim + offset]) if is_heads else cut
+            splits.append(Split(axis, dim + offset, own))
+    return Layout.of(splits)
+
+
+def _fitting(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Where ranks would share a key head, each query head gets a copy of its own."""
+    group, heads = query.shape[-3] // key.shape[-3], query.ndim - 3
+    cuts = [split.cut for split in layout.splits if split.dim == heads]
+    if key.shape[-3] == 1 or all(cut.coarsened(group) is not None for cut in cuts):
+        return key, value
+    return key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+
+
+def _by_heads(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    pg, heads = group_of(query), query.ndim - 3
+    layout: Any = shared_heads(query, heads, pg)
+    if (of_keys := shared_heads(key, heads, pg)) and key.shape[-3] < query.shape[-3]:
+        split: Any = of_keys.on(CP)
+        layout = layout.plus(split._replace(cut=split.cut.scaled(query.shape[-3] // key.shape[-3])))
+    key, value = (
+        conform(t, _like(layout, query, t), pg) for t in _fitting(layout, query, key, value)
+    )
+    result = dispatch.call(_attend, (conform(query, layout, pg), key, value, *rest), options)
+    return conform(result, layout_of(query).summed, pg)
+
+
+def _by_keys(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *_: Any,
+    scale: float | None = None,
+    **__: Any,
+) -> Tensor:
+    def product(x: Tensor, matrices: Tensor) -> Tensor:
+        """The heads that share a key head become more rows."""
+        rows = x.reshape(*x.shape[:-3], matrices.shape[-3], -1, x.shape[-1])
+        found = dispatch.call(torch.matmul, (rows, matrices), {})
+        return found.reshape(*x.shape[:-1], -1)
+
+    dtype, wide = computing_dtype(query), torch.promote_types(query.dtype, torch.float32)
+    with torch.autocast(query.device.type, enabled=False):
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = product(query.to(wide) * scale, key.to(wide).transpose(-1, -2))
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, -torch.inf)
+        elif attn_mask is not None:
+            scores = dispatch.through_aten(torch.add, (scores, attn_mask), {})
+        return product(_torch.safe_softmax(scores, -1), value.to(wide)).to(dtype)
+
+
+def _zigzag(length: int, parts: int) -> Cut:
+    """Each rank gets an early and a late stretch, so that causal work is even."""
+    owners = [*range(parts), *reversed(range(parts))]
+    return Cut.from_runs(parts, zip(owners, even_sizes(length, 2 * parts), strict=True))
+
+
+def _by_queries(
+    query: Any,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    pg, given, rows = group_of(query), layout_of(query).summed, query.ndim - 2
+    is_in_blocks = not (dropout_p or query._meta.is_traced or _torch.in_forward_ad())
+    layout = given.plus(Split(CP, rows, _zigzag(query.shape[rows], pg.mesh.cp)))
+    layout = layout if is_in_blocks else given
+    key, value = _fitting(layout, query, key, value)
+    if is_causal and not is_in_blocks:
+        shape = query.shape[rows], key.shape[rows]
+        attn_mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
+    whole = _like(layout.without(CP), query, key)
+    held = whole.keeping(CP, layout_of(key) if is_in_blocks and along_sequence(key) else Layout())
+    dtype = computing_dtype(query)
+    shards = [to_shard(conform(query, layout, pg), layout, pg).to(dtype)]
+    shards += [to_shard(t, held, pg, layout.axes - held.axes).to(dtype) for t in (key, value)]
+    is_shared = False  # a mask that all layers use is not copied for each
+    if attn_mask is not None:
+        attn_mask = attn_mask if attn_mask.ndim > 1 else attn_mask.unsqueeze(0)
+        is_shared = is_in_blocks and not (attn_mask.requires_grad or layout_of(attn_mask).on(CP))
+        of_mask = _like(layout.without(CP) if is_shared else layout, query, attn_mask)
+        attn_mask = to_shard(attn_mask, of_mask, pg, layout.axes - of_mask.axes)
+    if is_in_blocks:
+        ranges = layout.ranges(rows, query.shape[rows], pg.mesh, pg.rank())
+        blocks = partial(_blocks, ranges, is_causal, is_shared)
+        local = _InBlocks.apply(blocks, (held, whole, pg), options, *shards, attn_mask)
+    else:
+        with independent_shards(query.device, pg, layout):
+            local = _attend(*shards, attn_mask, dropout_p, **options)
+    order = order_of(query)
+    return conform(
+        from_shard(local, layout, pg, order if order[-1] == rows + 1 else None), given, pg
+    )
+
+
+class _Block(NamedTuple):
+    start: int  # in the whole sequence, if attention is causal; else -1
+    rows: slice  # among this rank's queries
+    keys: slice  # that they can see
+    of_mask: tuple[Any, ...]
+
+
+def _blocks(
+    ranges: list[tuple[int, int]], is_causal: bool, is_shared: bool, keys: int, mask: Any
+) -> Iterator[_Block]:
+    """A mask that `is_shared` has every rank's rows."""
+    done = 0
+    for first, length in ranges:
+        for start in range(first, first + length, _BLOCK_ROWS):
+            count = min(_BLOCK_ROWS, first + length - start)
+            rows, done = slice(done, done + count), done + count
+            seen, of_mask = slice(0, min(start + count, keys) if is_causal else keys), ()
+            if mask is not None:
+                of_rows = slice(start, start + count) if is_shared else rows
+                of_rows = of_rows if mask.shape[-2] > 1 else slice(None)
+                seen = _visible(mask[..., of_rows, :], keys) or seen
+                of_mask = ..., of_rows, seen if mask.shape[-1] > 1 else slice(None)  # type: ignore[assignment]
+            yield _Block(start if is_causal else -1, rows, seen, of_mask)
+
+
+def _visible(mask: Tensor, keys: int) -> slice | None:
+    """The stretch outside which a window, padding or packing hides every key."""
+    if mask.dtype != torch.bool or mask.shape[-1] != keys or not may_look_at(mask):
+        return None
+    found = (
+        mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero() if mask.numel() else []
+    )
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else None
+
+
+def _pieces(block: _Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
+    of_mask = None if mask is None else mask[block.of_mask]
+    return [q[..., block.rows, :], k[..., block.keys, :], v[..., block.keys, :], of_mask]
+
+
+def _attend_block(
+    block: _Block, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any
+) -> Tensor:
+    if block.start >= 0:
+        shape = q.shape[-2], k.shape[-2]
+        mask = torch.ones(shape, dtype=torch.bool, device=q.device).tril_(block.start)
+    elif mask is not None and mask.is_floating_point():
+        mask = mask if mask.dtype == torch.float32 else mask.to(q.dtype)
+    with torch.autocast(q.device.type, enabled=False) if not q.is_meta else nullcontext():
+        return _attend(q, k, v, mask, **options)
+
+
+class _InBlocks(torch.autograd.Function):
+    """On bare shards. It keeps only its inputs, and computes each block again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: Any, layouts: Any, options: Any, *inputs: Any) -> Tensor:
+        q, k, v, mask = inputs
+        ctx.save_for_backward(*inputs)
+        k, v = convert(k, *layouts), convert(v, *layouts)
+        result = q.new_zeros(*q.shape[:-1], v.shape[-1])
+        ctx.blocks = list(blocks(k.shape[-2], mask)) if result.numel() else []
+        ctx.layouts, ctx.options = layouts, options
+        for block in ctx.blocks:
+            result[..., block.rows, :] = _attend_block(
+                block, options, *_pieces(block, q, k, v, mask)
+            )
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, mask), (held, whole, pg) = ctx.saved_tensors, ctx.layouts
+        inputs = q, convert(k, *ctx.layouts), convert(v, *ctx.layouts), mask
+        count = 3 + ctx.needs_input_grad[-1]
+        grads: Any = [*map(torch.zeros_like, inputs[:count]), None][:4]
+        for block in ctx.blocks:
+            pieces, places = _pieces(block, *inputs), _pieces(block, *grads)
+            pieces[:count] = (piece.detach().requires_grad_() for piece in pieces[:count])
+            with torch.enable_grad():
+                result = _attend_block(block, ctx.options, *pieces)
+            found = torch.autograd.grad(result, pieces[:count], grad[..., block.rows, :])
+            for place, part in zip(places, found, strict=False):
+                place.add_(part)
+        if held.on(CP):
+            sums = Layout.of(whole.splits, [CP])
+            grads[1:3] = (convert(one, sums, held, pg) for one in grads[1:3])
+        return None, None, None, *grads

@@ -1,0 +1,61 @@
+"""Where the cut along the sequence begins: at any layer whose weights act on the last dim.
+
+From there it flows on through the ops' rules. After one that has to gather, the next such layer
+cuts again. Ids, masks and positions stay whole, so the model's own code for them runs as it is.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from spectp import _torch
+from spectp.comm.process_group import GROUPS, ProcessGroup
+from spectp.spec.mesh import CP
+from spectp.tensor.boundaries import conform
+from spectp.tensor.wrapper import is_lazy, layout_of
+
+
+def _cut(x: Tensor, group: str, rank: int) -> Tensor:
+    """`rank` keeps one rank's graph from another in the compiler's disk cache."""
+    pg, layout = GROUPS[group], layout_of(x).summed
+    dim = 0 if _torch.always(x.shape[0] > x.shape[1] > 0) and x.ndim == 3 else 1
+    if (present := layout.on(CP)) and present.dim < x.ndim - 1:
+        return x
+    if is_lazy(x) or not _torch.surely(x.shape[dim] >= pg.mesh.cp):
+        return x
+    return conform(x, layout.shared_out(CP, dim, x.shape[dim], pg.mesh.cp), pg)
+
+
+_cut_in_graph = _torch.define_composite(
+    "cut_sequence(Tensor x, str group, int rank) -> Tensor", _cut
+)
+
+
+class _Cutter:
+    def __init__(self, pg: ProcessGroup, widths: frozenset[int]) -> None:
+        self._pg, self._widths = pg, widths
+        self._group, self._rank = pg.key, pg.rank()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cutter, (self._pg, self._widths)
+
+    @_torch.never_compiled_alone
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        x = args[0] if args else None
+        if not (isinstance(x, Tensor) and x.ndim >= 3 and x.dtype.is_floating_point):
+            return None
+        if x.is_nested or x.shape[-1] not in self._widths:
+            return None
+        cut = _cut_in_graph if is_dynamo_compiling() else _cut
+        return cut(x, self._group, self._rank), *args[1:]
+
+
+def cut_sequences(module: nn.Module, pg: ProcessGroup | None) -> None:
+    """With no group, `module` takes its input as it comes again."""
+    _torch.drop_hooks(module, lambda hook: isinstance(hook, _Cutter))
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    is_by_token = shapes and all(len(shape) <= 2 for shape in shapes)
+    if pg and pg.mesh.cp > 1 and is_by_token and not isinstance(module, nn.RNNBase):
+        widths = frozenset(size for shape in shapes for size in shape)
+        module.register_forward_pre_hook(_Cutter(pg, widths))
