@@ -15,23 +15,25 @@ class Mesh(NamedTuple):
     tp: int = 1
     dp: int = 1
     stage: int = 0
+    cp: int = 1
 
     def __str__(self):
-        return f"{self.tp}x{self.dp}-stage{self.stage}"
+        return f"{self.tp}x{self.dp}-stage{self.stage}" + f"-cp{self.cp}" * (self.cp > 1)
 
     @property
     def options(self):
-        return {"tp_degree": self.tp, "zero_stage": self.stage}
+        return {"tp_degree": self.tp, "cp_degree": self.cp, "zero_stage": self.stage}
 
 
 ALONE = Mesh()  # stands for the stock classes
 TENSOR, BOTH = Mesh(2), Mesh(2, 2, 3)
+CONTEXT = Mesh(1, 2, 3, 2)
 DATA = [Mesh(1, 2, stage) for stage in range(4)]
 
 
 def on_meshes(*quick):
     """`make test` takes these, and `make sweep` the others."""
-    every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH])
+    every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH, CONTEXT])
     return each("mesh", every, swept=every.keys() - quick, ids=str)
 
 
@@ -60,7 +62,7 @@ def _run_latest():
 def run_on(mesh, job):
     """`job(mesh)` on the first rank. One process is forked too, since frameworks keep state."""
     if mesh is not ALONE:
-        return spectp.spawn(job, mesh.tp * mesh.dp, mesh, timeout=400, threads=1)[0]
+        return spectp.spawn(job, mesh.tp * mesh.cp * mesh.dp, mesh, timeout=400, threads=1)[0]
     _jobs.append(lambda: pickle.dumps(job(ALONE)))
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pickle.loads(pool.submit(_run_latest).result())

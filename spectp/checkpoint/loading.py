@@ -204,5 +204,6 @@ def load(
             mark_half_updated(model.parameters(), "loading a checkpoint")
             with failing_together(pg.everyone, "checkpoint: read", CheckpointError):
                 work.apply()
+                stack.close()  # when one rank returns, none has a claim on the files
             mark_loaded(model)
     return extra

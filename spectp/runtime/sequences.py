@@ -15,11 +15,14 @@ from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import conform
 from spectp.tensor.wrapper import is_lazy, layout_of
 
+_LARGEST_BATCH = 256  # a longer first dim is taken for the sequence. Either cut would be right
+
 
 def _cut(x: Tensor, group: str, rank: int) -> Tensor:
     """`rank` keeps one rank's graph from another in the compiler's disk cache."""
     pg, layout = GROUPS[group], layout_of(x).summed
-    dim = 0 if _torch.always(x.shape[0] > x.shape[1] > 0) and x.ndim == 3 else 1
+    is_length_first = _torch.always(x.shape[0] > _LARGEST_BATCH) and x.shape[0] > x.shape[1]
+    dim = 0 if is_length_first and x.ndim == 3 else 1
     if (present := layout.on(CP)) and present.dim < x.ndim - 1:
         return x
     if is_lazy(x) or not _torch.surely(x.shape[dim] >= pg.mesh.cp):

@@ -238,7 +238,7 @@ class ShardedTensor(Sharded, SpecTensor):
             "data_ptr() would expose one shard of a sharded tensor as the whole. For a raw kernel, "
             "such as Triton's, pass example_inputs= to init_module, which then keeps its arguments "
             "whole, or use spectp.register_op. To save a model use spectp.checkpoint.save, "
-            "spectp.checkpoint.export or spectp.full_state_dict"
+            "spectp.checkpoint.export or spectp.full_state_dict; for one tensor, spectp.full_tensor"
         )
 
     const_data_ptr = data_ptr
