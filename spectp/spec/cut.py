@@ -72,7 +72,8 @@ class Cut:
 
     @classmethod
     def concatenated(cls, cuts: Sequence["Cut"]) -> "Cut":
-        return cls.from_runs(cuts[0].parts, (run for cut in cuts for run in cut.all_runs))
+        joined = cls.from_runs(cuts[0].parts, (run for cut in cuts for run in cut.all_runs))
+        return joined.of_size(sum(cut.size for cut in cuts))
 
     @cached_property
     def period(self) -> int:

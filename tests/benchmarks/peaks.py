@@ -1,0 +1,23 @@
+"""How far a piece of work raises this process's resident memory, as Linux counts it."""
+
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+_MMAP_THRESHOLD = -3
+
+
+def _kilobytes(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_of(work):
+    """glibc is told to hand freed tensors back, as it otherwise does only above 32 MiB."""
+    gc.collect()
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _kilobytes("VmRSS")
+    work()
+    return 1024 * (_kilobytes("VmHWM") - before)
