@@ -291,6 +291,24 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     _library.impl(op, kernel, "PythonTLSSnapshot")
 
 
+@contextmanager
+def meta_composites(kernels: dict[str, Any]) -> Iterator[None]:
+    """For so long, these ATen ops are written otherwise on meta tensors."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, "AutogradMeta")
+        yield
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which forward makes them."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which `module` keeps its own parameters and buffers."""
     return module._parameters, module._buffers

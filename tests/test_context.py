@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -116,9 +117,8 @@ def test_attention_trades_the_cut_or_keeps_no_keys():
     for heads, travelled in ((2, ["all_to_all"] * 4), (1, ["all_to_all", *["all_gather"] * 2])):
         q, k, v = (cut(torch.randn(1, heads, 16, 4, requires_grad=True), 2, pg) for _ in range(3))
         with spectp.record_collectives() as records:
-            kept = kept_bytes(
-                model, lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True)
-            )  # noqa: B023
+            attend = partial(F.scaled_dot_product_attention, q, k, v, is_causal=True)
+            kept = kept_bytes(model, attend)
         assert kinds(records)[: len(travelled)] == travelled
         assert kept <= 4.5 * spectp.local_tensor(q).nbytes
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from spectp import devices
+from spectp.cli import fitting
+from spectp.cli.examples import example_of
 from spectp.cli.output import Result, status
 from spectp.cli.quantizing import quantizing
 from spectp.comm.process_group import ProcessGroup
@@ -19,7 +21,6 @@ from spectp.errors import ShardError, missing_extra
 from spectp.hf.classes import class_of
 from spectp.hf.loading import from_pretrained, lazy_from_config
 from spectp.plan.table import human_bytes
-from spectp.planner.exploring import explore
 from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats
 from spectp.planner.simulation import simulate
@@ -27,6 +28,7 @@ from spectp.quantized.finding import quantized_weights
 from spectp.runtime.verify import verify as verify_model
 from spectp.testing import spawn
 
+DEFAULT_RANKS = 2
 _ADAM_COPIES = 4  # weights, gradients and two moments
 
 
@@ -38,21 +40,15 @@ def _transformers() -> Any:
     return transformers
 
 
-def _example(model: Any, options: Namespace) -> dict[str, torch.Tensor]:
-    with as_floats(model, list(quantized_weights(model))):
-        found = explore(model)
-    if found.problem or not found.runs:
-        raise ShardError(f"spectp cannot make up inputs for {options.model!r}: use the Python API")
-    return dict(found.runs[0][1])
-
-
 def plan(options: Namespace) -> Result:
     _transformers()
+    if fitting.is_asked(options):
+        return fitting.layouts_that_fit(options)
     status(f"planning {options.model}")
     model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
     made = make_plan(
         model,
-        options.tp,
+        options.tp or DEFAULT_RANKS,
         mode=options.mode,
         depth=options.depth,
         plan=options.plan,
@@ -76,23 +72,14 @@ def plan(options: Namespace) -> Result:
         f"training:  {human_bytes(training)} a rank, {what}",
     ]
     try:
-        tokens = torch.zeros(1, options.tokens, dtype=torch.int64)
-        inputs = {
-            key: tokens if key.endswith("input_ids") else value
-            for key, value in _example(model, options).items()
-        }
-        inputs |= (
-            {"attention_mask": tokens + 1}
-            if "attention_mask" in inputs and "input_ids" in inputs
-            else {}
-        )
+        inputs = example_of(model, options.model, 1, options.tokens)
         with as_floats(model, quantized):
             cost = simulate(model, made, inputs)
     except Exception as error:  # models that branch on their data cannot run without any
         return Result(
             data | {"traffic": None}, "\n".join([*lines, f"traffic: not counted ({error!r:.120})"])
         )
-    has_text = any(value is tokens for value in inputs.values())
+    has_text = any(key.endswith("input_ids") for key in inputs)
     sample = f"one sample of {options.tokens} tokens" if has_text else "one sample"
     lines += [
         f"traffic a rank, counted for {sample}:",
@@ -133,7 +120,7 @@ def _verify_on_rank(options: Namespace) -> float:
     model = _load(options)
     if torch.distributed.get_rank() == 0:
         status("comparing with one process")
-    return verify_model(model, _example(model, options))
+    return verify_model(model, example_of(model, options.model))
 
 
 def verify(options: Namespace) -> Result:

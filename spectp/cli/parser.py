@@ -2,21 +2,26 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 import torch
 
+from spectp.checkpoint.blocks import parse_size
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
 from spectp.cli import checkpoints, models, quantizing
+from spectp.errors import ShardError
 from spectp.planner.make import MODES
 from spectp.settings import debugging
 from spectp.spec.mesh import MAX_RANKS
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 _DTYPES = ("float32", "bfloat16", "float16")
+_MOST_TOKENS, _LEAST_MEMORY = 1 << 24, 10**6  # a bare 80 is not meant as bytes
 _PROMPT = "What is gravity?"
 
 
@@ -29,6 +34,23 @@ def _count(text: str) -> int:
     if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_RANKS):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_RANKS}")
     return int(text)
+
+
+def _tokens(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([km]?)", re.sub("[,_]", "", text.strip().lower()))
+    count = float(found[1]) * 1024 ** " km".index(found[2] or " ") if found else 0
+    if not 1 <= count <= _MOST_TOKENS or count % 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a length from 1 to 16M, like 4096 or 32k"
+        )
+    return int(count)
+
+
+def _memory(text: str) -> int:
+    with suppress(ShardError, OverflowError):
+        if (size := parse_size(text)) >= _LEAST_MEMORY:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size like 80GB, 80G or 80GiB")
 
 
 def _dtype(text: str) -> Any:
@@ -49,7 +71,9 @@ def _command(group: Any, name: str, run: Callable[..., Any], summary: str) -> An
 def _model_command(group: Any, run: Callable[..., Any], summary: str) -> Any:
     parser = _command(group, run.__name__, run, summary)
     parser.add_argument("model", help="a transformers model: a hub name or a folder")
-    parser.add_argument("--tp", type=_count, default=2, help="tensor ranks (default: 2)")
+    parser.add_argument(
+        "--tp", type=_count, default=models.DEFAULT_RANKS, help="tensor ranks (default: 2)"
+    )
     parser.add_argument("--mode", choices=MODES, default="auto")
     parser.add_argument("--depth", type=_count, help="the grid's depth, for --mode 2.5d")
     parser.add_argument("--sequence-parallel", action="store_true")
@@ -70,11 +94,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     plan = _model_command(
-        commands, models.plan, "show the plan, memory and traffic; loads no weights"
+        commands, models.plan, "show a plan, or the layouts that fit; loads no weights"
     )
     plan.add_argument(
-        "--tokens", type=_count, default=128, help="count traffic for so many (default: 128)"
+        "--tokens", type=_tokens, default=128, help="of a sample, such as 32k (default: 128)"
     )
+    plan.set_defaults(tp=None)
+    fit = plan.add_argument_group("will it fit?", "Any of these lists layouts instead of a plan.")
+    fit.add_argument("--devices", type=_count, help="how many ranks there are")
+    fit.add_argument("--memory", type=_memory, help="of each, such as 80GB")
+    fit.add_argument("--batch", type=_count, help="samples for each data rank (default: 1)")
+    fit.add_argument("--train", action="store_true", help="with AdamW (default: inference)")
+    fit.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters")
+    fit.add_argument("--checkpointing", action="store_true", help="recompute activations")
+    fit.add_argument("--kernels", choices=("cpu", "gpu"), help="default: this machine's")
     plan.add_argument("--output", metavar="FILE", help="save the plan")
     _model_command(commands, models.verify, "start the ranks and compare with one process")
     generate = _model_command(commands, models.generate, "continue a prompt on several ranks")

@@ -1,6 +1,6 @@
 """A plan as a table for people, with repeated layers folded into one row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -22,10 +22,13 @@ def human_bytes(count: float) -> str:
     return f"{count:.3g} TB"
 
 
-def plan_table(plan: Any) -> str:
-    rows = [_HEAD, *_rows(plan)]
+def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def plan_table(plan: Any) -> str:
+    lines = in_columns([_HEAD, *_rows(plan)])
     whole = sum(entry.itemsize * prod(entry.shape) for entry in plan.values())
     fullest = max(plan.bytes_by_rank())
     share = f" ({fullest / whole:.0%})" if whole else ""

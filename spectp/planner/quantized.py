@@ -61,7 +61,7 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
 def bulks(found: Sequence[Found], draft: Draft) -> dict[str, float]:
     """Each weight's bytes, as a share of its stand-in's."""
     floats = {name: max(stand_in.nbytes, 1) for name, stand_in in draft.parameters.items()}
-    return {one.name: _nbytes(one) / floats[one.name] for one in found if one.name in floats}
+    return {one.name: stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
 
 
 def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
@@ -91,10 +91,10 @@ def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
     return replace(plan, entries=entries)
 
 
-def _nbytes(one: Found) -> int:
+def stored_bytes(one: Found) -> int:
     tensors = one.parts.values() or [one.weight]
     return sum(t.numel() * t.itemsize for t in tensors)
 
 
 def _itemsize(one: Found, entry: PlanEntry) -> float:
-    return _nbytes(one) / max(prod(entry.shape), 1)
+    return stored_bytes(one) / max(prod(entry.shape), 1)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from spectp import _torch
+from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
 from spectp.deferred.materialize import deferred_attributes
 from spectp.deferred.tensors import make_real
 from spectp.plan.plan import Plan
+from spectp.planner.meta_kernels import KnownValues, real_kernels
 from spectp.planner.trace import call
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import install
@@ -25,16 +26,6 @@ class Cost(NamedTuple):
     step_collectives: int  # forward and backward
     step_bytes: int
     saved_bytes: int  # activations that are kept for backward
-
-
-class _GuessingValues(_torch.TorchDispatchMode):
-    """Models ask their inputs yes-or-no questions, which meta tensors cannot answer."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        with _torch.no_torch_function():
-            return op(*args, **kwargs or {})
 
 
 def count_step(model: nn.Module, inputs: Any) -> Cost:
@@ -59,16 +50,20 @@ def count_step(model: nn.Module, inputs: Any) -> Cost:
     return Cost(len(forward), sizes[0], len(records), sizes[1], sum(saved.values()))
 
 
-def simulate(model: nn.Module, plan: Plan, inputs: Any) -> Cost:
-    """The first rank's cost. It leaves `model`, which should be lazy or meta, without data."""
-    pg = ProcessGroup.simulated(plan.mesh)
+def lay_out_on_meta(model: nn.Module, plan: Plan, pg: ProcessGroup) -> None:
+    """Leaves `model`, which should be lazy or meta, with `pg`'s rank's shards and without data."""
     for name, parameter in model.named_parameters():
-        shape = plan.layout(name).local_shape(parameter.shape, pg.mesh, 0)
+        shape = plan.layout(name).local_shape(parameter.shape, pg.mesh, pg.rank())
         shard = torch.empty(shape, dtype=parameter.dtype, device="meta")
         vars(parameter).pop("slot", None)
         install(parameter, shard, pg, plan.layout(name), plan[name].compute)
     for tensor in deferred_attributes(model):
         make_real(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-    inputs = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
-    with _GuessingValues():
+
+
+def simulate(model: nn.Module, plan: Plan, inputs: Any) -> Cost:
+    """The first rank's cost."""
+    lay_out_on_meta(model, plan, ProcessGroup.simulated(plan.mesh))
+    inputs = _torch.tree_map_only(torch.Tensor, (mode := KnownValues()).on_meta, inputs)
+    with real_kernels(on_gpu=bool(devices.count())), mode:
         return count_step(model, inputs)

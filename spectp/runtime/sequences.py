@@ -18,9 +18,8 @@ from spectp.tensor.wrapper import is_lazy, layout_of
 _LARGEST_BATCH = 256  # a longer first dim is taken for the sequence. Either cut would be right
 
 
-def _cut(x: Tensor, group: str, rank: int) -> Tensor:
-    """`rank` keeps one rank's graph from another in the compiler's disk cache."""
-    pg, layout = GROUPS[group], layout_of(x).summed
+def _cut(x: Tensor, pg: ProcessGroup) -> Tensor:
+    layout = layout_of(x).summed
     is_length_first = _torch.always(x.shape[0] > _LARGEST_BATCH) and x.shape[0] > x.shape[1]
     dim = 0 if is_length_first and x.ndim == 3 else 1
     if (present := layout.on(CP)) and present.dim < x.ndim - 1:
@@ -30,8 +29,10 @@ def _cut(x: Tensor, group: str, rank: int) -> Tensor:
     return conform(x, layout.shared_out(CP, dim, x.shape[dim], pg.mesh.cp), pg)
 
 
+# The rank keeps one rank's graph from another in the compiler's disk cache.
 _cut_in_graph = _torch.define_composite(
-    "cut_sequence(Tensor x, str group, int rank) -> Tensor", _cut
+    "cut_sequence(Tensor x, str group, int rank) -> Tensor",
+    lambda x, group, rank: _cut(x, GROUPS[group]),
 )
 
 
@@ -50,8 +51,9 @@ class _Cutter:
             return None
         if x.is_nested or x.shape[-1] not in self._widths:
             return None
-        cut = _cut_in_graph if is_dynamo_compiling() else _cut
-        return cut(x, self._group, self._rank), *args[1:]
+        if is_dynamo_compiling():
+            return _cut_in_graph(x, self._group, self._rank), *args[1:]
+        return _cut(x, self._pg), *args[1:]
 
 
 def cut_sequences(module: nn.Module, pg: ProcessGroup | None) -> None:

@@ -1,6 +1,6 @@
 """Context parallelism: a step's time against peers, and a rank's peak memory.
 
-    python tests/benchmarks/long_context.py [speed | memory]
+python tests/benchmarks/long_context.py [speed | memory]
 """
 
 import sys
@@ -50,7 +50,9 @@ def by_hand(ids):
 
     def attention(module, query, key, value, *_, scaling=None, **__):
         q, k, v = (traded(x, 1, 2) for x in (query, key, value))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scaling, enable_gqa=True
+        )
         return traded(out, 2, 1).transpose(1, 2), None
 
     def average(parameter):
@@ -76,17 +78,25 @@ def race():
     }
     losses, seconds = common.take_turns(systems, 5, warm_up=1)
     if dist.get_rank() == 0:
-        torch.testing.assert_close([*losses.values()][1:], [losses["one process"]] * 2, rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            [*losses.values()][1:], [losses["one process"]] * 2, rtol=1e-4, atol=0
+        )
     return seconds
 
 
 def speed():
     seconds = common.on_ranks(race)[0]
     rows = [
-        [name, round(1e3 * sorted(times)[2]), "{:.2f} ({:.2f} to {:.2f})".format(*common.speed_up(seconds, name, "one process"))]
+        [
+            name,
+            round(1e3 * sorted(times)[2]),
+            "{:.2f} ({:.2f} to {:.2f})".format(*common.speed_up(seconds, name, "one process")),
+        ]
         for name, times in seconds.items()
     ]
-    common.publish("benchmarks.md", "context speed", common.table(["system", "ms", "x one process"], rows))
+    common.publish(
+        "benchmarks.md", "context speed", common.table(["system", "ms", "x one process"], rows)
+    )
 
 
 def activations(tokens, options):
@@ -106,7 +116,9 @@ def memory():
     }
     rows = []
     for name, options in cases.items():
-        whole, *parts = (max(common.on_ranks(activations, TOKENS, options, ranks=n)) for n in (1, 2, 4))
+        whole, *parts = (
+            max(common.on_ranks(activations, TOKENS, options, ranks=n)) for n in (1, 2, 4)
+        )
         rows.append([name, f"{whole / 1e6:.0f} MB", *(f"{part / whole:.0%}" for part in parts)])
         if not options:
             longer = max(common.on_ranks(activations, 3 * TOKENS, options, ranks=4))

@@ -1,0 +1,152 @@
+"""`spectp plan --devices`: the layouts that fit, the best first."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import nn
+
+from spectp import devices
+from spectp.cli.examples import example_of
+from spectp.cli.output import Result, status
+from spectp.cli.quantizing import quantizing
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError, missing_extra
+from spectp.hf.loading import lazy_from_config
+from spectp.plan.table import human_bytes, in_columns
+from spectp.planner.make import make_plan
+from spectp.planner.quantized import as_floats, stored_bytes
+from spectp.planner.simulation import lay_out_on_meta
+from spectp.quantized.finding import quantized_weights
+from spectp.sizing.abridging import abridge
+from spectp.sizing.estimator import Estimate, Estimator, Layout, cost
+from spectp.sizing.remedies import remedies, turn_on_checkpointing
+from spectp.spec.mesh import Mesh
+
+_HEAD = "tensor context data ZeRO weights gradients optimizer activations peak traffic".split()
+_STAGES = {
+    0: "spectp.zero.data_parallel(model)",
+    1: "optimizer = spectp.zero.ShardedOptimizer(model.parameters(), torch.optim.AdamW)",
+    2: "optimizer = spectp.zero.ShardedOptimizer(model.parameters(), torch.optim.AdamW); "
+    "model = spectp.zero.ShardedDataParallel(model, optimizer)",
+    3: "model = spectp.zero.ShardedModel(model)",
+}
+
+
+def _inputs(model: Any, options: Namespace) -> dict[str, Any]:
+    inputs = example_of(model, options.model, options.batch or 1, options.tokens)
+    accepted = inspect.signature(model.forward).parameters
+    ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    has_words = ids is not None and model.get_output_embeddings() is not None
+    if options.train and has_words and "labels" in accepted:
+        inputs["labels"] = ids
+    elif not options.train and "logits_to_keep" in accepted:
+        inputs["logits_to_keep"] = 1  # as generate() does
+    return inputs
+
+
+def _with_adapters(model: Any, rank: int) -> nn.Module:
+    with missing_extra("trl"):
+        import peft
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+
+
+@contextmanager
+def _estimator(options: Namespace, abridges: bool) -> Iterator[Estimator]:
+    model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
+    more = abridge(model) if abridges else {}
+    quantized, inputs = list(quantized_weights(model)), _inputs(model, options)
+    if quantized and options.train and not options.lora:
+        raise ShardError("quantised weights cannot be trained: add --lora 16")
+    sizes = {one.name: stored_bytes(one) for one in quantized}
+    with as_floats(model, quantized):
+        named = dict(model.named_parameters())
+        packed = {id(named[k]): size / named[k].nbytes for k, size in sizes.items() if k in named}
+        alone = ProcessGroup.simulated(Mesh(1))
+        lay_out_on_meta(model, make_plan(model, 1, mode="row"), alone)
+        if options.checkpointing and not turn_on_checkpointing(model):
+            raise ShardError(f"{options.model!r} has no activation checkpointing")
+        model = _with_adapters(model, options.lora) if options.lora else model
+        for module in model.modules():  # train() would look for kernels for the meta device
+            module.training = options.train
+        on_gpu = options.kernels == "gpu" if options.kernels else bool(devices.count())
+        planning = {"mode": options.mode, "sequence_parallel": options.sequence_parallel}
+        yield Estimator(model, more, inputs, options.train, on_gpu, packed, planning)
+
+
+def _code(layout: Layout, options: Namespace) -> str:
+    tensor, context, data, stage = layout
+    more = f", mode={options.mode!r}" * (options.mode != "auto")
+    more += ", sequence_parallel=True" * options.sequence_parallel
+    group = f"spectp.ProcessGroup(tp_degree={tensor}, cp_degree={context}, dp_degree={data})"
+    on_data_axis = f"; {_STAGES[stage]}" * (data > 1 and (options.train or stage == 3))
+    return f"spectp.init_module(model, pg={group}{more}){on_data_axis}"
+
+
+def _row(estimate: Estimate) -> list[str]:
+    return [*map(str, estimate.layout), *map(human_bytes, estimate[1:])]
+
+
+def _answer(estimator: Estimator, options: Namespace) -> Result:
+    layouts = estimator.layouts(options.devices or options.tp or 1)
+    layouts = [one for one in layouts if options.tp in (None, one.tensor)]
+    found = sorted(map(estimator.estimate, layouts), key=cost)
+    fitting = [one for one in found if options.memory is None or one.peak <= options.memory]
+    least = min(found, key=lambda one: one.peak)
+    tokens = options.tokens * any(key.endswith("input_ids") for key in estimator.inputs)
+    may_checkpoint = options.train and not options.checkpointing
+    advice = (
+        [] if fitting else [*remedies(estimator, least, options.memory, tokens, may_checkpoint)]
+    )
+
+    def described(one: Estimate) -> dict[str, Any]:
+        sizes = {f"{key}_bytes": size for key, size in one._asdict().items() if key != "layout"}
+        return one.layout._asdict() | sizes | {"code": _code(one.layout, options)}
+
+    kernels = "gpu" if estimator.on_gpu else "cpu"
+    floats = (p for p in estimator.model.parameters() if p.is_floating_point())
+    dtype = str(next(floats).dtype).removeprefix("torch.")
+    work = "a step of AdamW" if options.train else "a forward pass"
+    batch = f"{options.batch or 1} x {tokens} tokens" if tokens else f"{options.batch or 1} samples"
+    lines = [
+        f"A rank's bytes in {work}, on {batch} a data rank, in {dtype}, "
+        f"with the {kernels.upper()}'s kernels:",
+        *in_columns([_HEAD, *map(_row, fitting or [least])]),
+    ]
+    if fitting:
+        lines += [
+            "The best, which has least traffic a sample:",
+            f"  {_code(fitting[0].layout, options)}",
+        ]
+    else:
+        lines += [f"Nothing fits in {human_bytes(options.memory)}; that layout comes closest."]
+        lines += [
+            "By the same estimate, any one of these would do:",
+            *(f"  {line}" for line in advice),
+        ]
+    data = {"fits": bool(fitting), "layouts": list(map(described, fitting)), "kernels": kernels}
+    return Result(data | {"smallest": described(least), "would_fit": advice}, "\n".join(lines))
+
+
+def is_asked(options: Namespace) -> bool:
+    names = "devices", "memory", "batch", "train", "lora", "checkpointing", "kernels"
+    return any(getattr(options, name) for name in names)
+
+
+def layouts_that_fit(options: Namespace) -> Result:
+    options.train |= bool(options.lora or options.checkpointing)
+    if options.mode == "2.5d" or options.depth or options.plan or options.output:
+        raise ShardError(
+            "--mode 2.5d, --depth, --plan and --output are about one plan, and do not go with a "
+            "search for layouts: use them with --tp alone"
+        )
+    if options.tp and options.devices and options.devices % options.tp:
+        raise ShardError(f"--tp {options.tp} does not divide --devices {options.devices}")
+    status(f"tracing {options.model}")
+    # Some models count their layers by the config, and need them all.
+    with suppress(IndexError, ShardError), _estimator(options, abridges=True) as estimator:
+        return _answer(estimator, options)
+    with _estimator(options, abridges=False) as estimator:
+        return _answer(estimator, options)

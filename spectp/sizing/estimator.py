@@ -1,0 +1,160 @@
+"""What one rank holds and receives in a step, for any layout of one model."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from spectp import _torch
+from spectp.comm.buckets import BUCKET_ELEMENTS
+from spectp.comm.process_group import ProcessGroup
+from spectp.errors import ShardError
+from spectp.plan.plan import Plan
+from spectp.planner.make import make_plan
+from spectp.planner.meta_kernels import real_kernels
+from spectp.planner.simulation import lay_out_on_meta
+from spectp.runtime.sequences import cut_sequences
+from spectp.sizing.footprint import Footprint, Meter
+from spectp.spec.mesh import Mesh
+
+_ADAM_MOMENTS = 2
+
+
+class Layout(NamedTuple):
+    tensor: int
+    context: int
+    data: int
+    zero_stage: int
+
+
+class Estimate(NamedTuple):
+    """In bytes, for the fullest rank. The parts peak at different times, so `peak` is no sum."""
+
+    layout: Layout
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    peak: int
+    traffic: int
+
+
+class _Weights(NamedTuple):
+    """In bytes, on the fullest tensor rank."""
+
+    stored: float
+    trained: float
+    largest: int
+    largest_trained: int
+    largest_unpacked: int  # of a quantised weight, as floats
+
+
+@dataclass(eq=False)
+class Estimator:
+    """`model` is on the meta device, and `more` says for how many more some of its layers stand."""
+
+    model: nn.Module
+    more: dict[nn.Module, int]
+    inputs: dict[str, Any]
+    trains: bool
+    on_gpu: bool
+    packed: dict[int, float]  # by id of a quantised weight's stand-in: its size against the floats'
+    plan_options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._plan, self._weights = cache(self._make_plan), cache(self._weigh)
+        self.footprint = cache(self._measure)
+
+    def _make_plan(self, tensor: int) -> Plan:
+        return make_plan(self.model, tensor, **self.plan_options)
+
+    def _weigh(self, tensor: int) -> _Weights:
+        """The layers that are left out take turns at the larger shares."""
+        plan = self._plan(tensor)
+        more = {id(p): count for layer, count in self.more.items() for p in layer.parameters()}
+        stored, trained, largest = (
+            torch.zeros(tensor).double(),
+            torch.zeros(tensor).double(),
+            [0] * 3,
+        )
+        for name, parameter in self.model.named_parameters():
+            floats = torch.tensor(plan.bytes_by_rank(name)).double()
+            own = floats * self.packed.get(id(parameter), 1)
+            total = own + more.get(id(parameter), 0) * own.mean()
+            is_trained = self.trains and parameter.requires_grad
+            stored, trained = stored + total, trained + total * is_trained
+            sizes = own, own * is_trained, floats * (id(parameter) in self.packed)
+            largest = [
+                max(most, int(size.max())) for most, size in zip(largest, sizes, strict=True)
+            ]
+        return _Weights(float(stored.max()), float(trained.max()), *largest)
+
+    def _measure(self, tensor: int, context: int) -> Footprint:
+        plan = self._plan(tensor)
+        pg = ProcessGroup.simulated(Mesh(tensor, 1, plan.depth, context))
+        lay_out_on_meta(self.model, plan, pg)
+        meter = Meter(self.model, self.more)
+        inputs = _torch.tree_map_only(Tensor, meter.on_meta, self.inputs)
+
+        def forward() -> Any:
+            output = self.model(**inputs)
+            return _loss(output) if self.trains else output
+
+        try:
+            for module in self.model.modules():
+                cut_sequences(module, pg)
+            with real_kernels(self.on_gpu), torch.set_grad_enabled(self.trains):
+                return meter.measure(forward, self.trains)
+        except (NotImplementedError, RuntimeError) as error:
+            raise ShardError(
+                f"this model cannot be run without its data ({error!r:.200}). `spectp plan` with "
+                "only --tp still counts its weights"
+            ) from error
+        finally:
+            for module in self.model.modules():
+                cut_sequences(module, None)
+
+    def estimate(self, layout: Layout) -> Estimate:
+        footprint, whole = self.footprint(*layout[:2]), self._weights(layout.tensor)
+        ranks, stage = layout.data, layout.zero_stage
+        of_state, of_gradients, of_weights = (1 / ranks if stage >= n else 1 for n in (1, 2, 3))
+        weights, gradients = whole.stored * of_weights, whole.trained * of_gradients
+        state = _ADAM_MOMENTS * whole.trained * of_state
+        # Buckets on their way, and under ZeRO a whole gradient and a whole weight or two.
+        buffers = 2 * min(whole.trained, 4 * BUCKET_ELEMENTS) * (ranks > 1 and stage < 3)
+        buffers += whole.largest_trained * (stage >= 2) + 2 * whole.largest * (stage == 3)
+        in_pass = footprint.peak(of_gradients) + buffers + whole.largest_unpacked
+        # A GPU's optimizer updates all tensors at once, and the CPU's one by one.
+        in_step = (whole.trained if self.on_gpu else 2 * whole.largest_trained) * of_state
+        peak = weights + state + max(in_pass, gradients + in_step)
+        gathers = whole.stored * (1 + self.trains) if stage == 3 else whole.trained * (stage > 0)
+        sums = whole.trained * (1 if stage >= 2 else 2)
+        traffic = footprint.traffic + (gathers + sums) * (ranks - 1) / ranks
+        sizes = weights, gradients, state, footprint.peak(0), peak, traffic
+        return Estimate(layout, *map(round, sizes))
+
+    def layouts(self, devices: int) -> list[Layout]:
+        divisors = [count for count in range(1, devices + 1) if devices % count == 0]
+        stages = (0, 1, 2, 3) if self.trains else (0, 3)
+        return [
+            Layout(tensor, replica // tensor, devices // replica, stage)
+            for replica in divisors
+            for tensor in divisors
+            if replica % tensor == 0
+            for stage in (stages if replica < devices else [0])
+        ]
+
+
+def _loss(output: Any) -> Tensor:
+    """The model's own if it has made one, since that comes first."""
+    leaves = _torch.tree_leaves(output)
+    first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)
+    return first.square().mean() if first.ndim else first
+
+
+def cost(estimate: Estimate) -> tuple[float, int, int]:
+    """All layouts share the same work out, so the best is that with least traffic for a sample."""
+    layout = estimate.layout
+    return round(estimate.traffic / layout.data, -3), layout.zero_stage, estimate.peak

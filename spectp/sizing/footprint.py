@@ -1,0 +1,118 @@
+"""Follows every allocation of one pass on meta tensors, and finds the most that is held at once.
+
+A layer that stands for several counts so many times: for what it leaves to a later phase (saved
+tensors, its part of a cache, gradients), and for its traffic. Its temporaries count once.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate, count
+from math import inf
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from spectp import _torch
+from spectp.comm.records import CollectiveRecord, open_logs
+from spectp.planner.meta_kernels import KnownValues
+from spectp.tensor.arguments import tensor_arguments, tensors_in
+from spectp.tensor.wrapper import stored
+
+
+@dataclass
+class _Block:
+    nbytes: int
+    more: int  # how many more layers its own stands for
+    made: float
+    freed: float = inf
+
+
+class Footprint(NamedTuple):
+    moments: list[tuple[int, int]]  # the bytes of activations and of gradients, over time
+    traffic: int  # the bytes received
+
+    def peak(self, of_gradients: float) -> int:
+        """With only that share of each gradient kept."""
+        return round(max(held + of_gradients * gradients for held, gradients in self.moments))
+
+
+class Meter(KnownValues):
+    def __init__(self, model: nn.Module, more: Mapping[nn.Module, int]) -> None:
+        super().__init__()
+        self._model, self._more, self._clock = model, more, count()
+        self._of_parameter = {id(p): n for layer, n in more.items() for p in layer.parameters()}
+        self._blocks: list[_Block] = []
+        self._alive: dict[int, _Block] = {}
+        self._spans: list[tuple[float, float, int]] = []  # of each such layer's autograd nodes
+        self._traffic = 0
+
+    def _more_now(self) -> int:
+        if not _torch.in_backward():
+            return self._spans[-1][2] if self._spans and self._spans[-1][1] == inf else 0
+        if hasattr(node := _torch.running_node(), "variable"):
+            return self._of_parameter.get(id(node.variable), 0)
+        number = -1 if node is None else _torch.node_number(node)
+        return next((more for first, end, more in self._spans if first <= number < end), 0)
+
+    def _enter(self, layer: nn.Module, *_: Any) -> None:
+        if not _torch.in_backward():
+            self._spans.append((_torch.next_node_number(), inf, self._more[layer]))
+
+    def _leave(self, layer: nn.Module, *_: Any) -> None:
+        if not _torch.in_backward():
+            self._spans[-1] = self._spans[-1][0], _torch.next_node_number(), self._more[layer]
+
+    def append(self, record: CollectiveRecord) -> None:
+        self._traffic += record.nbytes * (1 + self._more_now())
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = super().run(op, args, kwargs)
+        given = {_torch.storage_id(tensor) for tensor in tensor_arguments(args, kwargs)}
+        for tensor in tensors_in([result]):
+            key, storage = _torch.storage_id(tensor), tensor.untyped_storage()
+            if tensor.is_meta and key not in given and key not in self._alive:
+                self._alive[key] = _Block(storage.nbytes(), self._more_now(), next(self._clock))
+                self._blocks.append(self._alive[key])
+                weakref.finalize(storage, self._free, key)
+        return result
+
+    def _free(self, key: int) -> None:
+        self._alive.pop(key).freed = next(self._clock)
+
+    def measure(self, forward: Callable[[], Any], trains: bool) -> Footprint:
+        """In training, `forward` returns the loss."""
+        with ExitStack() as stack:
+            for layer in self._more:
+                stack.enter_context(layer.register_forward_pre_hook(self._enter))
+                stack.enter_context(layer.register_forward_hook(self._leave))
+            log: Any = self
+            open_logs.append(log)
+            stack.callback(open_logs.pop)
+            stack.enter_context(self)
+            result, turn = forward(), next(self._clock)
+            if trains:
+                result.backward()
+        grads = {id(p): stored(p.grad) for p in self._model.parameters() if p.grad is not None}
+        footprint = self._footprint(turn, grads)
+        self._model.zero_grad()
+        return footprint
+
+    def _footprint(self, turn: float, grads: dict[int, Tensor]) -> Footprint:
+        of_grads = {id(self._alive[_torch.storage_id(g)]): key for key, g in grads.items()}
+        # The other layers' gradients arrive only as their activations go.
+        last = {b.more: b.made for b in self._blocks if id(b) in of_grads}
+        changes: list[tuple[float, int, int]] = []
+        for block in self._blocks:
+            if id(block) in of_grads:
+                more = self._of_parameter.get(of_grads[id(block)], 0)
+                changes.append((block.made, 0, block.nbytes))
+                changes.append((last.get(more, block.made), 0, more * block.nbytes))
+            else:
+                nbytes = block.nbytes * (1 + block.more * (block.made < turn < block.freed))
+                changes += (block.made, nbytes, 0), (block.freed, -nbytes, 0)
+        _, held, gradients = zip(*sorted(changes), strict=True)
+        return Footprint(
+            [*zip(accumulate(held), accumulate(gradients), strict=True)], self._traffic
+        )

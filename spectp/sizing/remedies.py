@@ -1,0 +1,67 @@
+"""What would make a job fit, when no layout does. Each remedy starts from the smallest layout."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from spectp.plan.table import human_bytes
+from spectp.sizing.estimator import Estimate, Estimator, Layout
+
+_MOST_DOUBLINGS = 6
+_SAVED_BY_INT4 = 0.7  # of 16-bit weights, given their scales and the layers that stay as they are
+_SWITCHES = (
+    "activation_checkpointing_enable gradient_checkpointing_enable enable_gradient_checkpointing"
+).split()
+
+
+def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Estimate | None:
+    for _ in range(_MOST_DOUBLINGS):
+        tensor, context, data, _ = least.layout
+        # A longer data axis shrinks all but the activations, and needs no new trace.
+        is_by_data = 2 * least.activations < min(memory, least.peak)
+        layout = Layout(tensor, context, 2 * data, 3)
+        if not is_by_data:
+            layout = least.layout._replace(context=2 * context)
+        if (least := estimator.estimate(layout)).peak <= memory:
+            return least
+    return None
+
+
+def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int) -> Iterator[str]:
+    if larger := _on_more_devices(estimator, least, memory):
+        tensor, context, data, _ = larger.layout
+        yield f"--devices {tensor * context * data}"
+    rest = max(least.peak - least.activations, least.weights + least.gradients + least.optimizer)
+    if tokens and (shorter := int(tokens * (memory - rest) / max(least.activations, 1))) >= 128:
+        yield f"--tokens {shorter // 128 * 128}"
+    frozen, trains_all = least.weights + least.activations, least.optimizer > least.weights
+    if trains_all and frozen <= memory:
+        yield "--lora 16"
+    elif not estimator.packed and frozen - _SAVED_BY_INT4 * least.weights <= memory:
+        yield "--quantize int4" + " --lora 16" * trains_all
+
+
+def remedies(
+    estimator: Estimator, least: Estimate, memory: int, tokens: int, may_checkpoint: bool
+) -> Iterator[str]:
+    """As options of the command. `tokens` is 0 for a model that reads no text."""
+    yield f"--memory {human_bytes(1.005 * least.peak).replace(' ', '')}"
+    yield from _one_change(estimator, least, memory, tokens)
+    if may_checkpoint and turn_on_checkpointing(estimator.model):
+        estimator = replace(estimator)  # without what it has traced
+        tensor, context, data, stage = least.layout
+        layouts = least.layout, Layout(tensor * context, 1, data, stage)
+        least = min(map(estimator.estimate, layouts), key=lambda estimate: estimate.peak)
+        more = [""] if least.peak <= memory else _one_change(estimator, least, memory, tokens)
+        yield from (f"--checkpointing {change}".strip() for change in more)
+
+
+def turn_on_checkpointing(model: Any) -> bool:
+    """False if the model has no way to."""
+    for name in _SWITCHES:
+        if hasattr(model, name):
+            with suppress(ValueError):
+                getattr(model, name)()
+                return True
+    return False
