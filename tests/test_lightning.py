@@ -56,7 +56,11 @@ class Module(lightning.LightningModule):
 def launched(mesh, kind):
     if mesh is ALONE:
         return {"accelerator": "cpu"}
-    return {"accelerator": "cpu", "devices": mesh.tp * mesh.dp, "strategy": kind(**mesh.options)}
+    return {
+        "accelerator": "cpu",
+        "devices": mesh.tp * mesh.cp * mesh.dp,
+        "strategy": kind(**mesh.options),
+    }
 
 
 def fit(mesh, folder, resume=None, **options):

@@ -184,7 +184,7 @@ def qlora(mesh, base, folder, resume=None, optim="adamw_torch", **options):
     if mesh is ALONE:
         model, kind = AUTO.from_pretrained(base, **quantization("nf4")), transformers.Trainer
     else:
-        pg = spectp.ProcessGroup(tp_degree=mesh.tp)
+        pg = spectp.ProcessGroup(mesh.tp, cp_degree=mesh.cp)
         model = spectp.hf.from_pretrained(base, pg=pg, **quantization("nf4"))
         kind = partial(spectp.hf.parallel(transformers.Trainer), **mesh.options)
     arguments = transformers.TrainingArguments(

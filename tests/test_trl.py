@@ -130,7 +130,9 @@ def test_grpo(mesh, is_adapted, models, tmp_path):
         generate = model.generate
 
         def steered(input_ids, **options):
-            first = spectp.ProcessGroup(mesh.tp).dp_local_rank() * len(input_ids)
+            first = spectp.ProcessGroup(mesh.tp, mesh.dp, cp_degree=mesh.cp).dp_local_rank() * len(
+                input_ids
+            )
             places = torch.arange(first, first + len(input_ids)).unsqueeze(1)
             steer = lambda ids, scores: scores.scatter(1, 5 + places + ids.shape[1], 1e4)  # noqa: E731
             return generate(input_ids, **options, logits_processor=[steer])

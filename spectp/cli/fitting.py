@@ -90,8 +90,7 @@ def _row(estimate: Estimate) -> list[str]:
 
 
 def _answer(estimator: Estimator, options: Namespace) -> Result:
-    layouts = estimator.layouts(options.devices or options.tp or 1)
-    layouts = [one for one in layouts if options.tp in (None, one.tensor)]
+    layouts = estimator.layouts(options.devices or options.tp or 1, options.tp)
     found = sorted(map(estimator.estimate, layouts), key=cost)
     fitting = [one for one in found if options.memory is None or one.peak <= options.memory]
     least = min(found, key=lambda one: one.peak)

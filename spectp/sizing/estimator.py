@@ -20,6 +20,7 @@ from spectp.sizing.footprint import Footprint, Meter
 from spectp.spec.mesh import Mesh
 
 _ADAM_MOMENTS = 2
+_MOST_TENSOR_RANKS, _MOST_CONTEXT_RANKS = 16, 64  # in a search: each pair takes a trace
 
 
 class Layout(NamedTuple):
@@ -135,14 +136,15 @@ class Estimator:
         sizes = weights, gradients, state, footprint.peak(0), peak, traffic
         return Estimate(layout, *map(round, sizes))
 
-    def layouts(self, devices: int) -> list[Layout]:
+    def layouts(self, devices: int, tensor_ranks: int | None) -> list[Layout]:
         divisors = [count for count in range(1, devices + 1) if devices % count == 0]
+        tensors = [count for count in divisors if count <= _MOST_TENSOR_RANKS]
         stages = (0, 1, 2, 3) if self.trains else (0, 3)
         return [
             Layout(tensor, replica // tensor, devices // replica, stage)
             for replica in divisors
-            for tensor in divisors
-            if replica % tensor == 0
+            for tensor in ([tensor_ranks] if tensor_ranks else tensors)
+            if replica % tensor == 0 and replica // tensor <= _MOST_CONTEXT_RANKS
             for stage in (stages if replica < devices else [0])
         ]
 

@@ -1,0 +1,88 @@
+"""`spectp plan --devices`. How close it comes to real peaks is a benchmark's business."""
+
+import json
+
+import pytest
+import tiny_models
+import torch
+from test_context import kept_bytes
+
+import spectp
+from spectp.cli import main
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model = tiny_models.build("LlamaForCausalLM", num_hidden_layers=6)
+    model.config.architectures = ["LlamaForCausalLM"]
+    model.config.save_pretrained(folder := tmp_path_factory.mktemp("only a config"))
+    return str(folder), model
+
+
+@pytest.fixture
+def ask(saved, capfd):
+    def run(words):
+        capfd.readouterr()
+        assert main(["plan", saved[0], "--kernels", "cpu", "--json", *words.split()]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return run
+
+
+def test_the_figures_are_those_of_a_real_step(saved, ask):
+    model, ids = saved[1], torch.full((2, 1024), 5)
+    (found,) = ask("--train --batch 2 --tokens 1k")["layouts"]
+    weights = sum(p.nbytes for p in model.parameters())
+    assert [found[f"{k}_bytes"] for k in ("weights", "gradients")] == [weights] * 2
+    kept = kept_bytes(model, lambda: model(ids, labels=ids))
+    assert kept <= found["activations_bytes"] < 1.15 * kept
+    assert ask("--tp 1 --tokens 1k --train")["layouts"][0]["activations_bytes"] < 0.6 * kept
+    (lighter,) = ask("--lora 2 --checkpointing --batch 2 --tokens 1k")["layouts"]
+    assert lighter["activations_bytes"] < kept / 3
+    assert lighter["optimizer_bytes"] < weights / 5
+
+
+def test_the_line_of_code_gives_that_layout_and_its_traffic(saved, ask):
+    def run(code):
+        scope, ids = {"spectp": spectp, "torch": torch, "model": saved[1]}, torch.full((1, 64), 5)
+        exec(code, scope)
+        with spectp.record_collectives() as records:
+            scope["model"](ids, labels=ids).loss.backward()
+        held = sum(spectp.local_tensor(p).nbytes for p in saved[1].parameters())
+        return held, sum(record.nbytes for record in records)
+
+    layouts = ask("--devices 2 --train --tokens 64")["layouts"]
+    assert len(layouts) == 6
+    per_sample = [one["traffic_bytes"] / one["data"] for one in layouts]
+    assert per_sample == pytest.approx(sorted(per_sample), abs=1000)
+    for one in (one for one in layouts if one["zero_stage"] == 0):
+        found = spectp.spawn(run, 2, one["code"], timeout=100)[0]
+        assert found == pytest.approx((one["weights_bytes"], one["traffic_bytes"]), rel=0.02)
+
+
+def test_if_nothing_fits_it_says_what_would(ask):
+    job = "--tp 1 --devices 1 --train --tokens 2k --memory 20MB"
+    answer = ask(job)
+    assert not answer["fits"] and not answer["layouts"]
+    changes = {change.split()[0]: change for change in answer["would_fit"]}
+    assert changes.keys() >= {"--memory", "--devices", "--tokens", "--checkpointing"}
+    for change in changes.values():
+        assert ask(f"{job} {change}")["fits"], change
+
+
+@pytest.mark.parametrize("size", ["80GB", "80G", "80 gb", "74.6GiB"])
+def test_sizes_are_read_as_people_type_them(size):
+    options = spectp.cli.parser._parser().parse_args(
+        ["plan", "x", "--memory", size, "--tokens=32k"]
+    )
+    assert (round(options.memory, -9), options.tokens) == (80e9, 32768)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--memory 80", "--memory lots", "--memory=-1GB", "--tokens 0", "--tokens 1e99", "--lora x"],
+)
+def test_nonsense_is_named(words, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "model", *words.split()])
+    assert " is not a " in capfd.readouterr().err
