@@ -143,7 +143,7 @@ def _by_queries(
     whole = _like(layout.without(CP), query, key)
     held = whole.keeping(CP, layout_of(key) if is_in_blocks and along_sequence(key) else Layout())
     dtype = computing_dtype(query)
-    shards = [to_shard(conform(query, layout, pg), layout, pg).to(dtype)]
+    shards: Any = [to_shard(conform(query, layout, pg), layout, pg).to(dtype)]
     shards += [to_shard(t, held, pg, layout.axes - held.axes).to(dtype) for t in (key, value)]
     is_shared = False  # a mask that all layers use is not copied for each
     if attn_mask is not None:
@@ -193,9 +193,7 @@ def _visible(mask: Tensor, keys: int) -> slice | None:
     """The stretch outside which a window, padding or packing hides every key."""
     if mask.dtype != torch.bool or mask.shape[-1] != keys or not may_look_at(mask):
         return None
-    found = (
-        mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero() if mask.numel() else []
-    )
+    found = mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero()
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else None
 
 
