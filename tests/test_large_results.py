@@ -20,6 +20,7 @@ from torch import nn
 import spectp
 from spectp.backends import cpu_kernels as kernels
 from spectp.backends import cpu_memory as large_results
+from spectp.backends.cpu_trials import Choice
 from spectp.tensor.keys import RECIPES
 
 
@@ -33,7 +34,7 @@ def all_large():
     forget()
     with (
         mock.patch.object(large_results, "_LEAST_BYTES", 1),
-        mock.patch.object(kernels, "_default_is_slow", bool),
+        mock.patch.object(kernels, "_choice", Choice()),
     ):
         yield
     forget()

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import spectp
 from spectp.backends import cpu_kernels as kernels
+from spectp.backends.cpu_trials import Choice
 from spectp.tensor.keys import RECIPES
 
 LAYERS = {"linear": nn.Linear, "addmm": lambda inputs, outputs: Conv1D(outputs, inputs)}
@@ -27,7 +28,7 @@ def wide_pair(kind):
 @on_ranks(2, 3)
 def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
     RECIPES.clear()
-    with mock.patch.object(kernels, "_default_is_slow", lambda: other_kernels):
+    with mock.patch.object(kernels, "_choice", Choice(other_kernels, other_kernels)):
         model, plain = wide_pair(kind)
         assert_sharded(model)
         for shape in ((1, 128), (1, 1, 128), (2, 5, 128)):
@@ -43,6 +44,16 @@ def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
             assert_same_gradients(model, plain)
             with torch.no_grad():
                 assert torch.equal(model(x), found)
+
+
+@on_ranks(2)
+def test_a_kernel_is_taken_only_if_it_wins_on_every_rank():
+    assert min(kernels.leads(kernels._dot_with_rows)) > 0
+    leads = [[2.0, 3.0], [1.5, 1.1]][torch.distributed.get_rank()]
+    with mock.patch.multiple(kernels, _choice=None, leads=lambda _: leads):
+        wide_pair("linear")
+        assert kernels.settings()[0] == Choice(onednn_for_matrices=True, bags_for_rows=False)
+    RECIPES.clear()
 
 
 @on_ranks(2)

@@ -4,10 +4,16 @@ Only the CPU has any so far; on other devices every op is torch's own.
 """
 
 from spectp.backends.cpu_int8 import fits_int8_product, int8_product
-from spectp.backends.cpu_kernels import embedding, gradient_kernel, kernel_for, settings
+from spectp.backends.cpu_kernels import (
+    choose_kernels,
+    embedding,
+    gradient_kernel,
+    kernel_for,
+    settings,
+)
 from spectp.backends.cpu_memory import is_large, out_for
 
 __all__ = [
-    "embedding", "fits_int8_product", "gradient_kernel", "int8_product", "is_large", "kernel_for",
-    "out_for", "settings",
+    "choose_kernels", "embedding", "fits_int8_product", "gradient_kernel", "int8_product",
+    "is_large", "kernel_for", "out_for", "settings",
 ]  # fmt: skip

@@ -1,16 +1,14 @@
 """Picks the kernel for a product of shards, among those that torch ships.
 
-On AMD processors, torch's default for float32 (MKL) takes a slow path. There, oneDNN multiplies
-matrices about twice as fast, and the kernels behind `embedding_bag` multiply a single row, as in
-decoding, at the speed of memory. `torch.backends.mkldnn.enabled = False` turns all this off.
+Where a trial shows them to be faster in float32, oneDNN multiplies matrices, and the kernels behind
+`embedding_bag` a single row, as in decoding. `torch.backends.mkldnn.enabled = False` turns that off.
 
 In a compiled graph, on any processor, a single row is multiplied and summed elementwise. Inductor
 makes that one loop over the weight, fused with what comes before and after it.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.backends import cpu_memory
+from spectp.backends.cpu_trials import Choice, choice_from, leads
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
 
@@ -26,16 +25,16 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, the set-up costs more than the kernel saves
 
 
-@cache
-def _default_is_slow() -> bool:
-    description = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and description.exists()
-        and "AuthenticAMD" in description.read_text()
-    )
+_choice: Choice | None = None
+
+
+def choose_kernels(tensors: Iterable[Tensor], exchange: Callable[[Any], list[Any]]) -> bool:
+    """Once, when all ranks have a model that it matters for. Returns whether that was now."""
+    global _choice
+    floats = (t for t in tensors if t.device.type == "cpu" and t.dtype == torch.float32)
+    if is_due := _choice is None and any(t.numel() >= _LEAST_ELEMENTS for t in floats):
+        _choice = choice_from(exchange(leads(_dot_with_rows)))
+    return is_due
 
 
 @lru_cache(maxsize=64)
@@ -95,12 +94,13 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     is_row = _torch.always(x.numel() == x.shape[-1])
     if is_row and _torch.is_traced(x) and x.dtype in FLOATS and weight.is_contiguous():
         return _multiply_and_sum
-    if x.dtype != torch.float32 or not _default_is_slow():
+    if x.dtype != torch.float32 or _choice is None:
         return None
-    if _torch.is_traced(x):
-        return _onednn_in_graph
-    if not is_row or not x.is_contiguous():
-        return _torch.onednn_linear
+    if not is_row or not x.is_contiguous() or _torch.is_traced(x):
+        onednn = _onednn_in_graph if _torch.is_traced(x) else _torch.onednn_linear
+        return onednn if _choice.onednn_for_matrices else None
+    if not _choice.bags_for_rows:
+        return None
     shape = (*x.shape[:-1], len(weight))
     return _dot_with_rows(shape) if weight.is_contiguous() else _sum_of_rows(shape, x.numel())
 
@@ -202,6 +202,6 @@ def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
     return F.embedding(ids, table, padding_idx)
 
 
-def settings() -> tuple[bool, bool]:
+def settings() -> tuple[Choice | None, bool]:
     """All that the choices depend on, besides the operands."""
-    return _default_is_slow(), _torch.onednn_enabled()
+    return _choice, _torch.onednn_enabled()

@@ -1,15 +1,14 @@
 """This process's connections to the other ranks, made once and shared by all ProcessGroups."""
 
-import os
 import socket
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from spectp import devices
 from spectp.comm.axis import Axis
+from spectp.comm.cores import share_cores, usable_cores
 from spectp.comm.launch import backend_for, start_distributed
 from spectp.comm.shared_memory import SharedMemory
 from spectp.comm.staging import Staged
@@ -20,12 +19,6 @@ from spectp.spec.mesh import DP
 
 Ranks = tuple[int, ...]
 _BACKEND_MARGIN_SECONDS = 10  # our timeout, which names the rank, must fire first
-
-
-def usable_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 class World:
@@ -57,9 +50,8 @@ class World:
             identities = [device for _, _, device in hosts]
             self.backend = "cpu:gloo,cuda:nccl" if is_chosen else backend_for(identities)
             neighbours = [cores for host, cores, _ in hosts if host == own[0]]
-            cores_each = len(set().union(*neighbours)) // len(neighbours)
-            self._spin = cores_each >= 1
-            _share_cores(cores_each)
+            place = sum(host == own[0] for host, _, _ in hosts[: self.rank])
+            self._spin = share_cores(place, neighbours, may_pin=not devices.count()) >= 1
 
     def axis(
         self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: Lane = Lane.MAIN
@@ -104,12 +96,3 @@ class World:
         if self._lone_group is None and self.default is not None:
             self._lone_group = dist.new_group([self.rank], use_local_synchronization=True)
         return self._lone_group
-
-
-def _share_cores(cores_each: int) -> None:
-    """Ranks that each start a thread on every core only get in each other's way."""
-    chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
-    cores = len(usable_cores())
-    untouched = torch.get_num_threads() in (cores, cores // 2)
-    if not chosen and untouched and torch.get_num_threads() > max(1, cores_each):
-        torch.set_num_threads(max(1, cores_each))

@@ -1,11 +1,12 @@
 """Splits a model in place."""
 
 import zlib
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from spectp import devices
+from spectp import backends, devices
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
@@ -22,6 +23,7 @@ from spectp.settings import guards_enabled
 from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
+from spectp.tensor.keys import RECIPES
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.wrapper import layout_of
 
@@ -80,6 +82,9 @@ def init_module(
     }
     placements = with_parts(module, placements, pg, recursive)
     place_parameters(module, placements, pg, pg.everyone if guards else None)
+    exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
+    if pg.replica.size > 1 and backends.choose_kernels(parameters.values(), exchange):
+        RECIPES.clear()
     install_hooks(module, pg, guards)
     return made
 

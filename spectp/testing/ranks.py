@@ -24,8 +24,8 @@ from typing_extensions import Self
 
 from spectp import devices
 from spectp.checkpoint.saving import finish_running
+from spectp.comm.cores import usable_cores
 from spectp.comm.launch import start_distributed
-from spectp.comm.world import usable_cores
 from spectp.errors import RankError, ShardError
 
 T = TypeVar("T")

@@ -38,7 +38,7 @@ def ours(run):
         with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
             return run()
 
-    return {"spectp": run} | ({SAME_KERNELS: plainly} if kernels._default_is_slow() else {})
+    return {"spectp": run} | ({SAME_KERNELS: plainly} if any(kernels.settings()[0] or ()) else {})
 
 
 def ours_compiled(load, use):
