@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet "$(TORCH)" --editable
 
-.PHONY: demo test lint bench sweep soak gpu-check
+.PHONY: demo test lint bench sweep soak gpu-check install-check
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,9 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/benchmarks/races.py
+	$(BIN)/python tests/benchmarks/limits.py
+	$(BIN)/python tests/benchmarks/long_context.py
+	$(BIN)/python tests/benchmarks/estimates.py
 	$(BIN)/python tests/benchmarks/compile_time.py
 	$(BIN)/python tests/benchmarks/overheads.py
 	$(BIN)/python tests/benchmarks/adapters.py
@@ -49,6 +52,9 @@ sweep: $(VENV)/.ready
 DEVICE ?= cuda
 gpu-check:
 	$(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/devices/check.py $(DEVICE)
+
+install-check:
+	$(PYTHON) tests/install.py "$(TORCH)"
 
 soak: $(VENV)/.ready
 	$(BIN)/python tests/benchmarks/soak.py

@@ -58,7 +58,7 @@ def missing_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this needs {error.name}, which comes with spectp's '{extra}' extra: in a checkout of "
-            f"spectp, run pip install '.[{extra}]'",
+            f"this needs {error.name}, which comes with spectp's '{extra}' extra: run "
+            f"pip install 'spectp[{extra}]'",
             name=error.name,
         ) from error

@@ -1,6 +1,7 @@
 import copy
 import functools
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ from torch import nn
 
 import spectp
 from spectp import zero
+from spectp.tensor.wrapper import is_lazy, stored
 from spectp.testing import assert_shard_equal
 
+TESTS = Path(__file__).parent
+FORMAT_1 = TESTS / "fixtures" / "checkpoint-1"
 BODIES = {}
 
 
@@ -67,6 +71,23 @@ def stored_share(model):
     """The part of the model's parameter memory that this rank holds."""
     held = sum(spectp.local_tensor(p).untyped_storage().nbytes() for p in model.parameters())
     return held / sum(p.numel() * p.element_size() for p in model.parameters())
+
+
+def kept_bytes(model, run):
+    """What autograd keeps of `run()`, bar the weights."""
+    kept = {}
+
+    def note(tensor):
+        if not is_lazy(tensor):
+            storage = stored(tensor).untyped_storage()
+            kept[storage.data_ptr()] = storage
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        run()
+    for parameter in model.parameters():
+        kept.pop(stored(parameter).untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in kept.values())
 
 
 def assert_sharded(model, slack=0.2):

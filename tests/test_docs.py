@@ -1,5 +1,6 @@
 """The manual's code runs, and it documents all that is exported."""
 
+import inspect
 import os
 import re
 from pathlib import Path
@@ -33,22 +34,25 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     assert len(set(counts)) == 1
 
 
-def test_every_export_is_in_the_reference():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    for package in (
-        spectp,
-        spectp.zero,
-        spectp.checkpoint,
-        spectp.hf,
-        spectp.layers,
-        spectp.lightning,
-        spectp.testing,
-    ):
+def test_every_export_has_a_docstring_and_a_row_in_the_reference():
+    rows = [line for line in (ROOT / "docs" / "api.md").read_text().splitlines() if line[:1] == "|"]
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", " ".join(rows)))))
+    packages = [getattr(spectp, name) for name in spectp.__all__]
+    for package in (spectp, *filter(inspect.ismodule, packages)):
         assert set(package.__all__) <= words
+        for name in package.__all__:
+            text = (value := getattr(package, name)).__doc__  # a class inherits none
+            assert text and not text.startswith(f"{name}("), value  # as a dataclass makes up
+
+
+def headings(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", prose):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
+            target = page.parent / (file or page.name)
+            assert target.exists() and (not heading or heading in headings(target)), (page, file)

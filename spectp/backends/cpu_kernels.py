@@ -1,7 +1,7 @@
 """Picks the kernel for a product of shards, among those that torch ships.
 
 Where a trial shows them to be faster in float32, oneDNN multiplies matrices, and the kernels behind
-`embedding_bag` a single row, as in decoding. `torch.backends.mkldnn.enabled = False` turns that off.
+`embedding_bag` a single row, as in decoding. `torch.backends.mkldnn.enabled = False` stops that.
 
 In a compiled graph, on any processor, a single row is multiplied and summed elementwise. Inductor
 makes that one loop over the weight, fused with what comes before and after it.

@@ -3,12 +3,11 @@
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import along, is_split, kinds, on_ranks, rank, shard, world
+from helpers import TESTS, along, is_split, kinds, on_ranks, rank, shard, world
 from hypothesis import given
 from hypothesis import strategies as st
 from op_cases import CASES, CLASS_WEIGHTS, SHAPES, TARGET
@@ -222,6 +221,6 @@ def test_a_part_of_torch_s_own_samples():
     hard = (
         "fft.fft polar conj matmul linalg.matrix_rank lu tensor_split unsqueeze native_layer_norm"
     )
-    command = [sys.executable, str(Path(__file__).with_name("torch_samples.py")), "--ranks", "3"]
+    command = [sys.executable, str(TESTS / "torch_samples.py"), "--ranks", "3"]
     result = subprocess.run([*command, "--every", "48", "--also", *hard.split()], check=False)
     assert result.returncode == 0

@@ -4,9 +4,9 @@ import json
 import shutil
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from helpers import TESTS
 from hosts import torchrun, two_hosts
 
 
@@ -23,6 +23,6 @@ def hosts():
 
 
 def test_each_axis_picks_its_transport(hosts, tmp_path):
-    lines = torchrun(hosts, 2, Path(__file__).with_name("rank_script.py"), "2", "auto", tmp_path)
+    lines = torchrun(hosts, 2, TESTS / "rank_script.py", "2", "auto", tmp_path)
     found = [json.loads(line) for line in lines if line.startswith('["')]
     assert found == [["shared memory", "torch"]] * 4

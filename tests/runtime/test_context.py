@@ -14,6 +14,7 @@ from helpers import (
     assert_same_gradients,
     assert_same_weights,
     each,
+    kept_bytes,
     kinds,
     on_ranks,
     staged,
@@ -26,7 +27,6 @@ from torch import nn
 
 import spectp
 from spectp import checkpoint
-from spectp.tensor.wrapper import is_lazy, stored
 
 
 def group(cp=None, **degrees):
@@ -36,23 +36,6 @@ def group(cp=None, **degrees):
 def cut(tensor, dim, pg):
     spec = spectp.TensorSpec(pg, spectp.ShardSpec([dim], [pg.cp_world_size()], axes=["cp"]))
     return spectp.SpecTensor(tensor, spec)
-
-
-def kept_bytes(model, run):
-    """What autograd keeps of `run()`, bar the weights."""
-    kept = {}
-
-    def note(tensor):
-        if not is_lazy(tensor):
-            storage = stored(tensor).untyped_storage()
-            kept[storage.data_ptr()] = storage
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run()
-    for parameter in model.parameters():
-        kept.pop(stored(parameter).untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in kept.values())
 
 
 def assert_trains_alike(model, plain, batch, slack=0.1):

@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny_models
 import torch
-from test_context import kept_bytes
+from helpers import kept_bytes
 
 import spectp
 from spectp.cli import main

@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import peft
@@ -12,7 +11,7 @@ import tiny_models
 import torch
 import transformers
 from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
-from helpers import assert_close, assert_same_gradients, each, is_split, on_ranks, world
+from helpers import TESTS, assert_close, assert_same_gradients, each, is_split, on_ranks, world
 from quantizers import (
     TORCHAO,
     assert_same_bits,
@@ -263,7 +262,7 @@ def test_a_first_format_checkpoint_of_bitsandbytes_layers_opens(format, tmp_path
 
 @on_ranks(2)
 def test_the_pinned_files_of_format_2_open():
-    fixtures = Path(__file__).parent / "fixtures"
+    fixtures = TESTS / "fixtures"
     model, plain = (mixed_network(seed) for seed in (1, 0))
     spectp.init_module(model, plan=fixtures / "plan-2.json")
     checkpoint.load(fixtures / "checkpoint-2", model, rng=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_weights, each, mlp, mlp_pair, on_ranks, rank, shard
+from helpers import TESTS, assert_same_weights, each, mlp, mlp_pair, on_ranks, rank, shard
 from torch import nn
 
 import spectp
@@ -32,7 +32,7 @@ def job(count, tp, transport):
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = [sys.executable, str(Path(__file__).with_name("rank_script.py")), str(tp), transport]
+    command = [sys.executable, str(TESTS / "rank_script.py"), str(tp), transport]
     with ExitStack() as stack:
         processes = []
         for index in range(count):

@@ -9,6 +9,7 @@ import safetensors.torch
 import tiny_models
 import torch
 from helpers import (
+    FORMAT_1,
     assert_close,
     assert_same_weights,
     assert_sharded,
@@ -26,7 +27,6 @@ import spectp
 from spectp import checkpoint, zero
 from spectp.checkpoint import CheckpointError, ParamDistMeta, build_checkpoints, folder, saving
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-1"
 EXTRA = {"step": 3, "best": float("inf"), 7: (torch.arange(3), b"\x00", [None, {"é"}])}
 
 

@@ -8,7 +8,7 @@ import tiny_models
 import tokenizers
 import torch
 import transformers
-from test_checkpoint import FORMAT_1
+from helpers import FORMAT_1
 
 import spectp
 from spectp.cli import main
