@@ -21,7 +21,7 @@ from spectp.planner.quantized import as_floats, stored_bytes
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.quantized.finding import quantized_weights
 from spectp.sizing.abridging import abridge
-from spectp.sizing.estimator import Estimate, Estimator, Layout, cost
+from spectp.sizing.estimator import Degrees, Estimate, Estimator, cost
 from spectp.sizing.remedies import remedies, turn_on_checkpointing
 from spectp.spec.mesh import Mesh
 
@@ -76,7 +76,7 @@ def _estimator(options: Namespace, abridges: bool) -> Iterator[Estimator]:
         yield Estimator(model, more, inputs, options.train, on_gpu, packed, planning)
 
 
-def _code(layout: Layout, options: Namespace) -> str:
+def _code(layout: Degrees, options: Namespace) -> str:
     tensor, context, data, stage = layout
     more = f", mode={options.mode!r}" * (options.mode != "auto")
     more += ", sequence_parallel=True" * options.sequence_parallel

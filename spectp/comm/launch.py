@@ -13,26 +13,24 @@ from spectp.errors import RankError, ShardError
 
 _NEEDED = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 # Each launcher's names for the rank, the number of ranks, and both again within this host.
-# A batch script is no step: it has SLURM_NTASKS too, and yet runs alone.
-_LAUNCHERS = [
-    names.split()
-    for names in (
-        "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK "
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        "MV2_COMM_WORLD_RANK MV2_COMM_WORLD_SIZE MV2_COMM_WORLD_LOCAL_RANK "
-        "MV2_COMM_WORLD_LOCAL_SIZE",
-        "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
-        "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID -",
-        "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID -",
-        "PMIX_RANK PMIX_SIZE - -",
-    )
-]
-_JOB_NAMES = "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"
+_SRUN = (
+    "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID -",
+    "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID -",
+)
+_LAUNCHERS = (
+    "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK "
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_RANK MV2_COMM_WORLD_SIZE MV2_COMM_WORLD_LOCAL_RANK MV2_COMM_WORLD_LOCAL_SIZE",
+    "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
+    *_SRUN,
+    "PMIX_RANK PMIX_SIZE - -",
+)
+_MPI_JOBS = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"
 _PORTS = range(20000, 30000)  # below those that Linux hands out by itself
 
 
 def _is_batch_script() -> bool:
-    """Slurm shows its steps their id. Those of a script and of salloc's shell are special."""
+    """It has SLURM_NTASKS too, and yet runs alone. So does salloc's shell, a special step."""
     step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID"))
     if step is None:
         return os.environ["SLURM_PROCID"] == "0" and "SLURM_JOB_ID" in os.environ
@@ -44,25 +42,31 @@ def _first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]
 
 
+def _told_by(launcher: str) -> dict[str, str]:
+    theirs = launcher.split()
+    if theirs[0] not in os.environ or (theirs[0] == "SLURM_PROCID" and _is_batch_script()):
+        return {}
+    ours = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    return {
+        new: os.environ[old] for new, old in zip(ours, theirs, strict=True) if old in os.environ
+    }
+
+
 def _from_other_launchers() -> dict[str, str]:
     """What srun's or mpirun's variables say, under torchrun's names."""
-    given = os.environ
-    started = [names for names in _LAUNCHERS if names[0] in given]
-    started = [n for n in started if n[0] != "SLURM_PROCID" or not _is_batch_script()]
-    if not started:
+    told = list(filter(None, map(_told_by, _LAUNCHERS)))
+    found = next((one for one in told if "WORLD_SIZE" in one), told[0] if told else {})
+    if found.get("WORLD_SIZE") == "1" or not found:
         return {}
-    theirs = next((names for names in started if names[1] in given), started[0])
-    ours = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-    found = {new: given[old] for new, old in zip(ours, theirs, strict=True) if old in given}
-    if found.get("WORLD_SIZE") == "1":
-        return {}
-    if hosts := given.get("SLURM_STEP_NODELIST"):
-        found["MASTER_ADDR"] = _first_host(hosts)
-    elif found.get("LOCAL_WORLD_SIZE", "") == found.get("WORLD_SIZE"):
-        found["MASTER_ADDR"] = "127.0.0.1"
-    job = [given[name] for name in _JOB_NAMES if name in given]
-    if not job and found.get("MASTER_ADDR") == "127.0.0.1":
-        job = [str(os.getppid())]
+    # Under mpirun, Slurm's step is that of its daemons, and says nothing about the ranks.
+    of_step, job = _told_by(_SRUN[1]) | _told_by(_SRUN[0]), list[str]()
+    if all(of_step.get(name, "") == found.get(name) for name in ("RANK", "WORLD_SIZE")):
+        found, job = of_step | found, ["SLURM_JOB_ID", "SLURM_STEP_ID"]
+        if hosts := os.environ.get("SLURM_STEP_NODELIST"):
+            found["MASTER_ADDR"] = _first_host(hosts)
+    job = [os.environ[name] for name in job or _MPI_JOBS if name in os.environ]
+    if found.get("LOCAL_WORLD_SIZE", "") == found.get("WORLD_SIZE"):
+        found["MASTER_ADDR"], job = "127.0.0.1", job or [str(os.getppid())]
     if job:
         found["MASTER_PORT"] = str(_PORTS[zlib.crc32(" ".join(job).encode()) % len(_PORTS)])
     return found

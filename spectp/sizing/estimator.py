@@ -23,7 +23,7 @@ _ADAM_MOMENTS = 2
 _MOST_TENSOR_RANKS, _MOST_CONTEXT_RANKS = 16, 64  # in a search: each pair takes a trace
 
 
-class Layout(NamedTuple):
+class Degrees(NamedTuple):
     tensor: int
     context: int
     data: int
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 class Estimate(NamedTuple):
     """In bytes, for the fullest rank. The parts peak at different times, so `peak` is no sum."""
 
-    layout: Layout
+    layout: Degrees
     weights: int
     gradients: int
     optimizer: int
@@ -117,7 +117,7 @@ class Estimator:
             for module in self.model.modules():
                 cut_sequences(module, None)
 
-    def estimate(self, layout: Layout) -> Estimate:
+    def estimate(self, layout: Degrees) -> Estimate:
         footprint, whole = self.footprint(*layout[:2]), self._weights(layout.tensor)
         ranks, stage = layout.data, layout.zero_stage
         of_state, of_gradients, of_weights = (1 / ranks if stage >= n else 1 for n in (1, 2, 3))
@@ -136,12 +136,12 @@ class Estimator:
         sizes = weights, gradients, state, footprint.peak(0), peak, traffic
         return Estimate(layout, *map(round, sizes))
 
-    def layouts(self, devices: int, tensor_ranks: int | None) -> list[Layout]:
+    def layouts(self, devices: int, tensor_ranks: int | None) -> list[Degrees]:
         divisors = [count for count in range(1, devices + 1) if devices % count == 0]
         tensors = [count for count in divisors if count <= _MOST_TENSOR_RANKS]
         stages = (0, 1, 2, 3) if self.trains else (0, 3)
         return [
-            Layout(tensor, replica // tensor, devices // replica, stage)
+            Degrees(tensor, replica // tensor, devices // replica, stage)
             for replica in divisors
             for tensor in ([tensor_ranks] if tensor_ranks else tensors)
             if replica % tensor == 0 and replica // tensor <= _MOST_CONTEXT_RANKS

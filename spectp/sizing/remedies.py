@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from spectp.plan.table import human_bytes
-from spectp.sizing.estimator import Estimate, Estimator, Layout
+from spectp.sizing.estimator import Degrees, Estimate, Estimator
 
 _MOST_DOUBLINGS = 6
 _SAVED_BY_INT4 = 0.7  # of 16-bit weights, given their scales and the layers that stay as they are
@@ -20,7 +20,7 @@ def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Esti
         tensor, context, data, _ = least.layout
         # A longer data axis shrinks all but the activations, and needs no new trace.
         is_by_data = 2 * least.activations < min(memory, least.peak)
-        layout = Layout(tensor, context, 2 * data, 3)
+        layout = Degrees(tensor, context, 2 * data, 3)
         if not is_by_data:
             layout = least.layout._replace(context=2 * context)
         if (least := estimator.estimate(layout)).peak <= memory:
@@ -51,7 +51,7 @@ def remedies(
     if may_checkpoint and turn_on_checkpointing(estimator.model):
         estimator = replace(estimator)  # without what it has traced
         tensor, context, data, stage = least.layout
-        layouts = least.layout, Layout(tensor * context, 1, data, stage)
+        layouts = least.layout, Degrees(tensor * context, 1, data, stage)
         least = min(map(estimator.estimate, layouts), key=lambda estimate: estimate.peak)
         more = [""] if least.peak <= memory else _one_change(estimator, least, memory, tokens)
         yield from (f"--checkpointing {change}".strip() for change in more)

@@ -22,7 +22,7 @@ from spectp.zero.partition import Share
 @dataclass(eq=False)
 class Policy:
     scatters: bool = False  # does each rank keep only its share of the mean?
-    bucket: int = BUCKET_ELEMENTS // 2  # nothing is left to hide the last one behind
+    bucket: int = BUCKET_ELEMENTS // 4  # nothing is left to hide the last one behind
     lends: bool = False  # may other ranks need this one's weights until their backward has ended?
     paused: int = 0
 

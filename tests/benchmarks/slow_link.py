@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import common
@@ -60,30 +61,31 @@ def sent_bytes():
 def on_rank():
     is_host = dist.get_rank() % pg.mesh.tp == 0
     ids = common.token_batch(4, 192, pg.dp_local_rank(), 4096)
-    makers = {"spectp, ZeRO-3 with 2 tensor ranks": lambda: with_tensor_ranks(pg)}
+    races = [{"spectp, ZeRO-3 with 2 tensor ranks": lambda: with_tensor_ranks(pg)}]
     if pg.mesh.tp == 1:
-        makers = {
-            "spectp, `data_parallel`": lambda: zero.data_parallel(model(), pg),
-            "DDP": lambda: DistributedDataParallel(model()),
-            "spectp, ZeRO-3": lambda: zero.ShardedModel(model(), pg),
-            "FSDP2": on_fsdp,
-        }
-    seconds, sent, how = {}, {}, ""
-    for name, make in makers.items():
-        step = common.TrainingStep(make(), ids)
-        for is_slow in [None] * 3 + [True, False] * ROUNDS:
+        races = [
+            {
+                "spectp, `data_parallel`": lambda: zero.data_parallel(model(), pg),
+                "DDP": lambda: DistributedDataParallel(model()),
+            },
+            {"spectp, ZeRO-3": lambda: zero.ShardedModel(model(), pg), "FSDP2": on_fsdp},
+        ]
+    for race in races:
+        steps = {name: common.TrainingStep(make(), ids) for name, make in race.items()}
+        seconds, sent, how = {}, {}, ""
+        for is_slow, name in product([None] * 2 + [True, False] * ROUNDS, steps):
             how = slow_down() if is_slow and is_host else how
             dist.barrier()
             start, before = time.perf_counter(), sent_bytes()
-            step()
+            steps[name]()
             dist.barrier()
             seconds.setdefault((name, is_slow), []).append(time.perf_counter() - start)
             sent[name] = sent_bytes() - before
             if is_slow and is_host:
                 run("tc qdisc del dev wire root")
-    for name in makers if dist.get_rank() == 0 else ():
-        slow, fast = (statistics.median(seconds[name, is_slow]) for is_slow in (True, False))
-        print(json.dumps([name, slow, fast, sent[name] * 8 / 1e9, how]), flush=True)
+        for name in steps if dist.get_rank() == 0 else ():
+            slow, fast = (statistics.median(seconds[name, is_slow]) for is_slow in (True, False))
+            print(json.dumps([name, slow, fast, sent[name] * 8 / 1e9, how]), flush=True)
 
 
 def main():

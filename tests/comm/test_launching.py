@@ -25,6 +25,7 @@ def set_variables(monkeypatch, text):
     [
         (SRUN + "SLURM_STEP_NODELIST=gpu[03-08,11]-ib[2,4],big1", "gpu03-ib2"),
         (SRUN + "SLURM_STEP_NODELIST=a,b MASTER_ADDR=mine", "mine"),
+        (SRUN + "SLURM_STEP_NODELIST=a,b PMI_RANK=5 PMI_SIZE=8", "a"),
         (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=8", "127.0.0.1"),
         (OPEN_MPI + "PMIX_NAMESPACE=x MASTER_ADDR=mine SLURM_PROCID=1 SLURM_NTASKS=2", "mine"),
         ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=8", "127.0.0.1"),
@@ -42,6 +43,7 @@ def test_launchers_variables_are_understood(monkeypatch, given, address):
     ("given", "missing"),
     [
         (OPEN_MPI + "OMPI_COMM_WORLD_LOCAL_SIZE=4", "MASTER_ADDR and MASTER_PORT"),
+        (OPEN_MPI + "PMIX_NAMESPACE=x SLURM_PROCID=0 SLURM_STEP_NODELIST=b", "MASTER_ADDR"),
         ("SLURM_PROCID=1 SLURM_NTASKS=2 MASTER_PORT=1", "MASTER_ADDR"),
         ("PMIX_RANK=0 MASTER_ADDR=a MASTER_PORT=1", "WORLD_SIZE"),
     ],
