@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import spectp
@@ -26,6 +27,7 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
     def run():
         os.chdir(tmp_path)
+        torch.manual_seed(torch.distributed.get_rank())  # under torchrun, the seeds differ
         with spectp.record_collectives() as records:
             exec(code, {"__name__": "manual"})
         return len(records)
