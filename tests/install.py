@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 ROOT = Path(__file__).parents[1].resolve()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +60,7 @@ def main(folder, torch):
             run("pip", "install", *(one for one in before if "==" in one and "+" not in one))
         print(f"ok: {extra}", flush=True)
     run("pip", "uninstall", "--yes", "spectp")
-    run("pip", "install", torch, f"spectp[transformers] @ git+{ROOT.as_uri()}")
+    run("pip", "install", torch, f"spectp[transformers] @ git+file://localhost{quote(str(ROOT))}")
     script("README.md"), run(*GENERATE.split())
     print("ok: from a git URL")
 
