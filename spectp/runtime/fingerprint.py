@@ -1,6 +1,5 @@
 """A checksum of whatever a model is called with, equal on ranks that got equal inputs."""
 
-import dataclasses
 import enum
 import logging
 import numbers
@@ -44,7 +43,9 @@ def fingerprint(value: Any, left_out: list[Tensor] | None = None) -> int:
 
 
 def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    """As `is_dataclass`, which the compiler of torch 2.11 cannot trace."""
+    is_dataclass = value is not None and hasattr(value, "__dataclass_fields__")
+    return is_dataclass or isinstance(value, types.SimpleNamespace)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

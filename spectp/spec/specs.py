@@ -209,6 +209,8 @@ def _segments(sizes: Any, parts: int) -> Segments | None:
 
 
 class ComputePattern(enum.Enum):
+    """How a weight's products are shared out: along one axis, or on a grid, flat or deep."""
+
     TP1D = "1d"
     TP2D = "2d"
     TP2P5D = "2.5d"

@@ -263,7 +263,7 @@ def test_a_plan_can_be_saved_overridden_and_followed(tmp_path):
 
 
 def test_the_plan_of_format_1_still_opens(request):
-    plan = Plan.load(request.path.parent / "fixtures" / "plan-1.json")
+    plan = Plan.load(request.path.parents[1] / "fixtures" / "plan-1.json")
     assert plan == spectp.make_plan(Gated(False), 2, example_inputs=torch.ones(1, WIDTH))
 
 

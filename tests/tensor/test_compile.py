@@ -36,6 +36,7 @@ import spectp
 from spectp import zero
 from spectp.testing import assert_shard_equal
 
+IS_RECENT = torch.__version__ >= "2.13"  # docs/compiling.md says what older ones lack
 OPTIONS = {"backend": "aot_eager", "fullgraph": True}
 
 
@@ -147,7 +148,7 @@ def test_block_by_block_with_split_activations_between_the_graphs():
     fast = copy.deepcopy(model)
     for block in fast[1:]:
         block.compile(**OPTIONS, dynamic=True)
-    with graphs(1):
+    with graphs(1), torch._functorch.config.patch(donated_buffer=IS_RECENT):
         for x in (torch.randn(2, 9, 6), torch.randn(7, 16, 6)):
             found = []
             for net in (fast, model, plain):
@@ -387,7 +388,7 @@ def test_inductor_twice_on_one_disk_cache(tmp_path, monkeypatch):
         return counters["aot_autograd"]["autograd_cache_hit"]
 
     spectp.spawn(run, 2, timeout=600, threads=1)
-    assert min(spectp.spawn(run, 2, timeout=600, threads=1)) >= 2
+    assert min(spectp.spawn(run, 2, timeout=600, threads=1)) >= 1 + IS_RECENT
 
 
 def test_only_compiling_needs_a_compiler(tmp_path, monkeypatch):
