@@ -12,8 +12,9 @@ from spectp.backends.cpu_kernels import (
     settings,
 )
 from spectp.backends.cpu_memory import is_large, out_for
+from spectp.backends.cpu_weights import on_huge_pages
 
 __all__ = [
     "choose_kernels", "embedding", "fits_int8_product", "gradient_kernel", "int8_product",
-    "is_large", "kernel_for", "out_for", "settings",
+    "is_large", "kernel_for", "on_huge_pages", "out_for", "settings",
 ]  # fmt: skip

@@ -30,6 +30,13 @@ def is_large(shape: Sequence[int], like: Tensor) -> bool:
     return math.prod(shape) * like.itemsize >= _LEAST_BYTES
 
 
+def huge_block(nbytes: int) -> mmap.mmap:
+    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
 def _block(nbytes: int) -> mmap.mmap:
     with suppress(IndexError):
         while True:  # idle blocks that do not fit go back to the system
@@ -38,10 +45,7 @@ def _block(nbytes: int) -> mmap.mmap:
     # glibc keeps up to twice the largest block (under 32 MiB) that it has seen freed. Had it seen
     # none of ours, it would hand smaller ones back at once, and they would fault instead.
     torch.empty(min(nbytes, 31 << 20), dtype=torch.uint8, device="cpu")
-    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a system without huge pages
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+    return huge_block(nbytes)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:

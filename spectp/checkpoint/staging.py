@@ -9,13 +9,10 @@ from contextlib import suppress
 
 import torch
 
+from spectp.backends.cpu_memory import huge_block
+
 _ALIGNMENT = 64
 _idle: list[mmap.mmap] = []  # at most one. A save takes it out, so no other can write to it
-
-
-def _advise(block: mmap.mmap, advice: str) -> None:
-    with suppress(OSError, AttributeError):  # only some systems take each
-        block.madvise(getattr(mmap, advice))
 
 
 def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
@@ -23,8 +20,7 @@ def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
     sizes = [-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards for t in shard.values()]
     block = _idle.pop() if _idle else None
     if block is None or len(block) < sum(sizes):
-        block = mmap.mmap(-1, sum(sizes) or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        _advise(block, "MADV_HUGEPAGE")
+        block = huge_block(sum(sizes) or 1)
     places = iter(torch.frombuffer(block, dtype=torch.uint8)[: sum(sizes)].split(sizes))
     for shard in shards:
         for key, tensor in shard.items():
@@ -34,5 +30,6 @@ def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
 
 
 def release(block: mmap.mmap) -> None:
-    _advise(block, "MADV_FREE")
+    with suppress(OSError, AttributeError):  # only some systems can
+        block.madvise(mmap.MADV_FREE)
     _idle[:] = [block]

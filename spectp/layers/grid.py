@@ -68,6 +68,8 @@ class _OnGrid(nn.Module):
 
 
 class Linear(_OnGrid, nn.Linear):
+    """Its weight is cut q x q, and its output by batch and features."""
+
     def __init__(
         self,
         in_features: int,
@@ -90,6 +92,8 @@ class Linear(_OnGrid, nn.Linear):
 
 
 class LayerNorm(_OnGrid, nn.LayerNorm):
+    """Over features that are cut: only each row's statistics travel."""
+
     def __init__(
         self, normalized_shape: Any, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any
     ) -> None:

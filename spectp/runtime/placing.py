@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
-from spectp import devices
+from spectp import backends, devices
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum, libc
@@ -55,6 +55,11 @@ def _return_freed_memory() -> None:
         libc().malloc_trim(0)
 
 
+def _rehouse(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, ShardedTensor):
+        tensor._local = backends.on_huge_pages(tensor._local)
+
+
 def place_parameters(
     module: nn.Module,
     placements: Mapping[torch.Tensor, Placement],
@@ -93,6 +98,8 @@ def place_parameters(
             del tensor.slot
             if shard is not None:
                 install(tensor, shard, pg, layout, compute)
+                del shard
+                _rehouse(tensor)
                 continue
             assert whole is not None
             install(tensor, whole, None, Layout(), None)
@@ -100,6 +107,7 @@ def place_parameters(
         if equal_over is not None:
             make_equal(tensor, equal_over)
         set_layout(tensor, pg, layout, compute)
+        _rehouse(tensor)
         if lazy:
             _return_freed_memory()
     materialize_attributes(module)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 def shapes(
     min_dims: int = 1, max_dims: int = 3, min_size: int = 1, max_size: int = 7
 ) -> "SearchStrategy[tuple[int, ...]]":
+    """Shapes with so many dims, of such sizes."""
     with missing_extra("test"):
         from hypothesis import strategies as st
     return st.lists(st.integers(min_size, max_size), min_size=min_dims, max_size=max_dims).map(

@@ -1,5 +1,6 @@
 """Large shards live in blocks that are used again. Here, small ones count as large."""
 
+import ctypes
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +12,7 @@ from helpers import (
     assert_same_gradients,
     assert_same_weights,
     assert_sharded,
+    mlp,
     on_ranks,
     shard,
     with_twin,
@@ -122,3 +124,16 @@ def test_pointwise_results_keep_their_values_dtypes_and_strides(mode):
             assert (result.dtype, result.stride()) == (op(whole).dtype, op(whole).stride())
             assert_close(result, op(whole))
         assert all(map(in_a_block, rounds[-1]))
+
+
+@on_ranks(2)
+def test_weights_share_a_block_and_give_their_pages_back():
+    model, plain = with_twin(mlp(256, 512), example_inputs=torch.ones(1, 256))
+    first, second = (spectp.local_tensor(layer.weight) for layer in model[::2])
+    assert in_a_block(first) and first.untyped_storage().nbytes() == first.nbytes
+    address, size = first.data_ptr(), first.nbytes
+    assert second.data_ptr() == address + size
+    del first
+    model[0].double()
+    assert not any(ctypes.string_at(address, size))
+    assert_close(model[2].weight, plain[2].weight)

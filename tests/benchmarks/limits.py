@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import spectp
+from spectp.backends import on_huge_pages
 from spectp.quantized.finding import stored_tensors
 
 TOKENS, ROUNDS = 32, 9
@@ -33,7 +34,7 @@ def reading(model):
     """Sums as many bytes as a token needs: all weights, but one row of the table."""
     table = model.get_input_embeddings().weight
     parts = stored_tensors(parameter for parameter in model.parameters() if parameter is not table)
-    block = torch.ones(sum(spectp.local_tensor(part).nbytes for part in parts) // 4)
+    block = on_huge_pages(torch.ones(sum(spectp.local_tensor(part).nbytes for part in parts) // 4))
 
     def seconds():
         dist.barrier()

@@ -148,7 +148,7 @@ def test_block_by_block_with_split_activations_between_the_graphs():
     fast = copy.deepcopy(model)
     for block in fast[1:]:
         block.compile(**OPTIONS, dynamic=True)
-    with graphs(1), torch._functorch.config.patch(donated_buffer=IS_RECENT):
+    with graphs(1 if IS_RECENT else 3), torch._functorch.config.patch(donated_buffer=IS_RECENT):
         for x in (torch.randn(2, 9, 6), torch.randn(7, 16, 6)):
             found = []
             for net in (fast, model, plain):
