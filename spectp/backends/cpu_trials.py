@@ -1,7 +1,7 @@
 """Times the kernels that torch ships for float32 products, to learn which this processor likes.
 
 torch's default, MKL, is the fastest on some processors and takes twice as long on others. Another
-kernel is taken only where it clearly wins on every rank, so that all round alike.
+kernel is taken only if it wins on every rank, and clearly on average. So all round alike.
 """
 
 import time
@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 from spectp import _torch
 
-_WIDTH, _ROWS, _ROUNDS = 768, 128, 5
+_WIDTH, _ROWS, _ROUNDS = 768, 512, 5
 _MATRICES = 24  # for single rows: too many to stay in a cache, as in decoding
-_CLEAR_LEAD = 1.2
+_CLEAR_LEAD = 1.15
 
 
 class Choice(NamedTuple):
@@ -36,7 +36,7 @@ def _lead(other: Callable[[], object], default: Callable[[], object]) -> float:
 
 @torch.no_grad()
 def leads(kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., torch.Tensor]]) -> list[float]:
-    """One for each field of a `Choice`. It takes about a tenth of a second."""
+    """One for each field of a `Choice`. It takes about a fifth of a second."""
     if not torch.backends.mkldnn.is_available():
         return [0.0, 0.0]
     with _torch.no_dispatch_modes(), torch.autocast("cpu", enabled=False):
@@ -53,5 +53,9 @@ def leads(kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., torch.Tenso
         ]
 
 
+def _is_clear(leads: tuple[float, ...]) -> bool:
+    return min(leads) > 1 and sum(leads) / len(leads) > _CLEAR_LEAD
+
+
 def choice_from(of_ranks: list[list[float]]) -> Choice:
-    return Choice(*(min(found) > _CLEAR_LEAD for found in zip(*of_ranks, strict=True)))
+    return Choice(*map(_is_clear, zip(*of_ranks, strict=True)))

@@ -234,6 +234,9 @@ class ComputeSpec:
         if type(self.output_replicate) is not bool or type(self.sequence_parallel) is not bool:
             raise ShardError("output_replicate and sequence_parallel must be true or false")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ComputeSpec":
+        return self  # the compiler's guards then find their copy identical, for every weight
+
     def to_dict(self) -> dict[str, Any]:
         flags = {name: True for name, value in vars(self).items() if value is True}
         return {"pattern": self.pattern.value, **flags}

@@ -70,8 +70,9 @@ def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
 
 
 def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
-    meta, is_final = tensor._meta, _torch.is_functionalized(stored(tensor))
-    description = (_described if meta.is_traced else _remembered)(meta, is_final)
+    meta = tensor._meta
+    is_final = meta.is_traced and _torch.is_functionalized(stored(tensor))
+    description = _described(meta, is_final) if meta.is_traced else _remembered(meta, False)
     if not meta.is_lazy:
         return ["_local"], (description, tensor._compute_dtype)
     chain = [(link.op.name(), *link[1:]) for link in tensor._chain]

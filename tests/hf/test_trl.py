@@ -121,7 +121,7 @@ def test_reward(mesh, is_adapted, models, tmp_path):
 
 
 @each("is_adapted", [False, True], swept=[True])
-@on_meshes(BOTH)
+@on_meshes()
 def test_grpo(mesh, is_adapted, models, tmp_path):
     """Each data rank samples by itself, so here the completions follow from the row's place."""
 

@@ -49,7 +49,7 @@ def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
 @on_ranks(2)
 def test_a_kernel_is_taken_only_if_it_wins_on_every_rank():
     assert min(kernels.leads(kernels._dot_with_rows)) > 0
-    leads = [[2.0, 3.0], [1.5, 1.1]][torch.distributed.get_rank()]
+    leads = [[2.0, 3.0], [1.5, 0.9]][torch.distributed.get_rank()]
     with mock.patch.multiple(kernels, _choice=None, leads=lambda _: leads):
         wide_pair("linear")
         assert kernels.settings()[0] == Choice(onednn_for_matrices=True, bags_for_rows=False)
