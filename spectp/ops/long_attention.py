@@ -30,7 +30,7 @@ from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.redistribute import convert
 from spectp.tensor.wrapper import group_of, layout_of, order_of
 
-_attend = F.scaled_dot_product_attention
+_attend: Any = F.scaled_dot_product_attention
 _MOST_IMBALANCE = 1.25  # beyond it, computing the forward pass twice costs less
 _BLOCK_ROWS = 512
 
