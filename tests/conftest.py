@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import spectp
+from spectp.backends import cpu_kernels
+from spectp.backends.cpu_trials import Choice
 from spectp.testing import RankPool
 
 # Seeded and quick; SPECTP_FUZZ=N runs N fresh random examples of each property instead.
@@ -22,6 +24,8 @@ settings.register_profile(
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)
+# Forked ranks inherit this, so that no test depends on how a trial of kernels comes out.
+cpu_kernels._choice = Choice(*[torch.backends.mkldnn.is_available()] * 2)
 
 
 def pytest_collection_finish():

@@ -22,6 +22,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.sweep
 def test_each_axis_picks_its_transport(hosts, tmp_path):
     lines = torchrun(hosts, 2, TESTS / "rank_script.py", "2", "auto", tmp_path)
     found = [json.loads(line) for line in lines if line.startswith('["')]
