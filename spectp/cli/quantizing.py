@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from spectp import devices
 from spectp.errors import missing_extra
 
 _TORCHAO = "int8", "int8-dynamic", "int4", "float8"
@@ -15,7 +16,7 @@ def _torchao_config(name: str) -> Any:
     with missing_extra("torchao"):
         from torchao import quantization
         from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
-    if name == "int4" and torch.cuda.device_count():  # the packed kernel is for CPUs
+    if name == "int4" and devices.count():  # the packed kernel is for CPUs
         return quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(_INT4_GROUP))  # type: ignore[attr-defined]
     if name == "int4":
         return PrototypeInt4WeightOnlyConfig(group_size=_INT4_GROUP)

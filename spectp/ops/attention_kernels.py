@@ -21,9 +21,12 @@ from spectp.tensor.wrapper import Sharded, assemble, group_of, layout_of, order_
 
 _TORCH = "flash_attention efficient_attention cudnn_attention flash_attention_for_cpu".split()
 _KERNELS = {
-    **{f"_scaled_dot_product_{name}{end}": 1 for name in _TORCH for end in ("", "_backward")},
-    **dict.fromkeys(("_flash_attn_forward", "_flash_attn_backward"), 2),
-    **dict.fromkeys(("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"), 1),
+    **{f"_scaled_dot_product_{name}{end}": -3 for name in _TORCH for end in ("", "_backward")},
+    **{
+        f"_flash_attn_{kind}{way}": -2
+        for kind in ("", "varlen_")
+        for way in ("forward", "backward")
+    },
 }  # the dim of the heads
 _UNUSUAL = "dropout_p", "return_debug_mask", "return_softmax"
 _LIKE_QUERY = set("query key value out grad_out grad_out_ q k v dout dq dk dv".split())
@@ -42,6 +45,7 @@ def _rule(heads: int, op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
         return None
     if tensors.keys() - _LIKE_QUERY - _MASKS - _LOG_SUMS - _SHARED:
         return None
+    heads %= query.ndim
 
     def dims(name: str, tensor: Tensor) -> list[str | None]:
         at = heads if name in _LIKE_QUERY else None

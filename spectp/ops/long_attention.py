@@ -40,9 +40,15 @@ def along_sequence(tensor: Tensor) -> bool:
     return split is not None and split.dim == tensor.ndim - 2
 
 
-def shared_heads(tensor: Tensor, dim: int, pg: ProcessGroup) -> Layout | None:
+def _by_batch_and_heads(tensor: Tensor) -> Layout:
+    """The splits along the other axes that attention can keep."""
+    others = layout_of(tensor).without(CP).splits
+    return Layout.of(split for split in others if split.dim < tensor.ndim - 2)
+
+
+def _shared_heads(tensor: Tensor, dim: int, pg: ProcessGroup) -> Layout | None:
     """`tensor`'s layout with its heads shared out along the context axis, if that is balanced."""
-    others, parts = layout_of(tensor).summed.without(CP), pg.mesh.cp
+    others, parts = _by_batch_and_heads(tensor), pg.mesh.cp
     counts = next((s.cut.sizes for s in others.splits if s.dim == dim), [tensor.shape[dim]])
     is_balanced = -(-max(counts) // parts) * parts <= _MOST_IMBALANCE * max(counts)
     return others.shared_out(CP, dim, tensor.shape[dim], parts) if is_balanced else None
@@ -54,7 +60,7 @@ def choose(query: Tensor, key: Tensor, mask: Tensor | None, dropout: float, is_c
         is_short = _torch.always(query.shape[-2] < query.shape[-1])
         return _by_keys if is_short and not (dropout or is_causal) else None
     has_rows = mask is not None and mask.ndim > 1 and not _torch.surely(mask.shape[-2] == 1)
-    is_shareable = shared_heads(query, query.ndim - 3, group_of(query)) is not None
+    is_shareable = _shared_heads(query, query.ndim - 3, group_of(query)) is not None
     return _by_heads if is_shareable and not has_rows else _by_queries
 
 
@@ -80,15 +86,15 @@ def _fitting(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> tuple
 
 def _by_heads(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
     pg, heads = group_of(query), query.ndim - 3
-    layout: Any = shared_heads(query, heads, pg)
-    if (of_keys := shared_heads(key, heads, pg)) and key.shape[-3] < query.shape[-3]:
+    layout: Any = _shared_heads(query, heads, pg)
+    if (of_keys := _shared_heads(key, heads, pg)) and key.shape[-3] < query.shape[-3]:
         split: Any = of_keys.on(CP)
         layout = layout.plus(split._replace(cut=split.cut.scaled(query.shape[-3] // key.shape[-3])))
     key, value = (
         conform(t, _like(layout, query, t), pg) for t in _fitting(layout, query, key, value)
     )
     result = dispatch.call(_attend, (conform(query, layout, pg), key, value, *rest), options)
-    return conform(result, layout_of(query).summed, pg)
+    return conform(result, _by_batch_and_heads(query).keeping(CP, layout_of(query)), pg)
 
 
 def _by_keys(
@@ -132,7 +138,8 @@ def _by_queries(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    pg, given, rows = group_of(query), layout_of(query).summed, query.ndim - 2
+    pg, rows = group_of(query), query.ndim - 2
+    given = _by_batch_and_heads(query).keeping(CP, layout_of(query))
     is_in_blocks = not (dropout_p or query._meta.is_traced or _torch.in_forward_ad())
     layout = given.plus(Split(CP, rows, _zigzag(query.shape[rows], pg.mesh.cp)))
     layout = layout if is_in_blocks else given

@@ -97,8 +97,9 @@ def _grouped(op: Any, *args: Any, **kwargs: Any) -> Any:
     rule = _GROUPED(op, *args, **kwargs) if kwargs.get("out_dtype") is None else None
     if rule is not None and op is _torch.grouped_mm:
         rule.local = _grouped_on_shards
-    if rule is not None and (split := layout_of(args[0]).on(CP)) and split.dim == 0:
-        owned = split.cut.ranges(args[0]._meta.pg.coordinate(CP))
+    of_rows = [split for split in layout_of(args[0]).splits if split.dim == 0] if rule else []
+    if rule is not None and [split.axis for split in of_rows] == [CP]:
+        owned = of_rows[0].cut.ranges(args[0]._meta.pg.coordinate(CP))
         rule.inputs, rule.outputs = [["m", "k"], *rule.inputs[1:]], [["m", "n"]]
         rule.local = partial(_on_own_rows, rule.local or op, owned)
     fits = rule is not None and rule.fits([t.shape for t in tensor_arguments(args, kwargs)])

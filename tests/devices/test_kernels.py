@@ -112,6 +112,17 @@ def test_flash_attention_runs_on_own_heads():
     assert [(kind, heads < 6) for kind, heads in heads_seen] == [(Tensor, True)]
 
 
+@on_ranks(3)
+def test_flash_attention_trades_a_cut_sequence_for_heads():
+    x, pg = torch.randn(2, 5, 24), spectp.ProcessGroup(cp_degree=3)
+    model, plain = with_twin(Layer(Flash.apply), example_inputs=x, pg=pg)
+    heads_seen.clear()
+    for net in (model, plain):
+        net(x).square().sum().backward()
+    assert_same_gradients(model, plain, floor=1e-5)
+    assert heads_seen == [(Tensor, 2), (Tensor, 6)]
+
+
 @on_ranks(2)
 def test_torch_s_fused_attention_runs_on_own_heads():
     def fused(q, k, v):

@@ -106,6 +106,26 @@ def test_attention_trades_the_cut_or_keeps_no_keys():
         assert kept <= 4.5 * spectp.local_tensor(q).nbytes
 
 
+@on_ranks(4)
+def test_any_cut_by_the_tensor_ranks_beside_it():
+    pg, rows = group(2), torch.randn(8, 4)
+
+    def both(tensor, by_tensor, by_context):
+        spec = spectp.ShardSpec([by_tensor, by_context], [2, 2], axes=["tp", "cp"], segments=[2, 1])
+        return spectp.SpecTensor(tensor, spectp.TensorSpec(pg, spec))
+
+    for dim, heads in [(0, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (3, 2)]:
+        q, k, v = torch.randn(3, 2, heads, 8, 4)
+        found = F.scaled_dot_product_attention(
+            *(both(t, dim, 2) for t in (q, k, v)), is_causal=True
+        )
+        assert_close(found, F.scaled_dot_product_attention(q, k, v, is_causal=True))
+    experts = torch.randn(2, 4, 4), torch.tensor([3, 8], dtype=torch.int32)
+    for dim in (0, 1):
+        found = torch._grouped_mm(both(rows, dim, 0), *experts)
+        assert_close(found, torch._grouped_mm(rows, *experts))
+
+
 @on_ranks(3)
 def test_causal_work_is_balanced():
     q, work = cut(torch.randn(1, 1, 60, 4), 2, group()), []
