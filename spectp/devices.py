@@ -1,5 +1,6 @@
 """This rank's GPU, or whichever accelerator torch was built for: its choice, streams and events."""
 
+import os
 import socket
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -68,7 +69,8 @@ def identity() -> str | None:
     if not count():
         return None
     uuid = getattr(_runtime().get_device_properties(own().index), "uuid", own().index)
-    return f"{socket.gethostname()} {uuid}"
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+    return f"{host} {uuid}"
 
 
 def default_generator(device: torch.device) -> Any:

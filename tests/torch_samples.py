@@ -1,6 +1,7 @@
 """Sweeps torch's OpInfo and ModuleInfo databases: sharded against plain, in value and gradient.
 
     torch_samples.py [--every N] [--seed N] [--ranks N ...] [--dtypes NAME ...] [--also NAME ...]
+                     [--device cuda]
 
 Importing the databases changes torch's global settings, so this runs in a process of its own.
 """
@@ -54,6 +55,10 @@ def widened(tensor):
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact else tensor
 
 
+def direction(result):
+    return torch.randn(result.shape, dtype=result.dtype).to(result.device)
+
+
 def observe(function, arguments, draw, is_wide, others=()):
     """All that a call on fresh copies makes or changes, gradients included, as plain tensors.
 
@@ -68,7 +73,7 @@ def observe(function, arguments, draw, is_wide, others=()):
     torch.manual_seed(0)
     results = tensors_of(function(*args, **kwargs))
     if live := [result.to_dense() for result in results if result.requires_grad]:
-        sum((one * torch.randn(one.shape, dtype=one.dtype)).real.sum() for one in live).backward()
+        sum((one * direction(one)).real.sum() for one in live).backward()
     given = [*tensors_of((args, kwargs)), *others]
     grads = [t.grad for t in given if t.is_leaf and t.requires_grad and t.numel()]
     found = (*results, *given, *grads)
@@ -92,9 +97,9 @@ def is_usable(arguments):
     return is_small and any(tensor.ndim for tensor in tensors)
 
 
-def op_cases(op, dtype, draw):
+def op_cases(op, device, dtype, draw):
     """Each case takes the last two arguments of `observe`."""
-    samples = islice(op.sample_inputs("cpu", dtype, op.supports_autograd, set_seed=False), 100)
+    samples = islice(op.sample_inputs(device, dtype, op.supports_autograd, set_seed=False), 100)
     usable = [one for one in samples if is_usable((one.input, one.args, one.kwargs))]
     for sample in draw.sample(usable, min(SAMPLES, len(usable))):
         args, kwargs = arguments = (sample.input, *sample.args), sample.kwargs
@@ -117,17 +122,17 @@ def op_cases(op, dtype, draw):
         yield from (partial(observe, *form) for form in forms)
 
 
-def module_cases(info, dtype, draw):
+def module_cases(info, device, dtype, draw):
     if info.is_lazy:
         return
-    samples = info.module_inputs_func(info, "cpu", dtype, requires_grad=True, training=True)
+    samples = info.module_inputs_func(info, device, dtype, requires_grad=True, training=True)
     usable = [
         (one.constructor_input, (one.forward_input.args, one.forward_input.kwargs))
         for one in samples
         if one.forward_input and is_usable((one.forward_input.args, one.forward_input.kwargs))
     ]
     for made, arguments in draw.sample(usable, min(SAMPLES, len(usable))):
-        plain = info.module_cls(*made.args, **made.kwargs).to(dtype)
+        plain = info.module_cls(*made.args, **made.kwargs).to(device, dtype)
 
         def run(draw, is_wide, plain=plain, arguments=arguments):
             module = copy.deepcopy(plain).double() if is_wide else copy.deepcopy(plain)
@@ -161,13 +166,14 @@ def verdict(case, label):
     return "right" if records else "right, with nothing split"
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def sweep(options, dtype):
     """On each rank. Counts the verdicts."""
     warnings.simplefilter("ignore")
     entries = [
         (op.full_name, partial(op_cases, op))
         for op in op_db
-        if dtype in op.supported_dtypes("cpu") and not op.name.startswith(tuple(LEFT_OUT))
+        if dtype in op.supported_dtypes(options.device) and not op.name.startswith(tuple(LEFT_OUT))
     ]
     entries += [
         (one.name, partial(module_cases, one)) for one in module_db if dtype.is_floating_point
@@ -178,7 +184,7 @@ def sweep(options, dtype):
     for name, make_cases in entries:
         draw = random.Random(f"{options.seed} {name}")
         torch.manual_seed(draw.getrandbits(32)), random.seed(draw.getrandbits(32))
-        for number, case in enumerate(make_cases(dtype, draw)):
+        for number, case in enumerate(make_cases(options.device, dtype, draw)):
             verdicts[verdict(case, f"{name}, seed {options.seed}, case {number}")] += 1
     return verdicts
 
@@ -190,6 +196,7 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "complex64"])
     parser.add_argument("--also", nargs="+", default=[], help="take these too")
+    parser.add_argument("--device", default="cpu")
     options, has_failed = parser.parse_args(), False
     for ranks in options.ranks:
         for name in options.dtypes:

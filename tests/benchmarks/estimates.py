@@ -1,4 +1,7 @@
-"""`spectp plan --devices` against the measured peak of the same step, and what it costs itself."""
+"""`spectp plan --devices` against the measured peak of the same step, and what it costs itself.
+
+`estimates.py cuda` compares on a GPU instead.
+"""
 
 import json
 import os
@@ -12,11 +15,12 @@ from io import StringIO
 import common
 import torch
 import transformers
-from peaks import peak_of
+from peaks import peak_of, peak_on_gpu
 
 import spectp
 from spectp.cli import main
 
+DEVICE = (*sys.argv[1:], "cpu")[0]
 SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "vocab_size": 16000}
 LLAMA = SIZES | {"intermediate_size": 1376, "num_key_value_heads": 4}
 MODELS = {
@@ -50,7 +54,7 @@ def save_config(name, folder, **sizes):
 
 def estimate(folder, layout, batch, tokens, options):
     words = f"--devices {layout[0] * layout[1] * layout[2]} --tp {layout[0]} --batch {batch}"
-    words += f" --tokens {tokens} --kernels cpu --json {options}"
+    words += f" --tokens {tokens} --kernels {'cpu' if DEVICE == 'cpu' else 'gpu'} --json {options}"
     with redirect_stdout(StringIO()) as out:
         main(["plan", folder, *words.split()])
     found = json.loads(out.getvalue())["layouts"]
@@ -66,8 +70,8 @@ def measure(name, config, code, batch, tokens, options):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    exec(code, scope := {"spectp": spectp, "torch": torch, "model": model})
-    model, ids = scope["model"], common.token_batch(batch, tokens, high=1000)
+    exec(code, scope := {"spectp": spectp, "torch": torch, "model": model.to(DEVICE)})
+    model, ids = scope["model"], common.token_batch(batch, tokens, high=1000).to(DEVICE)
     optimizer = scope.get("optimizer") or torch.optim.AdamW(model.parameters())
     held = sum(spectp.local_tensor(p).nbytes for p in model.parameters())
 
@@ -82,7 +86,7 @@ def measure(name, config, code, batch, tokens, options):
     steps(ids[:, :8].clone())  # code that loads on first use is no part of it
     for stepper in (optimizer, getattr(optimizer, "optim", optimizer)):
         stepper.state.clear()
-    return held + peak_of(lambda: steps(ids))
+    return held + (peak_of if DEVICE == "cpu" else peak_on_gpu)(lambda: steps(ids))
 
 
 def of_70b(folder):
@@ -101,7 +105,7 @@ def of_70b(folder):
 if __name__ == "__main__":
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        costs = list(of_70b(folder))
+        costs = list(of_70b(folder)) if DEVICE == "cpu" else None
         for name, layout, batch, tokens, options in CASES:
             config = save_config(name, folder, **MODELS[name])
             found = common.on_ranks(estimate, folder, layout, batch, tokens, options, ranks=1)[0]
@@ -114,7 +118,6 @@ if __name__ == "__main__":
             rows.append([*what, *sizes, f"{found['peak_bytes'] / peak - 1:+.0%}"])
             print(*rows[-1], file=sys.stderr)
     head = ["model", "tensor x context x data", "work", "estimate, MB", "measured, MB", "error"]
-    text = "For a 70B Llama on 8 devices the command takes {}; with adapters and int4, {}."
-    common.publish(
-        "benchmarks.md", "estimates", f"{common.table(head, rows)}\n\n{text.format(*costs)}"
-    )
+    text = "\n\nFor a 70B Llama on 8 devices the command takes {}; with adapters and int4, {}."
+    text = common.table(head, rows) + (text.format(*costs) if costs else "")
+    common.publish("benchmarks.md", f"estimates {DEVICE}", text)

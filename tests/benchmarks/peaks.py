@@ -1,9 +1,11 @@
-"""How far a piece of work raises this process's resident memory, as Linux counts it."""
+"""How far a piece of work raises this process's memory, as Linux or torch's allocator counts it."""
 
 import ctypes
 import gc
 import re
 from pathlib import Path
+
+import torch
 
 _MMAP_THRESHOLD = -3
 
@@ -21,3 +23,11 @@ def peak_of(work):
     before = _kilobytes("VmRSS")
     work()
     return 1024 * (_kilobytes("VmHWM") - before)
+
+
+def peak_on_gpu(work):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before

@@ -3,14 +3,17 @@
     python tests/devices/check.py [cuda | cpu | sim] [NAME ...]
 
 `sim` is the simulated device that `make test` uses. A name picks the checks that contain it,
-and a name that starts with "-" leaves them out.
+and a name that starts with "-" leaves them out. Where ranks have to share a GPU, a check runs
+twice: the second time, its name ends in ", over NCCL".
 """
 
 import os
 import sys
+import tempfile
 import time
 import traceback
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
@@ -18,8 +21,11 @@ sys.path[:0] = [str(Path(__file__).parents[level]) for level in range(3)]
 warnings.simplefilter("ignore")
 
 import checks  # noqa: E402
+import kernel_checks  # noqa: E402, F401
+import library_checks  # noqa: E402, F401
 import torch  # noqa: E402
 
+from spectp.comm.launch import start_distributed  # noqa: E402
 from spectp.testing import RankPool  # noqa: E402
 
 BUDGET_SECONDS, CHECK_SECONDS = 450, 150
@@ -27,13 +33,46 @@ BUDGET_SECONDS, CHECK_SECONDS = 450, 150
 
 def run(name, kind):
     torch.manual_seed(0)
-    return checks.ALL[name][0](torch.device(kind))
+    return checks.ALL[name].function(torch.device(kind))
+
+
+def pose_as_a_host():
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    if "NCCL_HOSTID" not in os.environ:
+        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_NET="Socket")
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+        start_distributed()
 
 
 def is_picked(name, parts):
     wanted = [part for part in parts if not part.startswith("-")] or [""]
     unwanted = [part[1:] for part in parts if part.startswith("-")]
     return any(part in name for part in wanted) and not any(part in name for part in unwanted)
+
+
+def rows(kind, count):
+    """Each one's title, check and ranks, and whether they pose as hosts."""
+    for name, check in checks.ALL.items():
+        ranks = check.ranks or max(2, min(count, 4))
+        if kind in check.kinds:
+            yield name, name, ranks, False
+        if kind in check.kinds and kind == "cuda" and ranks > count:
+            yield f"{name}, over NCCL", name, ranks, True
+
+
+def attempt(pool, name, kind, poses, seconds):
+    """The transport, and the result."""
+    if missing := [library for library in checks.ALL[name].needs if not find_spec(library)]:
+        return "", f"skipped: no {missing[0]}"
+    if seconds <= 0:
+        raise TimeoutError("not run: the time is up")
+    if poses:
+        pool.run(pose_as_a_host, timeout=seconds)
+    transport = pool.run(checks.transport, kind, timeout=seconds)[0]
+    note = pool.run(run, name, kind, timeout=seconds)[0]
+    return transport, f"ok: {note}" if note else "ok"
 
 
 def main(kind="cuda", *names):
@@ -47,29 +86,27 @@ def main(kind="cuda", *names):
         import simulated_checks  # noqa: F401
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {count} x {kind}\n")
     print("| check | ranks | transport | seconds | result |\n|---|---|---|---|---|", flush=True)
-    pools, failures, end = {}, [], time.monotonic() + BUDGET_SECONDS
-    for name, (_, ranks) in checks.ALL.items():
-        if not is_picked(name, names):
+    pools, has_failed, end = {}, False, time.monotonic() + BUDGET_SECONDS
+    for title, name, ranks, poses in rows(kind, count):
+        if not is_picked(title, names):
             continue
-        ranks = ranks or max(2, min(count, 4))
-        pool, start = pools.setdefault(ranks, RankPool(ranks, threads=1)), time.monotonic()
-        transport, seconds = "", min(CHECK_SECONDS, end - start)
+        key = ranks, poses, name if checks.ALL[name].needs else None
+        pool, start = pools.setdefault(key, RankPool(ranks, threads=1)), time.monotonic()
         try:
-            if seconds <= 0:
-                raise TimeoutError("not run: the time is up")
-            transport = pool.run(checks.transport, kind, timeout=seconds)[0]
-            note = pool.run(run, name, kind, timeout=seconds)[0]
-            result = f"ok: {note}" if note else "ok"
+            transport, result = attempt(pool, name, kind, poses, min(CHECK_SECONDS, end - start))
         except Exception as error:
-            failures.append(f"{name}:\n{''.join(traceback.format_exception(error))}")
-            result = f"FAILED: {' '.join(str(error).split()):.100}"
+            print(f"{title}:\n{''.join(traceback.format_exception(error))}", file=sys.stderr)
+            transport, result, has_failed = "", f"FAILED: {' '.join(str(error).split()):.100}", True
         taken = round(time.monotonic() - start)
-        print(f"| {name} | {ranks} | {transport} | {taken} | {result} |", flush=True)
+        print(f"| {title} | {ranks} | {transport} | {taken} | {result} |", flush=True)
+        if checks.ALL[name].needs:
+            pool.close()
     for pool in pools.values():
         pool.close()
-    print(*failures, sep="\n", file=sys.stderr)
-    sys.exit(bool(failures))
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        main(*sys.argv[1:])

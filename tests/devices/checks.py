@@ -1,14 +1,15 @@
 """What check.py runs on every rank. It needs only torch, and a GPU's own results are the oracle."""
 
 import copy
-import shutil
 import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +19,20 @@ import spectp
 from spectp import checkpoint, zero
 from spectp.testing import assert_shard_equal
 
-ALL = {}  # by name: the function, and how many ranks it needs; None for one a device, or two
+ALL = {}
 SOURCE = str(Path(spectp.__file__).parent)
 
 
-def check(name, *args, ranks=None, **options):
+class Check(NamedTuple):
+    function: Callable
+    ranks: int | None  # None for one a device, or two
+    kinds: tuple[str, ...]  # of device
+    needs: tuple[str, ...]  # libraries. They keep state, so such a check gets new processes
+
+
+def check(name, *args, ranks=None, kinds=("cuda", "cpu", "sim"), needs=(), **options):
     def register(function):
-        ALL[name] = partial(function, *args, **options), ranks
+        ALL[name] = Check(partial(function, *args, **options), ranks, kinds, needs)
         return function
 
     return register
@@ -91,6 +99,12 @@ def step(model, optimizer, ids):
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
     optimizer.step()
     optimizer.zero_grad()
+
+
+def shared_folder():
+    """check.py removes it."""
+    everyone = spectp.ProcessGroup().everyone
+    return Path(everyone.exchange_json("a folder", everyone.rank or tempfile.mkdtemp())[0])
 
 
 def transport(kind):
@@ -226,8 +240,7 @@ def stages(stage, tensor_ranks, device):
 
 @check("checkpoints")
 def checkpoints(device):
-    everyone = spectp.ProcessGroup().everyone
-    folder = everyone.exchange_json("a folder", everyone.rank or tempfile.mkdtemp())[0]
+    everyone, folder = spectp.ProcessGroup().everyone, shared_folder()
     (model, plain), ids = pair(device), batch(device)
     optimizers = adam(model.parameters()), adam(plain.parameters())
     for net, optimizer in zip((model, plain), optimizers, strict=True):
@@ -239,8 +252,6 @@ def checkpoints(device):
     assert everyone.rank or torch.equal(torch.rand(3, device=device), drawn)
     step(resumed, optimizer, ids), step(plain, optimizers[1], ids)
     assert_same(resumed, plain)
-    if everyone.rank == 0:
-        shutil.rmtree(folder)
 
 
 @check("the host never waits")
