@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.backends import cpu_memory
+from spectp.backends import cpu_attention, cpu_memory
 from spectp.backends.cpu_trials import Choice, choice_from, leads
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
@@ -157,6 +157,9 @@ def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] |
     )
     if op is F.linear and operands:
         return _linear(operands, is_large)
+    is_in_graph = bool(operands) and operands[0].is_cpu and _torch.is_traced(operands[0])
+    if op is F.scaled_dot_product_attention and is_in_graph:
+        return cpu_attention.attention
     if op in _PRODUCTS:
         return _PRODUCTS[op]
     return (is_large and isinstance(op, _torch.Op) and cpu_memory.pointwise_kernel(op)) or op

@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import tiny_models
@@ -268,6 +269,29 @@ def test_generate_keeps_a_static_cache_split():
     assert torch.equal(output.sequences, generate(plain)[0].sequences)
     assert output.past_key_values.layers[0].keys.dist_spec.dims == (1,)
     assert found == eager
+
+
+@on_ranks(2)
+def test_a_single_query_attends_as_in_one_process():
+    q, k, v = (torch.randn(2, *size, 8) for size in ((4, 1), (2, 5), (2, 5)))
+    flags = torch.tensor([[1, 0, 1, 1, 0], [0] * 5]).bool()[:, None, None]  # one row sees nothing
+    cases = [{}, {"attn_mask": flags, "scale": 2.0}, {"is_causal": True}]
+    cases += [{"attn_mask": torch.randn(1, 5)}]
+
+    def attend(q, k, v):
+        return [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **one) for one in cases]
+
+    plain = [t.requires_grad_() for t in (q, k, v)]
+    split = [shard(t, 1) for t in plain]
+    spy = mock.patch("spectp._torch.safe_softmax", wraps=spectp._torch.safe_softmax)
+    with graphs(1), spy as spelled_out:
+        results = compiled(attend)(*split), attend(*plain)
+    assert spelled_out.called and all(map(is_split, results[0]))
+    for outputs in results:
+        sum(output.sin().sum() for output in outputs).backward()
+    grads = ([t.grad for t in inputs] for inputs in (split, plain))
+    for ours, theirs in (*zip(*results, strict=True), *zip(*grads, strict=True)):
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
