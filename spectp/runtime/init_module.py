@@ -82,11 +82,16 @@ def init_module(
     }
     placements = with_parts(module, placements, pg, recursive)
     place_parameters(module, placements, pg, pg.everyone if guards else None)
-    exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
-    if pg.replica.size > 1 and backends.choose_kernels(parameters.values(), exchange):
-        RECIPES.clear()
+    if pg.replica.size > 1:
+        agree_on_kernels(module, pg)
     install_hooks(module, pg, guards)
     return made
+
+
+def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
+    exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
+    if backends.choose_kernels(module.parameters(), exchange):
+        RECIPES.clear()
 
 
 def _refuse_data_split(parameters: dict[str, nn.Parameter]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spectp import _torch
+from spectp import _torch, backends
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
 from spectp.tensor import data_axis
@@ -81,8 +81,9 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         with nullcontext() if is_usual else gathering_for(op):
             values = list(map(settled, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
+    is_plain = all(type(t) is torch.Tensor and t.layout is torch.strided for t in values)
     with _torch.heeding_signs():
-        return op(*args, **kwargs)
+        return (backends.kernel_for(op, (), None) if is_plain else op)(*args, **kwargs)
 
 
 def call_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:

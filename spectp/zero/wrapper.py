@@ -13,7 +13,7 @@ from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError, expect
 from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import quantized_weights, stored_tensors, warn_of_unknown
-from spectp.runtime.init_module import check_same_everywhere
+from spectp.runtime.init_module import agree_on_kernels, check_same_everywhere
 from spectp.runtime.placing import Placement, make_equal, place_parameters
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
@@ -57,6 +57,8 @@ def join_group(
             share = share_of(parameter, pg) if id(parameter) in to_split else None
             placements[parameter] = (share.layout if share else layout), compute
     place_parameters(module, placements, pg, pg.axis(DP) if synchronize else None)
+    if split:
+        agree_on_kernels(module, pg)
     return pg
 
 

@@ -43,8 +43,9 @@ def ours(run):
 
 def ours_compiled(load, use):
     def with_default_kernels(graph, inputs):
-        no_choice = mock.patch.object(kernels, "_faster_linear", lambda *_: None)
-        with no_choice, mock.patch.dict(RECIPES, clear=True):
+        no_choice = mock.patch("spectp.backends.kernel_for", lambda op, *_: op)
+        no_gradients = mock.patch("spectp.backends.gradient_kernel", lambda _: torch.mm)
+        with no_choice, no_gradients, mock.patch.dict(RECIPES, clear=True):
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
     systems = {"spectp": use(compiled(sharded(load())))}
@@ -75,7 +76,7 @@ def zero(folder):
     peers = baselines(TrainingStep(bert(), ids)) | {
         "FSDP2": TrainingStep(common.bert_on_fsdp(), own)
     }
-    return peers | {"spectp": TrainingStep(spectp.zero.ShardedModel(bert()), own)}
+    return peers | ours(TrainingStep(spectp.zero.ShardedModel(bert()), own))
 
 
 def _on_deepspeed(model):

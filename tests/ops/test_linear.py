@@ -1,5 +1,6 @@
 """The direct path for split linear layers, and the kernels that it may pick."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -53,6 +54,19 @@ def test_a_kernel_is_taken_only_if_it_wins_on_every_rank():
     with mock.patch.multiple(kernels, _choice=None, leads=lambda _: leads):
         wide_pair("linear")
         assert kernels.settings()[0] == Choice(onednn_for_matrices=True, bags_for_rows=False)
+    RECIPES.clear()
+
+
+@on_ranks(2)
+def test_zero_3_takes_the_chosen_kernels_too():
+    plain, x = nn.Linear(128, 1030), torch.randn(5, 128, requires_grad=True)
+    spy = mock.patch("spectp._torch.onednn_linear", wraps=spectp._torch.onednn_linear)
+    with mock.patch.multiple(kernels, _choice=None, leads=lambda _: [2.0, 2.0]), spy as onednn:
+        model = spectp.zero.ShardedModel(copy.deepcopy(plain))
+        outputs = model(x), plain(x)
+        grads = [torch.autograd.grad(output.square().sum(), x)[0] for output in outputs]
+    assert onednn.call_count == 2
+    assert_sharded(model), assert_close(*outputs), assert_close(*grads)
     RECIPES.clear()
 
 
