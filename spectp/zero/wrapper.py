@@ -73,6 +73,11 @@ class Wrapper(nn.Module):
         vars(self).update(module=module, pg=pg, _policy=policy, training=module.training)
         _torch.share_members(self, module)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries ask `isinstance`: peft, for one, to know which layer is the head."""
+        return type(vars(self).get("module", self))
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 

@@ -166,6 +166,17 @@ def test_qlora_by_hand(format, late, base):
     assert_same_gradients(model, plain, tolerance=2e-2 if format == "llm-int8" else 1e-4)
 
 
+@on_ranks(2)
+def test_peft_adapts_the_same_layers_in_zero_3_s_wrapper(base):
+    model = spectp.hf.from_pretrained(base, zero_stage=3, **quantization("nf4"))
+    plain = AUTO.from_pretrained(base, **quantization("nf4"))
+    model, plain = (with_adapters(one, init_lora_weights=False) for one in (model, plain))
+    for one in (model, plain):
+        one(**BATCH).loss.backward()
+    assert held_bytes(model) < 0.62 * held_bytes(plain)
+    assert_same_gradients(model, plain)
+
+
 @in_formats("nf4", among=[*BNB, "int8"])
 @on_ranks(2)
 def test_merging_an_adapter(format, base, tmp_path):
