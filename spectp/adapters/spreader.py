@@ -52,7 +52,7 @@ class Spreader:
         own = group_of_tensors(model.parameters())
         if own is not None and not self._is_chosen:
             self._pg, self._is_chosen = own, True
-        if own is not None and (own.mesh.tp, own.mesh.cp) != (self.pg.mesh.tp, self.pg.mesh.cp):
+        if own is not None and not own.mesh.has_replicas_like(self.pg.mesh):
             raise ShardError(
                 f"the model is split on {own}, but the trainer is on {self.pg}: give it the "
                 "model's group as pg="

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from spectp.comm.segment import boot_id
+
 _LEASE = re.compile(r"\.lease-(?P<on>\w{8})-(?P<kind>[xs])-(?P<host>\w{8})-(?P<pid>\d{1,9})-\w+")
 _RENEWAL_SECONDS, _LAPSE_SECONDS = 60, 600
 
@@ -27,8 +29,7 @@ def _short(text: str) -> str:
 def _host() -> str:
     """Equal for processes that can see each other's ids."""
     with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return _short(socket.gethostname() + boot + os.readlink("/proc/self/ns/pid"))
+        return _short(socket.gethostname() + boot_id() + os.readlink("/proc/self/ns/pid"))
     return _short(socket.gethostname())
 
 

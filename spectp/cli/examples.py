@@ -17,12 +17,16 @@ def example_of(model: Any, name: str, batch: int = 0, tokens: int = 0) -> dict[s
     if found.problem or not found.runs:
         raise ShardError(f"spectp cannot make up inputs for {name!r}: use the Python API")
     inputs = dict(found.runs[0][1])
-    rows = next(len(value) for value in inputs.values() if getattr(value, "ndim", 0))
+    if not batch:
+        return inputs
+    rows = next((len(value) for value in inputs.values() if getattr(value, "ndim", 0)), None)
 
     def resized(key: str, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
         if key.endswith("input_ids") or (key == "attention_mask" and "input_ids" in inputs):
             return torch.full((batch, tokens), int(value.max()), dtype=torch.int64)
-        is_batched = isinstance(value, torch.Tensor) and value.shape[:1] == (rows,)
+        is_batched = value.shape[:1] == (rows,)
         return value[:1].expand(batch, *value.shape[1:]).contiguous() if is_batched else value
 
-    return {key: resized(key, value) for key, value in inputs.items()} if batch else inputs
+    return {key: resized(key, value) for key, value in inputs.items()}

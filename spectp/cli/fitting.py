@@ -17,7 +17,7 @@ from spectp.errors import ShardError, missing_extra
 from spectp.hf.loading import lazy_from_config
 from spectp.plan.table import human_bytes, in_columns
 from spectp.planner.make import make_plan
-from spectp.planner.quantized import as_floats, stored_bytes
+from spectp.planner.quantized import as_floats, bulks
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.quantized.finding import quantized_weights
 from spectp.sizing.abridging import abridge
@@ -60,10 +60,9 @@ def _estimator(options: Namespace, abridges: bool) -> Iterator[Estimator]:
     quantized, inputs = list(quantized_weights(model)), _inputs(model, options)
     if quantized and options.train and not options.lora:
         raise ShardError("quantised weights cannot be trained: add --lora 16")
-    sizes = {one.name: stored_bytes(one) for one in quantized}
     with as_floats(model, quantized):
         named = dict(model.named_parameters())
-        packed = {id(named[k]): size / named[k].nbytes for k, size in sizes.items() if k in named}
+        packed = {id(named[k]): bulk for k, bulk in bulks(quantized, named).items()}
         alone = ProcessGroup.simulated(Mesh(1))
         lay_out_on_meta(model, make_plan(model, 1, mode="row"), alone)
         if options.checkpointing and not turn_on_checkpointing(model):

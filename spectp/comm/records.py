@@ -17,8 +17,7 @@ open_logs: list[list[CollectiveRecord]] = []
 
 
 @contextmanager
-def logging_to(logs: list[list[T]]) -> Iterator[list[T]]:
-    log: list[Any] = []
+def logging_to(logs: list[Any], log: T) -> Iterator[T]:
     logs.append(log)
     try:
         yield log
@@ -33,5 +32,5 @@ def record_collectives() -> Iterator[list[CollectiveRecord]]:
     An all-reduce over n ranks counts as 2(n-1)/n of its payload. The few bytes that ranks exchange
     to check on each other are not recorded.
     """
-    with logging_to(open_logs) as log:
+    with logging_to(open_logs, list[CollectiveRecord]()) as log:
         yield log

@@ -58,7 +58,7 @@ def share(group: dist.ProcessGroup, size: int, semaphores: int) -> mmap.mmap | N
                     libc().sem_init(semaphore_at(memory, index), 1, 0)
                 status = os.fstat(file.fileno())
                 path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-                offer = [(_boot_id(), path, status.st_dev, status.st_ino, token)]
+                offer = [(boot_id(), path, status.st_dev, status.st_ino, token)]
         dist.broadcast_object_list(offer, group=group, group_src=0)
         if offer[0] is not None and group.rank() != 0:
             memory = _attach(size, *offer[0])
@@ -68,10 +68,10 @@ def share(group: dist.ProcessGroup, size: int, semaphores: int) -> mmap.mmap | N
 
 
 def _attach(
-    size: int, boot_id: str, path: str, device: int, inode: int, token: bytes
+    size: int, boot: str, path: str, device: int, inode: int, token: bytes
 ) -> mmap.mmap | None:
     with suppress(OSError, ValueError):
-        if boot_id != _boot_id() or os.stat(shm_directory()).st_dev != device:
+        if boot != boot_id() or os.stat(shm_directory()).st_dev != device:
             return None
         status = os.stat(path)  # in another container, that process is a stranger
         if (status.st_dev, status.st_ino) == (device, inode):
@@ -81,7 +81,7 @@ def _attach(
     return None
 
 
-def _boot_id() -> str:
+def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read()
 

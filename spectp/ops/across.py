@@ -9,7 +9,7 @@ from torch import Tensor
 from spectp.comm.raw_memory import may_look_at
 from spectp.ops.embedding import local_positions
 from spectp.ops.indexing import along
-from spectp.ops.reductions import accumulating_dtype, reduces_a_split, reduction
+from spectp.ops.reductions import accumulating_dtype, reduces_a_split, reduction, widened
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import dispatch
@@ -72,7 +72,7 @@ def _extreme(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
 )
 def _spread(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False, **_: Any) -> Any:
     def in_two_passes(x: Tensor, *_: Any, correction: Any = None, **__: Any) -> Any:
-        wide = summed(x).to(accumulating_dtype(x.dtype))
+        wide = widened(x)
         mean = wide.mean(dims, keepdim=True)
         free = max(0, x.numel() // mean.numel() - (1 if correction is None else correction))
         spread = summed((wide - mean).square().sum(dims, keepdim)) / free

@@ -29,7 +29,7 @@ def _attention(
 ) -> Any:
     if not query.ndim == key.ndim == value.ndim >= 3:
         return None
-    if enable_gqa and _would_share_keys(query, key):
+    if enable_gqa and long_attention.would_share_keys(layout_of(query), query, key):
         return _with_own_keys
     if dropout_p and (query.is_cpu or (isinstance(query, Sharded) and query._meta.is_traced)):
         return None  # on the CPU, torch spells it out in ops that draw one process's mask
@@ -60,14 +60,6 @@ def _attention(
     return rule
 
 
-def _would_share_keys(query: Tensor, key: Tensor) -> bool:
-    if key.shape[-3] <= 1 or query.shape[-3] % key.shape[-3]:
-        return False
-    cuts = [split.cut for split in layout_of(query).splits if split.dim == query.ndim - 3]
-    return any(cut.coarsened(query.shape[-3] // key.shape[-3]) is None for cut in cuts)
-
-
 def _with_own_keys(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
-    """Where ranks would share a key head, each query head gets a copy of its own."""
-    key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    key, value = long_attention.own_keys(layout_of(query), query, key, value)
     return dispatch.call(_attend, (query, key, value, *rest), kwargs)

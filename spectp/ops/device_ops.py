@@ -8,9 +8,9 @@ from torch import Tensor
 from spectp import _torch
 from spectp.ops.normalization import normalized_dims
 from spectp.ops.patterns import all_but
-from spectp.ops.reductions import accumulating_dtype, reduces_a_split
+from spectp.ops.reductions import reduces_a_split, widened
 from spectp.tensor.arguments import map_tensors, tensor_arguments
-from spectp.tensor.boundaries import full_tensor, summed
+from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.wrapper import Sharded, stored
 
@@ -45,7 +45,7 @@ def _rms_norm(op: Any, x: Tensor, shape: Any, weight: Tensor | None, eps: Any) -
     dims = normalized_dims(x, shape)
 
     def over_split(x: Tensor, shape: Any, weight: Tensor | None, eps: float | None) -> Any:
-        wide = summed(x).to(accumulating_dtype(x.dtype))
+        wide = widened(x)
         eps = torch.finfo(wide.dtype).eps if eps is None else eps
         rstd = (wide.square().mean(dims, keepdim=True) + eps).rsqrt()
         result = wide * rstd if weight is None else wide * rstd * weight
@@ -60,8 +60,7 @@ def _rms_norm(op: Any, x: Tensor, shape: Any, weight: Tensor | None, eps: Any) -
 def _rms_norm_gradients(
     grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, weight: Tensor | None, wanted: Any
 ) -> tuple[Tensor | None, Tensor | None]:
-    dims, wide = normalized_dims(x, shape), accumulating_dtype(x.dtype)
-    grad, unit = summed(grad).to(wide), summed(x).to(wide) * rstd
+    dims, grad, unit = normalized_dims(x, shape), widened(grad), widened(x) * rstd
     of_x = of_weight = None
     if wanted[0]:
         scaled = grad if weight is None else grad * weight

@@ -75,13 +75,19 @@ def _like(layout: Layout, query: Tensor, other: Tensor) -> Layout:
     return Layout.of(splits)
 
 
-def _fitting(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def would_share_keys(layout: Layout, query: Tensor, key: Tensor) -> bool:
+    """With the query in `layout`, would some key head be needed on several ranks?"""
+    if key.shape[-3] <= 1 or query.shape[-3] % key.shape[-3]:
+        return False
+    cuts = [split.cut for split in layout.splits if split.dim == query.ndim - 3]
+    return any(cut.coarsened(query.shape[-3] // key.shape[-3]) is None for cut in cuts)
+
+
+def own_keys(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Where ranks would share a key head, each query head gets a copy of its own."""
-    group, heads = query.shape[-3] // key.shape[-3], query.ndim - 3
-    cuts = [split.cut for split in layout.splits if split.dim == heads]
-    if key.shape[-3] == 1 or all(cut.coarsened(group) is not None for cut in cuts):
-        return key, value
-    return key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+    if not would_share_keys(layout, query, key):
+        return [key, value]
+    return [t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value)]
 
 
 def _by_heads(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
@@ -91,7 +97,7 @@ def _by_heads(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: 
         split: Any = of_keys.on(CP)
         layout = layout.plus(split._replace(cut=split.cut.scaled(query.shape[-3] // key.shape[-3])))
     key, value = (
-        conform(t, _like(layout, query, t), pg) for t in _fitting(layout, query, key, value)
+        conform(t, _like(layout, query, t), pg) for t in own_keys(layout, query, key, value)
     )
     result = dispatch.call(_attend, (conform(query, layout, pg), key, value, *rest), options)
     return conform(result, _by_batch_and_heads(query).keeping(CP, layout_of(query)), pg)
@@ -141,9 +147,10 @@ def _by_queries(
     pg, rows = group_of(query), query.ndim - 2
     given = _by_batch_and_heads(query).keeping(CP, layout_of(query))
     is_in_blocks = not (dropout_p or query._meta.is_traced or _torch.in_forward_ad())
-    layout = given.plus(Split(CP, rows, _zigzag(query.shape[rows], pg.mesh.cp)))
-    layout = layout if is_in_blocks else given
-    key, value = _fitting(layout, query, key, value)
+    layout = given
+    if is_in_blocks:
+        layout = given.plus(Split(CP, rows, _zigzag(query.shape[rows], pg.mesh.cp)))
+    key, value = own_keys(layout, query, key, value)
     if is_causal and not is_in_blocks:
         shape = query.shape[rows], key.shape[rows]
         attn_mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()

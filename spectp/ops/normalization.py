@@ -9,20 +9,15 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims
-from spectp.ops.reductions import accumulating_dtype, reduces_a_split
+from spectp.ops.reductions import reduces_a_split, widened
 from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.boundaries import summed
 from spectp.tensor.dispatch import holds_its_value
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import Sharded, layout_of
 
 aten = torch.ops.aten
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return summed(tensor).to(accumulating_dtype(tensor.dtype))
 
 
 @rule_for(aten._softmax, aten._log_softmax, aten._safe_softmax)
@@ -45,7 +40,7 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
     def spelled_out(v: Any, g: Tensor, dim: int) -> Tensor:
         others = [other for other in range(v.ndim) if other != dim]
         g = shared_input(g, v._meta.pg)
-        weight: Any = (_wide(v) * (g / _wide(v).norm(2, others, keepdim=True))).to(v.dtype)
+        weight: Any = (widened(v) * (g / widened(v).norm(2, others, keepdim=True))).to(v.dtype)
         if isinstance(weight, Sharded):
             weight._meta = weight._meta.replace(compute=v._meta.compute)
         return weight
@@ -76,7 +71,7 @@ def _by_token(op: Any, input: Tensor, normalized_shape: Sequence[int], **kwargs:
 @rule_for(aten.native_layer_norm)
 def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
     def over_split(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-        dims, wide = normalized_dims(x, shape), _wide(x)
+        dims, wide = normalized_dims(x, shape), widened(x)
         mean = wide.mean(dims, keepdim=True)
         centered = wide - mean
         rstd = (centered.square().mean(dims, keepdim=True) + eps).rsqrt()
@@ -105,8 +100,8 @@ def _layer_norm_gradients(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    dims, grad = normalized_dims(x, shape), _wide(grad)
-    unit = (_wide(x) - mean) * rstd
+    dims, grad = normalized_dims(x, shape), widened(grad)
+    unit = (widened(x) - mean) * rstd
 
     def over_batch(values: Tensor, like: Tensor | None, is_wanted: bool) -> Tensor | None:
         if like is None or not is_wanted:

@@ -54,6 +54,10 @@ def accumulating_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return summed(tensor).to(accumulating_dtype(tensor.dtype))
+
+
 @rule_for(aten.mean.default, aten.mean.dim, aten.sum.default, aten.sum.dim_IntList)
 def _sum_or_mean(
     op: Any, tensor: torch.Tensor, dim: DimList = None, keepdim: bool = False, dtype: Any = None

@@ -38,7 +38,8 @@ def plan_by_dataflow(
     )
     with torch.device("cpu"):
         analysis = analyse(found.trace, shapes, parts)
-        choices = choose_cuts(analysis, least, block_sizes(quantized), bulks(quantized, draft))
+        packed = bulks(quantized, draft.parameters)
+        choices = choose_cuts(analysis, least, block_sizes(quantized), packed)
     traced = sum(p.numel() for name, p in draft.parameters.items() if name in found.traced)
     if found.problem and 2 * traced < sum(sizes) and not quiet:
         warn_once(

@@ -1,6 +1,6 @@
 """A quantised model is planned as if its weights were floats. Then the plan is fitted to them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.plan.plan import Plan, PlanEntry
 from spectp.planner.dataflow import ParamDim
-from spectp.planner.draft import Draft
 from spectp.planner.trace import restoring
 from spectp.quantized.cutting import fit, steps_of
 from spectp.quantized.finding import Found
@@ -58,10 +57,10 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
     }
 
 
-def bulks(found: Sequence[Found], draft: Draft) -> dict[str, float]:
+def bulks(found: Sequence[Found], parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Each weight's bytes, as a share of its stand-in's."""
-    floats = {name: max(stand_in.nbytes, 1) for name, stand_in in draft.parameters.items()}
-    return {one.name: stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
+    floats = {name: max(stand_in.nbytes, 1) for name, stand_in in parameters.items()}
+    return {one.name: _stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
 
 
 def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
@@ -91,10 +90,10 @@ def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
     return replace(plan, entries=entries)
 
 
-def stored_bytes(one: Found) -> int:
+def _stored_bytes(one: Found) -> int:
     tensors = one.parts.values() or [one.weight]
     return sum(t.numel() * t.itemsize for t in tensors)
 
 
 def _itemsize(one: Found, entry: PlanEntry) -> float:
-    return stored_bytes(one) / max(prod(entry.shape), 1)
+    return _stored_bytes(one) / max(prod(entry.shape), 1)

@@ -1,5 +1,7 @@
 """Leaves a model's repeated layers out, so that tracing 80 of them takes no longer than 3."""
 
+from collections.abc import Mapping
+
 from torch import nn
 
 from spectp.planner.exploring import build_of
@@ -22,3 +24,8 @@ def abridge(module: nn.Module) -> dict[nn.Module, int]:
         del module[:]
         module.extend(layers)
     return {layer: count for layer, count in more.items() if count}
+
+
+def by_parameter(more: Mapping[nn.Module, int]) -> dict[int, int]:
+    """What `abridge` has returned, by the ids of the layers' parameters."""
+    return {id(p): count for layer, count in more.items() for p in layer.parameters()}

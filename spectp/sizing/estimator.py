@@ -16,6 +16,7 @@ from spectp.planner.make import make_plan
 from spectp.planner.meta_kernels import real_kernels
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.runtime.sequences import cut_sequences
+from spectp.sizing.abridging import by_parameter
 from spectp.sizing.footprint import Footprint, Meter
 from spectp.spec.mesh import Mesh
 
@@ -73,13 +74,8 @@ class Estimator:
 
     def _weigh(self, tensor: int) -> _Weights:
         """The layers that are left out take turns at the larger shares."""
-        plan = self._plan(tensor)
-        more = {id(p): count for layer, count in self.more.items() for p in layer.parameters()}
-        stored, trained, largest = (
-            torch.zeros(tensor).double(),
-            torch.zeros(tensor).double(),
-            [0] * 3,
-        )
+        plan, more, largest = self._plan(tensor), by_parameter(self.more), [0] * 3
+        stored = trained = torch.zeros(tensor).double()
         for name, parameter in self.model.named_parameters():
             floats = torch.tensor(plan.bytes_by_rank(name)).double()
             own = floats * self.packed.get(id(parameter), 1)

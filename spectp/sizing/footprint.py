@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from spectp import _torch
-from spectp.comm.records import CollectiveRecord, open_logs
+from spectp.comm.records import CollectiveRecord, logging_to, open_logs
 from spectp.planner.meta_kernels import KnownValues
+from spectp.sizing.abridging import by_parameter
 from spectp.tensor.arguments import tensor_arguments, tensors_in
 from spectp.tensor.wrapper import stored
 
@@ -42,7 +43,7 @@ class Meter(KnownValues):
     def __init__(self, model: nn.Module, more: Mapping[nn.Module, int]) -> None:
         super().__init__()
         self._model, self._more, self._clock = model, more, count()
-        self._of_parameter = {id(p): n for layer, n in more.items() for p in layer.parameters()}
+        self._of_parameter = by_parameter(more)
         self._blocks: list[_Block] = []
         self._alive: dict[int, _Block] = {}
         self._spans: list[tuple[float, float, int]] = []  # of each such layer's autograd nodes
@@ -87,9 +88,7 @@ class Meter(KnownValues):
             for layer in self._more:
                 stack.enter_context(layer.register_forward_pre_hook(self._enter))
                 stack.enter_context(layer.register_forward_hook(self._leave))
-            log: Any = self
-            open_logs.append(log)
-            stack.callback(open_logs.pop)
+            stack.enter_context(logging_to(open_logs, self))
             stack.enter_context(self)
             result, turn = forward(), next(self._clock)
             if trains:

@@ -48,6 +48,10 @@ class Mesh:
     def replica_axis(self) -> str:
         return TP if self.cp == 1 else _BOTH
 
+    def has_replicas_like(self, other: "Mesh") -> bool:
+        """Whether or not either arranges its tensor ranks as a grid."""
+        return (self.tp, self.cp) == (other.tp, other.cp)
+
     def as_saved(self) -> dict[str, int | None]:
         """Nothing that is saved is split along the context axis, so files leave it out."""
         return {"tp": self.tp, "dp": self.dp, "depth": self.depth}

@@ -174,13 +174,17 @@ class _NoAddressError(ShardError, NotImplementedError):
     """What code that only compares addresses, as peft's merge does, expects if there is none."""
 
 
+def _exposure(what: str) -> str:
+    return (
+        f"{what} would expose one shard of a sharded tensor as the whole. To save a model use "
+        "spectp.checkpoint.save, spectp.checkpoint.export or spectp.full_state_dict; for one "
+        "tensor, spectp.full_tensor (on all ranks) or spectp.local_tensor"
+    )
+
+
 def _refuse(what: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardError(
-            f"{what} would expose one shard of a sharded tensor as the whole. To save a model use "
-            "spectp.checkpoint.save, spectp.checkpoint.export or spectp.full_state_dict; for one "
-            "tensor, spectp.full_tensor (on all ranks) or spectp.local_tensor"
-        )
+        raise ShardError(_exposure(what))
 
     return refuse
 
@@ -235,10 +239,8 @@ class ShardedTensor(Sharded, SpecTensor):
         if _torch.is_flattening_rnn():
             return 0
         raise _NoAddressError(
-            "data_ptr() would expose one shard of a sharded tensor as the whole. For a raw kernel, "
-            "such as Triton's, pass example_inputs= to init_module, which then keeps its arguments "
-            "whole, or use spectp.register_op. To save a model use spectp.checkpoint.save, "
-            "spectp.checkpoint.export or spectp.full_state_dict; for one tensor, spectp.full_tensor"
+            f"{_exposure('data_ptr()')}. For a raw kernel, such as Triton's, pass example_inputs= "
+            "to init_module, which then keeps its arguments whole, or use spectp.register_op"
         )
 
     const_data_ptr = data_ptr

@@ -33,7 +33,7 @@ _LIBRARIES = tuple(
 @contextmanager
 def record_fallbacks() -> Iterator[list[Fallback]]:
     """Yields a list that gains a record for each op that had to gather a sharded tensor."""
-    with logging_to(open_logs) as log:
+    with logging_to(open_logs, list[Fallback]()) as log:
         yield log
 
 

@@ -33,11 +33,7 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
     """The group given, else the model's, else every rank on the data axis."""
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     own = group_of_tensors(parameters)
-    if (
-        own is not None
-        and pg is not None
-        and (own.mesh.tp, own.mesh.cp) != (pg.mesh.tp, pg.mesh.cp)
-    ):
+    if own is not None and pg is not None and not own.mesh.has_replicas_like(pg.mesh):
         raise ShardError(f"the model is on {own}, not on {pg}: use one group for both")
     if own is not None and (pg is None or own.mesh != pg.mesh):
         return own  # it may be the same ranks as a grid
