@@ -387,6 +387,11 @@ def is_flattening_rnn() -> bool:
     return any(frame.f_code is code for frame in islice(callers(), 6))
 
 
+def is_in_bad_fork(device_module: Any) -> bool:
+    """Was this process forked from one that had woken the device's driver?"""
+    return bool(getattr(device_module, "_is_in_bad_fork", bool)())
+
+
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -31,6 +31,16 @@ def is_started() -> bool:
     return kind() is not None and _runtime().is_initialized()
 
 
+def survives_fork() -> bool:
+    """Even `torch.cuda.is_available()` wakes the driver, and only a child can tell that it has."""
+    if is_started() or not count():
+        return not is_started()
+    runtime = _runtime()
+    if not (child := os.fork()):
+        os._exit(_torch.is_in_bad_fork(runtime))
+    return os.waitpid(child, 0)[1] == 0
+
+
 def own() -> torch.device:
     return torch.device(kind() or "", _runtime().current_device())
 

@@ -24,6 +24,7 @@ settings.register_profile(
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is for those
 # Forked ranks inherit this, so that no test depends on how a trial of kernels comes out.
 cpu_kernels._choice = Choice(*[torch.backends.mkldnn.is_available()] * 2)
 

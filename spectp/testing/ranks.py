@@ -49,6 +49,17 @@ def _release_threads() -> bool:
     return False
 
 
+def _refuse_unless_importable(function: Any) -> None:
+    home = sys.modules.get(getattr(function, "__module__", ""))
+    is_typed_in = getattr(home, "__name__", "") == "__main__" and not hasattr(home, "__file__")
+    if is_typed_in or "<" in getattr(function, "__qualname__", ""):
+        raise ShardError(
+            "ranks cannot be forked here, as CUDA or torch.distributed is in use or this is not "
+            f"Linux. So they must import {function!r}: define it at the top level of a file. If "
+            "CUDA was only asked whether it is available, PYTORCH_NVML_BASED_CUDA_CHECK=1 helps too"
+        )
+
+
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
@@ -110,7 +121,9 @@ class RankPool:
         self._pipes: list[Connection] = []
 
     def _start(self, job: Any = None) -> None:
-        can_fork = sys.platform == "linux" and not (devices.is_started() or dist.is_initialized())
+        can_fork = sys.platform == "linux" and not dist.is_initialized() and devices.survives_fork()
+        if job and not can_fork:
+            _refuse_unless_importable(job[0])
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         threads = self._threads if not can_fork or _release_threads() else 1
         self._folder = tempfile.TemporaryDirectory(prefix="spectp-")
@@ -203,7 +216,7 @@ def spawn(
     """Calls `function(*args)` on `ranks` new local ranks, and returns the results in rank order.
 
     A rank's exception is raised here, with its traceback. On Linux the ranks are forked, so
-    `function` may be a closure or come from a notebook cell, unless CUDA is in use already.
+    `function` may be a closure or come from a notebook cell, unless CUDA is awake already.
     """
     if not callable(function):
         raise ShardError(f"spawn takes a function and then the number of ranks, not {function!r}")

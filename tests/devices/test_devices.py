@@ -1,5 +1,6 @@
 """The device paths, on the simulated device. It cannot be taken out again, so it gets a process."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,19 @@ def test_gpu_check_passes(arguments):
 def test_the_rank_that_a_device_waits_for_is_named(fault):
     words = {"dies": "died or exited", "stalls": "stalled"}[fault]
     assert f"spectp.RankError: rank 1 {words}" in run("stuck.py", fault).stderr
+
+
+@pytest.mark.parametrize("is_awake", [False, True])
+def test_ranks_are_forked_only_while_the_driver_sleeps(is_awake):
+    parent = os.getpid()
+    driver = mock.Mock(_is_in_bad_fork=lambda: is_awake and os.getpid() != parent)
+    has_gpu = {"count": lambda: os.getpid() == parent, "_runtime": lambda: driver}
+    with mock.patch.multiple(spectp.devices, is_started=bool, **has_gpu):
+        if is_awake:
+            with pytest.raises(spectp.ShardError, match="top level of a file"):
+                spectp.spawn(lambda: parent, 1)
+        else:
+            assert spectp.spawn(lambda: parent, 1) == [parent]
 
 
 @on_ranks(2)

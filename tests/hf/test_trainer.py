@@ -48,7 +48,7 @@ def run(name, folder, mesh=None, resume=None, lora=False, dropout=0.0):
         save_steps=2,
         disable_tqdm=True,
         dataloader_pin_memory=False,
-        use_cpu=not mesh or torch.cuda.is_available(),
+        use_cpu=not mesh,
     )
     options = {
         "train_dataset": dataset(31, 0),
