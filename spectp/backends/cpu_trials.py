@@ -4,6 +4,7 @@ torch's default, MKL, is the fastest on some processors and takes twice as long 
 kernel is taken only if it wins on every rank, and clearly on average. So all round alike.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,9 +14,9 @@ import torch.nn.functional as F
 
 from spectp import _torch
 
-_WIDTH, _ROWS, _ROUNDS = 768, 512, 5
+_WIDTH, _ROWS, _ROUNDS = 768, 256, 21
 _MATRICES = 24  # for single rows: too many to stay in a cache, as in decoding
-_CLEAR_LEAD = 1.15
+_CLEAR_LEAD = 1.1
 
 
 class Choice(NamedTuple):
@@ -23,20 +24,20 @@ class Choice(NamedTuple):
     bags_for_rows: bool = False
 
 
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
 def _lead(other: Callable[[], object], default: Callable[[], object]) -> float:
-    """How many times as fast `other` is, each at its best of several turns."""
-    best = [float("inf")] * 2
-    for _ in range(_ROUNDS):
-        for index, run in enumerate((other, default)):
-            start = time.perf_counter()
-            run()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best[1] / best[0]
+    """How many times as fast `other` is, turn by turn: a shared core's speed drifts."""
+    return statistics.median(_seconds(default) / _seconds(other) for _ in range(_ROUNDS))
 
 
 @torch.no_grad()
 def leads(kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., torch.Tensor]]) -> list[float]:
-    """One for each field of a `Choice`. It takes about a fifth of a second."""
+    """One for each field of a `Choice`. It takes about half a second."""
     if not torch.backends.mkldnn.is_available():
         return [0.0, 0.0]
     with _torch.no_dispatch_modes(), torch.autocast("cpu", enabled=False):
