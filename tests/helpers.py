@@ -3,7 +3,6 @@ import functools
 import inspect
 from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 
@@ -148,5 +147,7 @@ def kinds(records):
 
 def each(name, values, *, swept, **options):
     """Parametrizes a test, and leaves the values in `swept` to `make sweep`."""
+    import pytest  # only here, since `make gpu-check` does without it
+
     marked = [pytest.param(v, marks=pytest.mark.sweep if v in swept else ()) for v in values]
     return pytest.mark.parametrize(name, marked, **options)

@@ -13,7 +13,11 @@ import tempfile
 import time
 import traceback
 import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # keeps CUDA asleep until the fork
@@ -25,6 +29,7 @@ import kernel_checks  # noqa: E402, F401
 import library_checks  # noqa: E402, F401
 import torch  # noqa: E402
 
+from spectp.comm.cores import usable_cores  # noqa: E402
 from spectp.comm.launch import start_distributed  # noqa: E402
 from spectp.testing import RankPool  # noqa: E402
 
@@ -75,6 +80,27 @@ def attempt(pool, name, kind, poses, seconds):
     return transport, f"ok: {note}" if note else "ok"
 
 
+def run_lane(lane, kind, end):
+    """Prints a row for each check. Returns whether all have passed."""
+    pools, have_passed = {}, True
+    for title, name, ranks, poses in lane:
+        key = ranks, name if checks.ALL[name].needs else None
+        pool, start = pools.setdefault(key, RankPool(ranks, threads=1)), time.monotonic()
+        try:
+            transport, result = attempt(pool, name, kind, poses, min(CHECK_SECONDS, end - start))
+        except Exception as error:
+            print(f"{title}:\n{''.join(traceback.format_exception(error))}", file=sys.stderr)
+            transport, have_passed = "", False
+            result = f"FAILED: {' '.join(str(error).split()):.100}"
+        taken = round(time.monotonic() - start)
+        print(f"| {title} | {ranks} | {transport} | {taken} | {result} |\n", end="", flush=True)
+        if checks.ALL[name].needs:
+            pool.close()
+    for pool in pools.values():
+        pool.close()
+    return have_passed
+
+
 def main(kind="cuda", *names):
     count = torch.cuda.device_count() if kind == "cuda" else 1
     if not count:
@@ -86,24 +112,16 @@ def main(kind="cuda", *names):
         import simulated_checks  # noqa: F401
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {count} x {kind}\n")
     print("| check | ranks | transport | seconds | result |\n|---|---|---|---|---|", flush=True)
-    pools, has_failed, end = {}, False, time.monotonic() + BUDGET_SECONDS
-    for title, name, ranks, poses in rows(kind, count):
-        if not is_picked(title, names):
-            continue
-        key = ranks, poses, name if checks.ALL[name].needs else None
-        pool, start = pools.setdefault(key, RankPool(ranks, threads=1)), time.monotonic()
-        try:
-            transport, result = attempt(pool, name, kind, poses, min(CHECK_SECONDS, end - start))
-        except Exception as error:
-            print(f"{title}:\n{''.join(traceback.format_exception(error))}", file=sys.stderr)
-            transport, result, has_failed = "", f"FAILED: {' '.join(str(error).split()):.100}", True
-        taken = round(time.monotonic() - start)
-        print(f"| {title} | {ranks} | {transport} | {taken} | {result} |", flush=True)
-        if checks.ALL[name].needs:
-            pool.close()
-    for pool in pools.values():
-        pool.close()
-    sys.exit(has_failed)
+    # Lanes run side by side where there are cores for it, and timings afterwards, alone.
+    lanes, timings = defaultdict(list), defaultdict(list)
+    for row in (row for row in rows(kind, count) if is_picked(row[0], names)):
+        _, name, _, poses = row
+        key = poses, bool(checks.ALL[name].needs), "compiled" in name
+        (timings if name.startswith("time") else lanes)[key].append(row)
+    work = partial(run_lane, kind=kind, end=time.monotonic() + BUDGET_SECONDS)
+    with ProcessPoolExecutor(max(1, len(usable_cores()) // 2), get_context("fork")) as workers:
+        results = list(workers.map(work, lanes.values()))
+    sys.exit(not all([*results, *map(work, timings.values())]))
 
 
 if __name__ == "__main__":
