@@ -17,10 +17,9 @@ from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.placement import placement, set_layout
+from spectp.tensor.placement import Placements, placement, set_layout
 from spectp.tensor.wrapper import Composite, is_lazy
 
-Placements = dict[Tensor, tuple[Layout, ComputeSpec | None]]
 _SETTINGS = bool, int, float, str, torch.dtype
 
 

@@ -1,6 +1,6 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -17,12 +17,10 @@ from spectp.deferred.tensors import DeferredTensor
 from spectp.quantized.finding import inner_tensors, stored_tensors
 from spectp.runtime.steps import watch_model
 from spectp.spec.layout import Layout
-from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.placement import install, set_layout, stored_layout
+from spectp.tensor.placement import Placements, install, set_layout, stored_layout
 from spectp.tensor.wrapper import Composite
 
-Placement = tuple[Layout, ComputeSpec | None]
 _POSTPONES = ContextVar("postpones", default=False)
 
 
@@ -62,7 +60,7 @@ def _rehouse(tensor: torch.Tensor) -> None:
 
 def place_parameters(
     module: nn.Module,
-    placements: Mapping[torch.Tensor, Placement],
+    placements: Placements,
     pg: ProcessGroup,
     equal_over: Axis | None,
 ) -> None:

@@ -20,6 +20,7 @@ from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of, meta_for
 
 Placement = tuple[ProcessGroup | None, Layout, ComputeSpec | None]
 NOWHERE: Placement = (None, WHOLE, None)
+Placements = dict[torch.Tensor, tuple[Layout, ComputeSpec | None]]  # of several, on one group
 
 
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:

@@ -14,12 +14,12 @@ from spectp.errors import ShardError, expect
 from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import quantized_weights, stored_tensors, warn_of_unknown
 from spectp.runtime.init_module import agree_on_kernels, check_same_everywhere
-from spectp.runtime.placing import Placement, make_equal, place_parameters
+from spectp.runtime.placing import make_equal, place_parameters
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_axis import is_data_split
-from spectp.tensor.placement import placement
+from spectp.tensor.placement import Placements, placement
 from spectp.zero.gradients import Policy
 from spectp.zero.partition import data_group, share_of, splittable
 from spectp.zero.reducer import reducer_for
@@ -47,7 +47,7 @@ def join_group(
             one for one in quantized_weights(module) if not isinstance(one.weight, SpecParameter)
         )
     with_parts(module, {}, pg)
-    placements: dict[Any, Placement] = {}
+    placements: Placements = {}
     to_split = set(map(id, splittable(module.parameters()))) if split else ()
     for parameter in stored_tensors(module.parameters()):
         if synchronize and not isinstance(parameter, DeferredTensor):
