@@ -28,12 +28,14 @@ _LEAST_ELEMENTS = 1 << 16  # in a smaller matrix, the set-up costs more than the
 _choice: Choice | None = None
 
 
-def choose_kernels(tensors: Iterable[Tensor], exchange: Callable[[Any], list[Any]]) -> bool:
+def choose_kernels(
+    tensors: Iterable[Tensor], shards: Iterable[Tensor], exchange: Callable[[Any], list[Any]]
+) -> bool:
     """Once, when all ranks have a model that it matters for. Returns whether that was now."""
     global _choice
     floats = (t for t in tensors if t.device.type == "cpu" and t.dtype == torch.float32)
     if is_due := _choice is None and any(t.numel() >= _LEAST_ELEMENTS for t in floats):
-        _choice = choice_from(exchange(leads(_dot_with_rows)))
+        _choice = choice_from(exchange(leads(_dot_with_rows, shards)))
     return is_due
 
 

@@ -6,11 +6,13 @@ kernel is taken only if it wins on every rank, and clearly on average. So all ro
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from spectp import _torch
 
@@ -35,18 +37,28 @@ def _lead(other: Callable[[], object], default: Callable[[], object]) -> float:
     return statistics.median(_seconds(default) / _seconds(other) for _ in range(_ROUNDS))
 
 
+def _matrices_in(shards: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Views of the model's own memory, so that the trial adds next to nothing to its peak."""
+    for shard in shards:
+        is_float = shard.is_cpu and shard.dtype == torch.float32
+        if is_float and _torch.is_ordinary(shard) and shard.is_contiguous():
+            count = shard.numel() // _WIDTH**2
+            yield from shard.view(-1)[: count * _WIDTH**2].view(count, _WIDTH, _WIDTH)
+
+
 @torch.no_grad()
-def leads(kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., torch.Tensor]]) -> list[float]:
+def leads(
+    kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., Tensor]], shards: Iterable[Tensor]
+) -> list[float]:
     """One for each field of a `Choice`. It takes about half a second."""
     if not torch.backends.mkldnn.is_available():
         return [0.0, 0.0]
     with _torch.no_dispatch_modes(), torch.autocast("cpu", enabled=False):
-        weights = torch.ones(_MATRICES, _WIDTH, _WIDTH, dtype=torch.float32, device="cpu").unbind()
-        rows, row, by_rows = weights[1][:_ROWS], weights[1][:1], kernel_for_rows((1, _WIDTH))
+        matrix = torch.ones(_WIDTH, _WIDTH, dtype=torch.float32, device="cpu")
+        weights = [matrix, *islice(_matrices_in(shards), _MATRICES)]
+        rows, row, by_rows = matrix[:_ROWS], matrix[:1], kernel_for_rows((1, _WIDTH))
         return [
-            _lead(
-                lambda: _torch.onednn_linear(rows, weights[0]), lambda: F.linear(rows, weights[0])
-            ),
+            _lead(lambda: _torch.onednn_linear(rows, matrix), lambda: F.linear(rows, matrix)),
             _lead(
                 lambda: [by_rows(row, w) for w in weights],
                 lambda: [F.linear(row, w) for w in weights],

@@ -10,7 +10,7 @@ from spectp import backends, devices
 from spectp.comm.agreement import dissenters, failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
-from spectp.deferred.tensors import refuse_inside_lazy_context
+from spectp.deferred.tensors import DeferredTensor, refuse_inside_lazy_context
 from spectp.errors import RankError, ShardError, expect
 from spectp.ops.products import register_optional_ops
 from spectp.plan.plan import Plan
@@ -22,6 +22,7 @@ from spectp.runtime.placing import place_parameters
 from spectp.settings import guards_enabled
 from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
+from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.keys import RECIPES
 from spectp.tensor.placement import group_of_tensors
@@ -90,7 +91,8 @@ def init_module(
 
 def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
     exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
-    if backends.choose_kernels(module.parameters(), exchange):
+    made = [weight for weight in module.parameters() if not isinstance(weight, DeferredTensor)]
+    if backends.choose_kernels(made, map(local_tensor, stored_tensors(made)), exchange):
         RECIPES.clear()
 
 

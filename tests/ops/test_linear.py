@@ -49,19 +49,31 @@ def test_every_kernel_gives_one_process_s_numbers(kind, other_kernels):
 
 @on_ranks(2)
 def test_a_kernel_is_taken_only_if_it_wins_on_every_rank():
-    assert min(kernels.leads(kernels._dot_with_rows)) > 0
     leads = [[2.0, 3.0], [1.5, 0.9]][torch.distributed.get_rank()]
-    with mock.patch.multiple(kernels, _choice=None, leads=lambda _: leads):
+    with mock.patch.multiple(kernels, _choice=None, leads=lambda *_: leads):
         wide_pair("linear")
         assert kernels.settings()[0] == Choice(onednn_for_matrices=True, bags_for_rows=False)
     RECIPES.clear()
+
+
+@pytest.mark.parametrize("split", [spectp.init_module, spectp.zero.ShardedModel])
+@on_ranks(2)
+def test_kernels_are_timed_on_the_model_s_own_memory(split):
+    model = nn.Sequential(nn.Linear(768, 3200), nn.Tanh(), nn.Linear(3200, 768))
+    spy = mock.patch("spectp._torch.dot_with_rows", wraps=spectp._torch.dot_with_rows)
+    with mock.patch.object(kernels, "_choice", None), spy as timed:
+        split(model)
+    RECIPES.clear()
+    read = {call.args[1].untyped_storage() for call in timed.call_args_list}
+    own = {spectp.local_tensor(layer.weight).untyped_storage() for layer in model[::2]}
+    assert own < read and sum(storage.nbytes() for storage in read - own) < 3e6
 
 
 @on_ranks(2)
 def test_zero_3_takes_the_chosen_kernels_too():
     plain, x = nn.Linear(128, 1030), torch.randn(5, 128, requires_grad=True)
     spy = mock.patch("spectp._torch.onednn_linear", wraps=spectp._torch.onednn_linear)
-    with mock.patch.multiple(kernels, _choice=None, leads=lambda _: [2.0, 2.0]), spy as onednn:
+    with mock.patch.multiple(kernels, _choice=None, leads=lambda *_: [2.0, 2.0]), spy as onednn:
         model = spectp.zero.ShardedModel(copy.deepcopy(plain))
         outputs = model(x), plain(x)
         grads = [torch.autograd.grad(output.square().sum(), x)[0] for output in outputs]
