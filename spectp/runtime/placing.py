@@ -47,15 +47,12 @@ def make_equal(tensor: torch.Tensor, axis: Axis) -> None:
             axis.broadcast_(tensor.data)
 
 
-def _return_freed_memory() -> None:
-    """glibc would keep the holes that whole tensors leave between the shards."""
-    with suppress(AttributeError):
-        libc().malloc_trim(0)
-
-
-def _rehouse(tensor: torch.Tensor) -> None:
+def _rehouse(tensor: torch.Tensor, is_loading: bool) -> None:
     if isinstance(tensor, ShardedTensor):
         tensor._local = backends.on_huge_pages(tensor._local)
+    if is_loading:  # glibc would keep the holes that whole tensors and first copies leave
+        with suppress(AttributeError):
+            libc().malloc_trim(0)
 
 
 def place_parameters(
@@ -97,7 +94,7 @@ def place_parameters(
             if shard is not None:
                 install(tensor, shard, pg, layout, compute)
                 del shard
-                _rehouse(tensor)
+                _rehouse(tensor, is_loading=True)
                 continue
             assert whole is not None
             install(tensor, whole, None, Layout(), None)
@@ -105,9 +102,7 @@ def place_parameters(
         if equal_over is not None:
             make_equal(tensor, equal_over)
         set_layout(tensor, pg, layout, compute)
-        _rehouse(tensor)
-        if lazy:
-            _return_freed_memory()
+        _rehouse(tensor, is_loading=bool(lazy))
     materialize_attributes(module)
     for device in drawn_on:
         tape.catch_up(devices.default_generator(device))
