@@ -459,6 +459,12 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def onednn_has(dtype: torch.dtype) -> bool:
+    """Has it kernels for this half precision on this processor?"""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
 def onednn_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -485,6 +491,15 @@ def define_op(schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] =
     _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)
     return getattr(torch.ops.spectp, name).default
+
+
+def define_linear(name: str, kernel: Any) -> Any:
+    """`define_op` for a kernel that takes what `F.linear` takes, and gives a contiguous result."""
+    return define_op(
+        f"{name}(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
+        kernel,
+        lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]),
+    )
 
 
 def define_composite(schema: str, kernel: Callable[..., Any]) -> Any:

@@ -26,7 +26,7 @@ settings.load_profile("spectp")
 torch.set_num_threads(1)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is for those
 # Forked ranks inherit this, so that no test depends on how a trial of kernels comes out.
-cpu_kernels._choice = Choice(*[torch.backends.mkldnn.is_available()] * 2)
+cpu_kernels._choice = Choice(*[torch.backends.mkldnn.is_available()] * len(Choice()))
 
 
 def pytest_collection_finish():

@@ -1,7 +1,8 @@
 """Picks the kernel for a product of shards, among those that torch ships.
 
 Where a trial shows them to be faster in float32, oneDNN multiplies matrices, and the kernels behind
-`embedding_bag` a single row, as in decoding. `torch.backends.mkldnn.enabled = False` stops that.
+`embedding_bag` a single row, as in decoding. Half precision that oneDNN lacks on this processor is
+multiplied in float32. `torch.backends.mkldnn.enabled = False` stops all that.
 
 In a compiled graph, on any processor, a single row is multiplied and summed elementwise. Inductor
 makes that one loop over the weight, fused with what comes before and after it.
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.backends import cpu_attention, cpu_memory
+from spectp.backends import cpu_attention, cpu_memory, cpu_widening
 from spectp.backends.cpu_trials import Choice, choice_from, leads
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
@@ -33,7 +34,7 @@ def choose_kernels(
 ) -> bool:
     """Once, when all ranks have a model that it matters for. Returns whether that was now."""
     global _choice
-    floats = (t for t in tensors if t.device.type == "cpu" and t.dtype == torch.float32)
+    floats = (t for t in tensors if t.device.type == "cpu" and t.dtype in FLOATS)
     if is_due := _choice is None and any(t.numel() >= _LEAST_ELEMENTS for t in floats):
         _choice = choice_from(exchange(leads(_dot_with_rows, shards)))
     return is_due
@@ -73,11 +74,7 @@ def _multiply_and_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 # Inductor takes torch's op for this only with a frozen weight.
-_onednn_in_graph = _torch.define_op(
-    "onednn_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
-    _torch.onednn_linear,
-    lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]),
-)
+_onednn_in_graph = _torch.define_linear("onednn_linear", _torch.onednn_linear)
 
 
 def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear | None:
@@ -96,8 +93,11 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     is_row = _torch.always(x.numel() == x.shape[-1])
     if is_row and _torch.is_traced(x) and x.dtype in FLOATS and weight.is_contiguous():
         return _multiply_and_sum
-    if x.dtype != torch.float32 or _choice is None:
+    if _choice is None:
         return None
+    if x.dtype != torch.float32:
+        widened = cpu_widening.linear_in_graph if _torch.is_traced(x) else cpu_widening.linear
+        return widened if _choice.widens(x.dtype) and not is_row else None
     if not is_row or not x.is_contiguous() or _torch.is_traced(x):
         onednn = _onednn_in_graph if _torch.is_traced(x) else _torch.onednn_linear
         return onednn if _choice.onednn_for_matrices else None

@@ -1,9 +1,10 @@
-"""Times the kernels that torch ships for float32 products, to learn which this processor likes.
+"""Times the kernels that torch ships for products, to learn which this processor likes.
 
-torch's default, MKL, is the fastest on some processors and takes twice as long on others. Another
-kernel is taken only if it wins on every rank, and clearly on average. So all round alike.
+In float32 the default, MKL, is the fastest on some processors and takes twice as long on others.
+Another kernel is taken only if it wins on every rank, and clearly on average. So all round alike.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +20,17 @@ from spectp import _torch
 _WIDTH, _ROWS, _ROUNDS = 768, 256, 21
 _MATRICES = 24  # for single rows: too many to stay in a cache, as in decoding
 _CLEAR_LEAD = 1.1
+_HALVES = torch.bfloat16, torch.float16
 
 
 class Choice(NamedTuple):
     onednn_for_matrices: bool = False
     bags_for_rows: bool = False
+    widens_bfloat16: bool = False
+    widens_float16: bool = False
+
+    def widens(self, dtype: torch.dtype) -> bool:
+        return dict(zip(_HALVES, self[2:], strict=True)).get(dtype, False)
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -52,7 +59,7 @@ def leads(
 ) -> list[float]:
     """One for each field of a `Choice`. It takes about half a second."""
     if not torch.backends.mkldnn.is_available():
-        return [0.0, 0.0]
+        return [0.0] * len(Choice())
     with _torch.no_dispatch_modes(), torch.autocast("cpu", enabled=False):
         matrix = torch.ones(_WIDTH, _WIDTH, dtype=torch.float32, device="cpu")
         weights = [matrix, *islice(_matrices_in(shards), _MATRICES)]
@@ -63,6 +70,7 @@ def leads(
                 lambda: [by_rows(row, w) for w in weights],
                 lambda: [F.linear(row, w) for w in weights],
             ),
+            *(0.0 if _torch.onednn_has(dtype) else math.inf for dtype in _HALVES),  # no contest
         ]
 
 
