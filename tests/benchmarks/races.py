@@ -32,13 +32,15 @@ def baselines(run):
 
 
 def ours(run):
-    """spectp as it comes, and without its choice of kernels where it makes one."""
+    """spectp as it comes, and without its choice of kernels where it makes one for float32."""
 
     def plainly():
         with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
             return run()
 
-    return {"spectp": run} | ({SAME_KERNELS: plainly} if any(kernels.settings()[0] or ()) else {})
+    return {"spectp": run} | (
+        {SAME_KERNELS: plainly} if any((kernels.settings()[0] or ())[:2]) else {}
+    )
 
 
 def ours_compiled(load, use):
@@ -202,7 +204,8 @@ def run(name, folder):
     torch._dynamo.config.recompile_limit = 64  # the systems share their forward's code
     results, seconds = common.take_turns(RACES[name][0](folder), ROUNDS)
     if dist.get_rank() == 0 and ONE in results:
-        for found, wanted in zip(results["spectp"], results[ONE], strict=True):
+        oracle = results.get("FSDP2", results[ONE])  # a data rank's loss is that of its own rows
+        for found, wanted in zip(results["spectp"], oracle, strict=True):
             if name == "smol_compiled":  # bfloat16 may round a near tie the other way, later on
                 found, wanted = found[0][:24], wanted[0][:24]
             assert found == wanted or math.isclose(found, wanted, rel_tol=1e-3)
