@@ -38,9 +38,10 @@ def ours(run):
         with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
             return run()
 
-    return {"spectp": run} | (
-        {SAME_KERNELS: plainly} if any((kernels.settings()[0] or ())[:2]) else {}
-    )
+    choice, _ = kernels.settings()
+    if choice is not None and (choice.onednn_for_matrices or choice.bags_for_rows):
+        return {"spectp": run, SAME_KERNELS: plainly}
+    return {"spectp": run}
 
 
 def ours_compiled(load, use):
