@@ -10,10 +10,11 @@ from spectp.errors import RankError, ShardError
 from spectp.layers.check import check_module
 from spectp.layers.modes import register_module
 from spectp.ops.extension import register_op
-from spectp.plan.plan import Plan
 from spectp.planner.make import make_plan
+from spectp.planner.plan import Plan
 from spectp.quantized.formats import QuantizedFormat
 from spectp.runtime.init_module import init_module
+from spectp.runtime.sampler import DataSampler
 from spectp.runtime.verify import VerificationError, verify
 from spectp.spec import ComputePattern, ComputeSpec, ReplicaSpec, ShardSpec
 from spectp.tensor.boundaries import full_tensor, local_tensor
@@ -22,7 +23,6 @@ from spectp.tensor.dtensor import from_dtensor, to_dtensor
 from spectp.tensor.fallback import record_fallbacks
 from spectp.tensor.meta import TensorSpec
 from spectp.testing import spawn
-from spectp.zero.sampler import DataSampler
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import spectp
-from spectp.backends import cpu_kernels
-from spectp.backends.cpu_trials import Choice
+from spectp.tensor.backends import cpu_kernels
+from spectp.tensor.backends.cpu_trials import Choice
 from spectp.testing import RankPool
 
 # Seeded and quick; SPECTP_FUZZ=N runs N fresh random examples of each property instead.

@@ -13,17 +13,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
-from spectp.checkpoint.claims import claim
 from spectp.checkpoint.files import sync_folder
-from spectp.checkpoint.lending import Lending
 from spectp.checkpoint.library_format import INDEX, SINGLE, parts_of, write_model
+from spectp.checkpoint.locks import claim
 from spectp.checkpoint.saving import PathLike, group_for
+from spectp.checkpoint.streaming_gather import Lending
 from spectp.comm.agreement import failing_together
 from spectp.errors import CheckpointError, RankError
 from spectp.interruption import signals_held
-from spectp.runtime.steps import refuse_half_updated
 from spectp.tensor.boundaries import full_tensor
-from spectp.tensor.data_axis import outside_model
+from spectp.tensor.unshard import outside_model
+from spectp.zero.steps import refuse_half_updated
 from spectp.zero.wrapper import unwrapped
 
 _DRAFT = ".unfinished-export-"

@@ -19,8 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from spectp.checkpoint.claims import claim
 from spectp.checkpoint.files import explaining, sync_folder
+from spectp.checkpoint.locks import claim
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
 

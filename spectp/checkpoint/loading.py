@@ -22,12 +22,12 @@ from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
 from spectp.interruption import signals_held
 from spectp.runtime import random_state
-from spectp.runtime.steps import mark_half_updated, mark_loaded
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.tensor.data_axis import outside_model
+from spectp.tensor.unshard import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.steps import mark_half_updated, mark_loaded
 from spectp.zero.wrapper import unwrapped
 
 

@@ -17,7 +17,7 @@ from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
 from spectp.checkpoint.library_format import write_model, write_weights
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
-from spectp.plan.plan import Plan
+from spectp.planner.plan import Plan
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
 from spectp.spec.mesh import COL, DP, MAX_RANKS, TP, Mesh

@@ -23,11 +23,11 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
 from spectp.interruption import signal_being_handled, signals_held
-from spectp.runtime.steps import steps_taken
 from spectp.spec.layout import WHOLE
-from spectp.tensor.data_axis import outside_model
 from spectp.tensor.placement import group_of_tensors
+from spectp.tensor.unshard import outside_model
 from spectp.zero.optimizer import ShardedOptimizer
+from spectp.zero.steps import steps_taken
 from spectp.zero.wrapper import unwrapped
 
 PathLike = str | os.PathLike[str]

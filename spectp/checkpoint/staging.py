@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import torch
 
-from spectp.backends.cpu_memory import huge_block
+from spectp.tensor.backends.cpu_memory import huge_block
 
 _ALIGNMENT = 64
 _idle: list[mmap.mmap] = []  # at most one. A save takes it out, so no other can write to it

@@ -9,7 +9,7 @@ from spectp import checkpoint
 from spectp.checkpoint.offline import export_saved
 from spectp.cli.output import Result, progress, status
 from spectp.hf.loading import lazy_pretrained
-from spectp.plan.plan import Plan
+from spectp.planner.plan import Plan
 
 
 def inspect(options: Namespace) -> Result:

@@ -15,14 +15,14 @@ from spectp.cli.quantizing import quantizing
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.loading import lazy_from_config
-from spectp.plan.table import human_bytes, in_columns
 from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats, bulks
 from spectp.planner.simulation import lay_out_on_meta
+from spectp.planner.sizing.estimator import Degrees, Estimate, Estimator, cost
+from spectp.planner.sizing.layer_sampling import abridge
+from spectp.planner.sizing.suggestions import remedies, turn_on_checkpointing
+from spectp.planner.table import human_bytes, in_columns
 from spectp.quantized.finding import quantized_weights
-from spectp.sizing.abridging import abridge
-from spectp.sizing.estimator import Degrees, Estimate, Estimator, cost
-from spectp.sizing.remedies import remedies, turn_on_checkpointing
 from spectp.spec.mesh import Mesh
 
 _HEAD = "tensor context data ZeRO weights gradients optimizer activations peak traffic".split()

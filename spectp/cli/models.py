@@ -20,10 +20,10 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.classes import class_of
 from spectp.hf.loading import from_pretrained, lazy_from_config
-from spectp.plan.table import human_bytes
 from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats
 from spectp.planner.simulation import simulate
+from spectp.planner.table import human_bytes
 from spectp.quantized.finding import quantized_weights
 from spectp.runtime.verify import verify as verify_model
 from spectp.testing import spawn

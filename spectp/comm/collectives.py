@@ -17,11 +17,11 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.axis import Axis
+from spectp.comm.ordering import passes
 from spectp.comm.pieces import join, resized, take
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.comm.torch_transport import backend_adds
 from spectp.comm.transport import Call
-from spectp.comm.turns import passes
 from spectp.spec.cut import Cut
 
 

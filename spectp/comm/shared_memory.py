@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from spectp.comm import segment
+from spectp.comm.ordering import Turn
 from spectp.comm.raw_memory import libc
 from spectp.comm.transport import (
     CALL_BYTES,
@@ -30,8 +31,7 @@ from spectp.comm.transport import (
     fold,
     mismatch,
 )
-from spectp.comm.turns import Turn
-from spectp.comm.watch import POLL_SECONDS, Watch
+from spectp.comm.watchdog import POLL_SECONDS, Watch
 from spectp.interruption import stop_holding_up
 
 SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spectp import devices
+from spectp.comm.ordering import Turn
 from spectp.comm.pieces import as_one, in_one_buffer
 from spectp.comm.transport import (
     CALL_BYTES,
@@ -32,8 +33,7 @@ from spectp.comm.transport import (
     fold,
     mismatch,
 )
-from spectp.comm.turns import Turn
-from spectp.comm.watch import POLL_SECONDS, Watch
+from spectp.comm.watchdog import POLL_SECONDS, Watch
 from spectp.interruption import stop_holding_up
 from spectp.settings import debugging
 

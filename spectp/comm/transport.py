@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from spectp.comm.turns import Turn
+from spectp.comm.ordering import Turn
 from spectp.errors import EVERY_RANK, MismatchError
 
 Wait = Callable[[], object]

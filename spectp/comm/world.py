@@ -14,7 +14,7 @@ from spectp.comm.shared_memory import SharedMemory
 from spectp.comm.staging import Staged
 from spectp.comm.torch_transport import Lane, TorchTransport
 from spectp.comm.transport import Transport
-from spectp.comm.watch import Watch
+from spectp.comm.watchdog import Watch
 from spectp.spec.mesh import DP
 
 Ranks = tuple[int, ...]

@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from spectp import checkpoint
-from spectp.adapters import data_ranks
-from spectp.adapters.spreader import Spreader
 from spectp.checkpoint.blocks import bare_optimizer, optimizer_state
 from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.runtime import random_state
+from spectp.runtime import data_ranks, random_state
+from spectp.runtime.parallelize import Spreader
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.optimizer import ShardedOptimizer

@@ -26,9 +26,9 @@ from spectp.hf.classes import class_of, hub_options
 from spectp.hf.lazy_files import deferring_weights
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import init_module
-from spectp.runtime.placing import postponing_deferred
 from spectp.spec.layout import Layout
 from spectp.zero.model import ShardedModel
+from spectp.zero.placing import postponing_deferred
 
 _RIVAL_OPTIONS = "device_map tp_plan tp_size device_mesh distributed_config parallel_config".split()
 

@@ -22,14 +22,14 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
-from spectp.adapters.data_ranks import meet, seed_apart
-from spectp.adapters.spreader import Spreader
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
-from spectp.hf.batches import Worth, worths
-from spectp.hf.dealing import DealingAccelerator, DealtLoader
+from spectp.hf.batch_sharding import DealingAccelerator, DealtLoader
+from spectp.hf.loss_weights import Worth, worths
 from spectp.hf.trainer_checkpoints import Checkpointing
+from spectp.runtime.data_ranks import meet, seed_apart
+from spectp.runtime.parallelize import Spreader
 from spectp.tensor.classes import ShardedTensor
 from spectp.zero.wrapper import Wrapper
 

@@ -10,7 +10,6 @@ from torch import nn
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from spectp import _torch, checkpoint
-from spectp.adapters.data_ranks import meet, seed_apart
 from spectp.checkpoint.exporting import is_adapted, write_config
 from spectp.checkpoint.folder import MANIFEST, read_manifest
 from spectp.comm.agreement import failing_together
@@ -18,6 +17,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
 from spectp.quantized.finding import companions, quantized_weights
 from spectp.runtime import random_state
+from spectp.runtime.data_ranks import meet, seed_apart
 from spectp.zero.wrapper import unwrapped
 
 

@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.ops.weighted import grid_layout
+from spectp.ops.compute_spec import grid_layout
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import COL, ROW, TP

@@ -7,11 +7,11 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from spectp.adapters import data_ranks
-from spectp.adapters.spreader import Spreader
 from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
+from spectp.runtime import data_ranks
+from spectp.runtime.parallelize import Spreader
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecTensor
 

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
-from spectp.runtime.steps import refuse_half_updated
 from spectp.tensor.boundaries import full_tensor
+from spectp.zero.steps import refuse_half_updated
 
 
 class FabricStrategy(OnMesh, DDPStrategy):

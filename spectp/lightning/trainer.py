@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
-from spectp.runtime.steps import refuse_half_updated
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.zero.steps import refuse_half_updated
 
 
 def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:

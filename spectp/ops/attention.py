@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.ops import long_attention
+from spectp.ops import context_parallel
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.ops.random import independent_shards
 from spectp.tensor import dispatch
@@ -29,7 +29,7 @@ def _attention(
 ) -> Any:
     if not query.ndim == key.ndim == value.ndim >= 3:
         return None
-    if enable_gqa and long_attention.would_share_keys(layout_of(query), query, key):
+    if enable_gqa and context_parallel.would_share_keys(layout_of(query), query, key):
         return _with_own_keys
     if dropout_p and (query.is_cpu or (isinstance(query, Sharded) and query._meta.is_traced)):
         return None  # on the CPU, torch spells it out in ops that draw one process's mask
@@ -40,12 +40,12 @@ def _attention(
         shapes[1:3] = [(*shape[:-1], batch[-1]) for shape in shapes[1:3]]  # type: ignore[misc]
     if broadcast_shape(shapes) != batch:
         return None
-    is_long = any(map(long_attention.along_sequence, (query, key)))
+    is_long = any(map(context_parallel.along_sequence, (query, key)))
     is_usual = key.shape[:-1] == value.shape[:-1] and not (is_causal and attn_mask is not None)
     if (
         is_long
         and is_usual
-        and (way := long_attention.choose(query, key, attn_mask, dropout_p, is_causal))
+        and (way := context_parallel.choose(query, key, attn_mask, dropout_p, is_causal))
     ):
         return way
     inputs = [[*broadcast_dims(shape, batch), None, None] for shape in shapes]
@@ -61,5 +61,5 @@ def _attention(
 
 
 def _with_own_keys(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
-    key, value = long_attention.own_keys(layout_of(query), query, key, value)
+    key, value = context_parallel.own_keys(layout_of(query), query, key, value)
     return dispatch.call(_attend, (query, key, value, *rest), kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.ops.weighted import as_its_weight_asks, find_weight
+from spectp.ops.compute_spec import as_its_weight_asks, find_weight
 from spectp.tensor import dispatch
 from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.rules import Rule, rule_for

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp import backends
 from spectp.comm.collectives import Along, collective
 from spectp.comm.pieces import resized
 from spectp.comm.raw_memory import may_look_at
@@ -15,7 +14,7 @@ from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
-from spectp.tensor import dispatch
+from spectp.tensor import backends, dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import rule_for

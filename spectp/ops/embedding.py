@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp import backends
-from spectp.ops.weighted import finish, grid_layout, on_grid
+from spectp.ops.compute_spec import finish, grid_layout, on_grid
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, batch_splits, count_before, intersect
 from spectp.spec.mesh import DEPTH, DP, ROW
+from spectp.tensor import backends
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import conform, full_tensor
 from spectp.tensor.meta import Meta

@@ -17,13 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp import _torch, backends
+from spectp import _torch
+from spectp.ops.compute_spec import find_weight, finish, on_grid, sequence_cut, with_sequence_cut
 from spectp.ops.summa import summa_ab, summa_abt
-from spectp.ops.weighted import find_weight, finish, on_grid, sequence_cut, with_sequence_cut
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
-from spectp.tensor import dispatch
+from spectp.tensor import backends, dispatch
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import conform, full_tensor
 from spectp.tensor.recipes import OnShards

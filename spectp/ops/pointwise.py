@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from spectp import _torch, backends
+from spectp import _torch
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
+from spectp.tensor import backends
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, written_tensors
 from spectp.tensor.meta import Order, dense_strides, memory_order
 from spectp.tensor.rules import FAMILIES, Rule, methods, rule_for

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.raw_memory import may_look_at
+from spectp.ops.compute_spec import as_its_weight_asks, find_weight
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
-from spectp.ops.weighted import as_its_weight_asks, find_weight
 from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.rules import RULES, Entry, Level, Rule, rule_for

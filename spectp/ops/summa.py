@@ -13,7 +13,7 @@ from torch import Tensor
 from spectp.comm.collectives import Along, transfer
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.ops.weighted import grid_layout
+from spectp.ops.compute_spec import grid_layout
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, CP, DEPTH, ROW

@@ -8,11 +8,11 @@ from torch import nn
 
 from spectp.errors import warn_once
 from spectp.layers.modes import modes_of
-from spectp.plan.plan import UNREACHED
 from spectp.planner.balance import Choice, choose_cuts
 from spectp.planner.dataflow import Analysis, ParamDim, analyse
 from spectp.planner.draft import Decision, Draft
 from spectp.planner.exploring import Exploration, build_of, explore
+from spectp.planner.plan import UNREACHED
 from spectp.planner.quantized import block_sizes, bulks
 from spectp.planner.trace import Trace
 from spectp.quantized.finding import Found

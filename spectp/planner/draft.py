@@ -10,7 +10,7 @@ from torch import nn
 
 from spectp.errors import ShardError
 from spectp.layers.modes import modes_of
-from spectp.plan.plan import Plan, PlanEntry
+from spectp.planner.plan import Plan, PlanEntry
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
 from spectp.spec.mesh import COL, ROW, TP, Mesh

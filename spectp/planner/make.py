@@ -9,9 +9,9 @@ from torch import nn
 
 from spectp.deferred.tensors import refuse_inside_lazy_context
 from spectp.errors import ShardError, expect
-from spectp.plan.plan import Plan
 from spectp.planner.auto import plan_by_dataflow
 from spectp.planner.draft import Draft
+from spectp.planner.plan import Plan
 from spectp.planner.quantized import as_floats, fitted_to_blocks
 from spectp.quantized.finding import quantized_weights, warn_of_unknown
 from spectp.spec.mesh import Mesh

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.plan.plan import Plan, PlanEntry
 from spectp.planner.dataflow import ParamDim
+from spectp.planner.plan import Plan, PlanEntry
 from spectp.planner.trace import restoring
 from spectp.quantized.cutting import fit, steps_of
 from spectp.quantized.finding import Found

@@ -10,8 +10,8 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.records import record_collectives
 from spectp.deferred.materialize import deferred_attributes
 from spectp.deferred.tensors import make_real
-from spectp.plan.plan import Plan
 from spectp.planner.meta_kernels import KnownValues, real_kernels
+from spectp.planner.plan import Plan
 from spectp.planner.trace import call
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import install

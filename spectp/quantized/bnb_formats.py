@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.quantized.parameter import QuantizedParameter, module_product
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import install, placement
+from spectp.tensor.unshard import is_data_split
 
 _REPACKED_ROWS = 32  # the AVX-512 bfloat16 kernel interleaves this many
 _REPACKED: Any = object()  # its key among the held parts

@@ -27,9 +27,9 @@ from spectp.tensor.arguments import map_tensors
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
+from spectp.tensor.unshard import is_data_split
 from spectp.tensor.wrapper import Composite, layout_of
 
 aten = torch.ops.aten

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp.ops.weighted import finish, sequence_cut
+from spectp.ops.compute_spec import finish, sequence_cut
 from spectp.spec.layout import Layout
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import needs_grad, summed

@@ -10,11 +10,11 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor
 from torchao.utils import TorchAOBaseTensor
 
-from spectp import backends
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.quantized.parameter import QuantizedParameter
+from spectp.tensor import backends
 
 _OF_INPUT = "act_quant_kwargs", "activation_quantization", "act_mapping_type"
 _MOST_PACKED_ROWS = 64  # torch's int4 kernel interleaves this many with AVX-512, else half

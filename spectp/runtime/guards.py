@@ -12,20 +12,20 @@ from torch.compiler import is_dynamo_compiling
 from spectp import _torch, devices
 from spectp.comm.agreement import dissenters, new_serial
 from spectp.comm.axis import Axis
+from spectp.comm.late_checksums import LateChecksums
+from spectp.comm.ordering import passes
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.turns import passes
 from spectp.errors import EVERY_RANK, RankError
+from spectp.layers.sequences import cut_sequences
 from spectp.runtime import random_state
 from spectp.runtime.fingerprint import fingerprint, traceable_parts
-from spectp.runtime.late_checksums import LateChecksums
-from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
-from spectp.runtime.placing import make_equal
-from spectp.runtime.root_hook import RootHook, entrances
-from spectp.runtime.sequences import cut_sequences
-from spectp.runtime.steps import refuse_half_updated
 from spectp.runtime.stopping import stop_together
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.zero.new_parameters import agreed_newcomers, has_newcomers, mark_known
+from spectp.zero.placing import make_equal
+from spectp.zero.root_hook import RootHook, entrances
+from spectp.zero.steps import refuse_half_updated
 
 
 class _Start(NamedTuple):

@@ -1,32 +1,28 @@
 """Splits a model in place."""
 
-import zlib
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from spectp import backends, devices
-from spectp.comm.agreement import dissenters, failing_together
+from spectp import devices
+from spectp.comm.agreement import failing_together
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
-from spectp.deferred.tensors import DeferredTensor, refuse_inside_lazy_context
-from spectp.errors import RankError, ShardError, expect
+from spectp.deferred.tensors import refuse_inside_lazy_context
+from spectp.errors import ShardError, expect
 from spectp.ops.products import register_optional_ops
-from spectp.plan.plan import Plan
 from spectp.planner.make import Overrides, make_plan
+from spectp.planner.plan import Plan
 from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import stored_tensors
 from spectp.runtime.guards import install_hooks
-from spectp.runtime.placing import place_parameters
 from spectp.settings import guards_enabled
 from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
-from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.keys import RECIPES
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.wrapper import layout_of
+from spectp.zero.placing import agree_on_kernels, check_same_everywhere, place_parameters
 
 
 def init_module(
@@ -89,35 +85,9 @@ def init_module(
     return made
 
 
-def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
-    exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
-    made = [weight for weight in module.parameters() if not isinstance(weight, DeferredTensor)]
-    if backends.choose_kernels(made, map(local_tensor, stored_tensors(made)), exchange):
-        RECIPES.clear()
-
-
 def _refuse_data_split(parameters: dict[str, nn.Parameter]) -> None:
     for name, parameter in parameters.items():
         if any(layout_of(tensor).on(DP) for tensor in stored_tensors([parameter])):
             raise ShardError(
                 f"{name!r} is split on the data axis: call init_module before ShardedModel"
             )
-
-
-def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, Any]) -> None:
-    """Raises on every rank unless all have the same tensors, with the same specs."""
-    tensors = (*module.named_parameters(), *module.named_buffers())
-    lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
-    everyone = pg.everyone
-    own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
-    sums = everyone.exchange("compare models", own_sum)
-    if others := dissenters(everyone, sums):
-        listed = everyone.exchange_json("compare models", lines)
-        rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
-        pairs = zip([*listed[0], "nothing more"], [*listed[rank], "nothing more"], strict=False)
-        first, other = next(pair for pair in pairs if pair[0] != pair[1])
-        raise RankError(
-            f"the model or its plan differs between rank 0 and {others}.\n  rank 0: {first}\n"
-            f"  rank {rank}: {other}\nBuild the same model and pass the same "
-            "arguments on every rank"
-        )

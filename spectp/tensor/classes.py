@@ -25,9 +25,9 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
-from spectp.tensor import boundaries, data_axis, dispatch, flattening, lazy_view, placement
+from spectp.tensor import boundaries, dispatch, flattening, lazy_view, placement, unshard
+from spectp.tensor.incompatible_wrappers import refuse_rivals
 from spectp.tensor.meta import TensorSpec
-from spectp.tensor.rivals import refuse_rivals
 from spectp.tensor.wrapper import CLASSES, Sharded
 
 # Attributes that belong to one tensor object and are not copied to another.
@@ -108,7 +108,7 @@ class SpecTensor(torch.Tensor):
         if isinstance(self, ShardedParameter):
             refuse_rivals()
         vars(self).pop("_viewed", None)
-        if not data_axis.assign_in_model(self, value):
+        if not unshard.assign_in_model(self, value):
             placement.set_data(self, value)
 
     @_torch.hidden_from_compiler
@@ -265,7 +265,7 @@ class ShardedParameter(ShardedTensor, SpecParameter):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         """While a ZeRO-3 model runs, the dtype that it computes in."""
-        lowered = self._compute_dtype is not None and data_axis.in_model()
+        lowered = self._compute_dtype is not None and unshard.in_model()
         return self._compute_dtype if lowered else self._meta.dtype  # type: ignore[return-value]
 
 

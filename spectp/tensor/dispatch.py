@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled
 from spectp import _torch
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP
-from spectp.tensor import data_axis, special_ops
+from spectp.tensor import special_ops, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -77,7 +77,7 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     entry = RULES.get(function)
     is_recorded = is_grad_enabled() or _torch.is_intercepted()
     level = entry[1] if entry else _ATEN
-    if not is_recorded and level is not _ATEN and (level is _SHORTCUT or not data_axis.in_model()):
+    if not is_recorded and level is not _ATEN and (level is _SHORTCUT or not unshard.in_model()):
         recipe, shards, named = find(_function_recipe, function, args, kwargs, True)
         if recipe is not None and type(recipe) is not Recipe:
             return recipe.run(args, kwargs, shards, named)
@@ -89,11 +89,11 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
         return _torch.tree_map_only(Sharded, summed, results)
     if kwargs.get("out") is not None and function not in USER_RULES:
         return special_ops.call_with_out(function, args, kwargs)
-    if data_axis.in_model() and (_first_operand(function) == 0 or function in _CASTS):
-        if data_axis.is_product_under_autocast(function):
-            return data_axis.with_lazy_casts(call, function, args, kwargs, native)
+    if unshard.in_model() and (_first_operand(function) == 0 or function in _CASTS):
+        if unshard.is_product_under_autocast(function):
+            return unshard.with_lazy_casts(call, function, args, kwargs, native)
         with _torch.no_torch_function():
-            tensors = data_axis.in_compute_dtype(function, tensors)
+            tensors = unshard.in_compute_dtype(function, tensors)
         args, kwargs = with_tensors(args, kwargs, tensors)
     has_rule = level is _FUNCTION and not _torch.under_functorch()
     if has_rule and (recipe := find(_function_recipe, function, args, kwargs)[0]):
@@ -237,7 +237,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
     if len(meshes) > 1 or any(tensor.is_sparse for tensor in tensors):
         return Recipe(partial(run_gathered, op))
-    if any(map(data_axis.is_data_split, tensors)):
+    if any(map(unshard.is_data_split, tensors)):
         return Recipe(partial(_run_on_data_axis, op))
     return registered_recipe(op, args, kwargs)
 
@@ -251,8 +251,8 @@ def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_f
 
 def _run_on_data_axis(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
-    if data_axis.must_borrow(op, tensors, written_tensors(op, args, kwargs)):
-        tensors = [data_axis.borrow(t) if data_axis.is_data_split(t) else t for t in tensors]
+    if unshard.must_borrow(op, tensors, written_tensors(op, args, kwargs)):
+        tensors = [unshard.borrow(t) if unshard.is_data_split(t) else t for t in tensors]
         args, kwargs = with_tensors(args, kwargs, tensors)
         return special_ops.run_on_lazy_views(op, *args, **kwargs)
     recipe, shards, named = find(registered_recipe, op, args, kwargs)

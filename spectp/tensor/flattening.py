@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from spectp import _torch, backends
+from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import DEPTH, ROW, Mesh
-from spectp.tensor import data_axis
+from spectp.tensor import backends, unshard
 from spectp.tensor.boundaries import full_tensor, gradient_layout
 from spectp.tensor.lazy_view import Link, Source, lazy
 from spectp.tensor.meta import Meta, describe
@@ -89,7 +89,7 @@ def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, stride
     if not traced and _torch.in_function_forward():
         _torch.map_incoming_gradients(_coercible)
     if view:
-        source = data_axis.Borrowed(data, view[0]) if view[0] else Source(data)
+        source = unshard.Borrowed(data, view[0]) if view[0] else Source(data)
         chain = tuple(Link(_torch.op_named(name), *rest) for name, *rest in view[1])
         return lazy(source, chain, meta)
     for size, expected in zip(data.shape, meta.local_shape, strict=True) if traced else ():
@@ -140,5 +140,5 @@ def cache_key(tensor: Any) -> str:
     own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
     kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
     rules = [(getattr(op, "__qualname__", str(op)), rule) for op, rule in USER_RULES.items()]
-    settings = data_axis.in_model(), backends.settings(), rules, source_checksum()
+    settings = unshard.in_model(), backends.settings(), rules, source_checksum()
     return repr((own, kind, settings, meta.pg.device_groups()))

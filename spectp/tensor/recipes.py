@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp import _torch, backends
+from spectp import _torch
 from spectp.comm.collectives import all_reduce_over
 from spectp.spec.layout import Layout
-from spectp.tensor import data_axis
+from spectp.tensor import backends, unshard
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
 from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import summed
@@ -63,7 +63,7 @@ class OnShards(Recipe):
         self.op, self.rule, self.written, self.is_aten = op, rule, written, is_aten
         self.pg, self.is_traced = metas[0].pg, metas[0].is_traced
         if not is_aten:
-            tensors = [data_axis.borrow(t) if data_axis.is_data_split(t) else t for t in tensors]
+            tensors = [unshard.borrow(t) if unshard.is_data_split(t) else t for t in tensors]
         self.solution = solution = solve(rule, tensors, written, self.pg)
         pairs = list(zip(tensors, solution.inputs, strict=True))
         self.moves = [None if layout_of(t) == layout else layout for t, layout in pairs]

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from spectp import _torch, backends
+from spectp import _torch
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
-from spectp.tensor import data_axis
+from spectp.tensor import backends, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -70,14 +70,14 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     if any(map(is_lazy, written_tensors(op, args, kwargs))):
         return run_gathered(op, *args, **kwargs)
     name = _torch.op_name(op)
-    if name == "_to_copy" and (cast := data_axis.lazily_cast(args[0], kwargs)) is not None:
+    if name == "_to_copy" and (cast := unshard.lazily_cast(args[0], kwargs)) is not None:
         return cast
     if name in _SHAPE_ONLY or name.startswith("new_"):
         meta = args[0]._meta
         values = [torch.empty_like(meta.placeholder(), device=meta.device)]
     else:
         tensors = tensor_arguments(args, kwargs)
-        is_usual = all(isinstance(t._source, data_axis.Borrowed) for t in tensors if is_lazy(t))
+        is_usual = all(isinstance(t._source, unshard.Borrowed) for t in tensors if is_lazy(t))
         with nullcontext() if is_usual else gathering_for(op):
             values = list(map(settled, tensors))
     args, kwargs = with_tensors(args, kwargs, values)

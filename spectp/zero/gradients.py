@@ -13,8 +13,8 @@ from spectp.comm.pieces import place, resized
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.tensor.boundaries import gradient_layout, local_tensor
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.redistribute import shard_of
+from spectp.tensor.unshard import is_data_split
 from spectp.tensor.wrapper import assemble, order_of
 from spectp.zero.partition import Share
 

@@ -10,19 +10,19 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.quantized.finding import stored_tensors
-from spectp.runtime.newcomers import agreed_newcomers, has_newcomers, mark_known
-from spectp.runtime.placing import make_equal
-from spectp.runtime.root_hook import RootHook
-from spectp.runtime.steps import refuse_half_updated
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.data_axis import is_data_split, outside_model
 from spectp.tensor.placement import placement, set_layout
-from spectp.zero.gatherer import Gatherer
+from spectp.tensor.unshard import is_data_split, outside_model
+from spectp.zero.all_gather import Gatherer
 from spectp.zero.gradients import Policy
+from spectp.zero.new_parameters import agreed_newcomers, has_newcomers, mark_known
 from spectp.zero.partition import share_of, splittable
+from spectp.zero.placing import make_equal
 from spectp.zero.reducer import reducer_for
+from spectp.zero.root_hook import RootHook
+from spectp.zero.steps import refuse_half_updated
 
 
 def give_first_values(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:

@@ -13,13 +13,13 @@ from spectp import _torch
 from spectp.comm.agreement import new_serial
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.runtime.root_hook import entrances
 from spectp.spec.mesh import DP
-from spectp.tensor import data_axis
-from spectp.zero.gatherer import BUNDLE_ELEMENTS, Gatherer
+from spectp.tensor import unshard
+from spectp.zero.all_gather import BUNDLE_ELEMENTS, Gatherer
 from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.partition import data_group, splittable
+from spectp.zero.root_hook import entrances
 from spectp.zero.wrapper import Wrapper, join_group
 
 
@@ -49,7 +49,7 @@ class ShardedModel(Wrapper):
 
     def _attach(self, gatherer: Gatherer) -> None:
         self._gatherer = gatherer
-        gatherer.serve([*filter(data_axis.is_data_split, splittable(self.module.parameters()))])
+        gatherer.serve([*filter(unshard.is_data_split, splittable(self.module.parameters()))])
         is_split = self.pg.mesh.dp > 1 or gatherer.dtype is not None
         keep_managing(self.module, self.pg, self._policy, gatherer if is_split else None)
         if is_split:
@@ -90,7 +90,7 @@ class _Passes:
 
     @_torch.hidden_from_compiler
     def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        data_axis.forward.enter(_torch.module_call())
+        unshard.forward.enter(_torch.module_call())
         self._gatherer.forget()  # an interrupted pass may have left something
         if (dtype := self._gatherer.dtype) is None:
             return None
@@ -100,7 +100,7 @@ class _Passes:
 
     @_torch.hidden_from_compiler
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
-        data_axis.forward.leave(_torch.module_call())
+        unshard.forward.leave(_torch.module_call())
         has_failed = output is None and sys.exc_info()[0] is not None
         if has_failed or _torch.in_backward():
             self._gatherer.forget()
@@ -110,11 +110,11 @@ class _Passes:
     @_torch.never_compiled_alone
     def begin_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """A pass may start further in: at an encoder, or at the model inside peft's."""
-        if is_dynamo_compiling() or data_axis.forward or _torch.in_backward():
+        if is_dynamo_compiling() or unshard.forward or _torch.in_backward():
             return None
         return self.begin(module, args, kwargs)
 
     @_torch.never_compiled_alone
     def end_part(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not is_dynamo_compiling() and data_axis.forward.frames[-1:] == [_torch.module_call()]:
+        if not is_dynamo_compiling() and unshard.forward.frames[-1:] == [_torch.module_call()]:
             self.end(module, args, output)

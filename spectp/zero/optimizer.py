@@ -20,18 +20,18 @@ from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
-from spectp.runtime.steps import has_found_averaged, watch_optimizers
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import conform, full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import install
+from spectp.tensor.unshard import is_data_split
 from spectp.tensor.wrapper import assemble, layout_of, order_of, stored
 from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import give_first_values
 from spectp.zero.partition import Share, data_group, share_of, start_gather
 from spectp.zero.reducer import reducer_for
+from spectp.zero.steps import has_found_averaged, watch_optimizers
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

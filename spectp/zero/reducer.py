@@ -21,15 +21,15 @@ from spectp.comm.axis import Axis
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import RankError
-from spectp.runtime.steps import Gradients, before_step
 from spectp.spec.mesh import DP
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import can_have_gradient
+from spectp.tensor.unshard import is_data_split
+from spectp.zero.coordinator import Averager, Need, Vote, negotiator_for
 from spectp.zero.gradients import Gradient, Policy
-from spectp.zero.negotiation import Averager, Need, Vote, negotiator_for
 from spectp.zero.partition import share_of, start_averaging, start_scattering
-from spectp.zero.routine import Errand
+from spectp.zero.prefetch import Errand
 from spectp.zero.sparse import sparse_means
+from spectp.zero.steps import Gradients, before_step
 
 
 class _Ending:

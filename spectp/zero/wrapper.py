@@ -13,15 +13,19 @@ from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError, expect
 from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import quantized_weights, stored_tensors, warn_of_unknown
-from spectp.runtime.init_module import agree_on_kernels, check_same_everywhere
-from spectp.runtime.placing import make_equal, place_parameters
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.data_axis import is_data_split
 from spectp.tensor.placement import Placements, placement
+from spectp.tensor.unshard import is_data_split
 from spectp.zero.gradients import Policy
 from spectp.zero.partition import data_group, share_of, splittable
+from spectp.zero.placing import (
+    agree_on_kernels,
+    check_same_everywhere,
+    make_equal,
+    place_parameters,
+)
 from spectp.zero.reducer import reducer_for
 
 

@@ -4,7 +4,7 @@ import common
 import torch
 
 import spectp
-from spectp.plan.plan import human_bytes
+from spectp.planner.plan import human_bytes
 from spectp.planner.simulation import simulate
 
 SIZES = {

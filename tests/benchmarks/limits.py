@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import spectp
-from spectp.backends import on_huge_pages
 from spectp.quantized.finding import stored_tensors
+from spectp.tensor.backends import on_huge_pages
 
 TOKENS, ROUNDS = 32, 9
 TARGETS = {"float32": 0.7, "bfloat16": 0.7, "int8": None, "train": 0.95}

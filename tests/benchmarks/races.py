@@ -17,7 +17,7 @@ import transformers
 from common import TrainingStep, bert, compiled, decoding, one_process, sharded, token_batch
 
 import spectp
-from spectp.backends import cpu_kernels as kernels
+from spectp.tensor.backends import cpu_kernels as kernels
 from spectp.tensor.keys import RECIPES
 
 ROUNDS = int(os.environ.get("ROUNDS", "11"))
@@ -46,8 +46,8 @@ def ours(run):
 
 def ours_compiled(load, use):
     def with_default_kernels(graph, inputs):
-        no_choice = mock.patch("spectp.backends.kernel_for", lambda op, *_: op)
-        no_gradients = mock.patch("spectp.backends.gradient_kernel", lambda _: torch.mm)
+        no_choice = mock.patch("spectp.tensor.backends.kernel_for", lambda op, *_: op)
+        no_gradients = mock.patch("spectp.tensor.backends.gradient_kernel", lambda _: torch.mm)
         with no_choice, no_gradients, mock.patch.dict(RECIPES, clear=True):
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 

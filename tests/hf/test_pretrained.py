@@ -13,7 +13,7 @@ import transformers
 from helpers import assert_close, assert_same_weights, each, on_ranks, rank, stored_share
 
 import spectp
-from spectp.checkpoint import CheckpointError, lending, library_format
+from spectp.checkpoint import CheckpointError, library_format, streaming_gather
 from spectp.cli import main
 
 IDS = torch.tensor([[4, 5, 6]])
@@ -171,7 +171,7 @@ def test_sentence_transformers(tmp_path):
 def test_a_slow_export_shows_progress_and_is_no_stall(transport, tmp_path, monkeypatch, capfd):
     write = library_format.write_file
     monkeypatch.setattr(library_format, "write_file", lambda *a: time.sleep(4) or write(*a))
-    monkeypatch.setattr(lending, "PROGRESS_SECONDS", 1)
+    monkeypatch.setattr(streaming_gather, "PROGRESS_SECONDS", 1)
     model = torch.nn.Linear(8, 8)
 
     def job():

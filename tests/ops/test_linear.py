@@ -10,8 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import spectp
-from spectp.backends import cpu_kernels as kernels
-from spectp.backends.cpu_trials import Choice
+from spectp.tensor.backends import cpu_kernels as kernels
+from spectp.tensor.backends.cpu_trials import Choice
 from spectp.tensor.keys import RECIPES
 
 LAYERS = {"linear": nn.Linear, "addmm": lambda inputs, outputs: Conv1D(outputs, inputs)}

@@ -69,7 +69,7 @@ def check_attention(heads, group_size, queries, keys, mask, is_causal, dropout):
     for split in (lambda t: cut(t, 2, pg), lambda t: t):
         torch.manual_seed(1)
         with (
-            mock.patch("spectp.ops.long_attention._BLOCK_ROWS", 2),
+            mock.patch("spectp.ops.context_parallel._BLOCK_ROWS", 2),
             spectp.record_fallbacks() as fallbacks,
         ):
             result = F.scaled_dot_product_attention(*map(split, inputs[:3]), inputs[3], **options)
@@ -131,7 +131,7 @@ def test_causal_work_is_balanced():
     q, work = cut(torch.randn(1, 1, 60, 4), 2, group()), []
     stock = F.scaled_dot_product_attention
     noting = lambda q, k, *a, **kw: work.append(q.shape[2] * k.shape[2]) or stock(q, k, *a, **kw)  # noqa: E731
-    with mock.patch.multiple("spectp.ops.long_attention", _attend=noting, _BLOCK_ROWS=10):
+    with mock.patch.multiple("spectp.ops.context_parallel", _attend=noting, _BLOCK_ROWS=10):
         stock(q, q, q, is_causal=True)
     assert set(group().everyone.exchange_json("", sum(work))) == {700}
 

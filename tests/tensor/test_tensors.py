@@ -22,7 +22,7 @@ from torch import nn
 
 import spectp
 from spectp.testing import assert_shard_equal
-from spectp.zero.gatherer import identity
+from spectp.zero.all_gather import identity
 
 
 @on_ranks(2)

@@ -15,10 +15,10 @@ from torch import Tensor
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets, copy_back, flattened
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum
-from spectp.runtime.newcomers import is_known
 from spectp.spec.mesh import CP, GRID
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.wrapper import layout_of
+from spectp.zero.new_parameters import is_known
 
 
 def _copying_axes(parameter: Tensor, pg: ProcessGroup) -> Iterable[str]:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from spectp.adapters.data_ranks import meet
 from spectp.comm.process_group import ProcessGroup
 from spectp.runtime import random_state
+from spectp.runtime.data_ranks import meet
 
 _LOADER_OPTIONS = (
     "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator "

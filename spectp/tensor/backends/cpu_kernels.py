@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.backends import cpu_attention, cpu_memory, cpu_widening
-from spectp.backends.cpu_trials import Choice, choice_from, leads
+from spectp.tensor.backends import cpu_attention, cpu_memory, cpu_widening
+from spectp.tensor.backends.cpu_trials import Choice, choice_from, leads
 
 Linear = Callable[..., Tensor]  # takes what F.linear takes
 

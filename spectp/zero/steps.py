@@ -24,11 +24,11 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.interruption import Hold, is_running
-from spectp.runtime.replicas import keep_replicas_equal
 from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.redistribute import owning, shard_of
 from spectp.tensor.wrapper import assemble, stored
+from spectp.zero.replicas import keep_replicas_equal
 
 
 class Gradients(enum.IntEnum):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import EVERY_RANK, RankError
 from spectp.spec.mesh import DP
-from spectp.zero.routine import Errand, Routine
+from spectp.zero.prefetch import Errand, Routine
 
 
 class Need(enum.IntEnum):

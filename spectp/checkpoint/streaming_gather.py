@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from spectp.comm.axis import Axis
 from spectp.deferred.tensors import deferred
-from spectp.plan.table import human_bytes
+from spectp.planner.table import human_bytes
 from spectp.quantized.finding import stored_tensors
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor

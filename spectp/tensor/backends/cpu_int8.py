@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.backends.cpu_kernels import FLOATS
+from spectp.tensor.backends.cpu_kernels import FLOATS
 
 
 def fits_int8_product(x: Tensor, codes: Tensor) -> bool:

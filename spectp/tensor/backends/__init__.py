@@ -3,16 +3,16 @@
 Only the CPU has any so far; on other devices every op is torch's own.
 """
 
-from spectp.backends.cpu_int8 import fits_int8_product, int8_product
-from spectp.backends.cpu_kernels import (
+from spectp.tensor.backends.cpu_int8 import fits_int8_product, int8_product
+from spectp.tensor.backends.cpu_kernels import (
     choose_kernels,
     embedding,
     gradient_kernel,
     kernel_for,
     settings,
 )
-from spectp.backends.cpu_memory import is_large, out_for
-from spectp.backends.cpu_weights import on_huge_pages
+from spectp.tensor.backends.cpu_memory import is_large, out_for
+from spectp.tensor.backends.cpu_weights import on_huge_pages
 
 __all__ = [
     "choose_kernels", "embedding", "fits_int8_product", "gradient_kernel", "int8_product",

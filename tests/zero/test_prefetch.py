@@ -31,7 +31,7 @@ class Paths(nn.ModuleList):
 @contextmanager
 def small_buckets():
     with (
-        mock.patch("spectp.zero.gatherer.BUNDLE_ELEMENTS", 30),
+        mock.patch("spectp.zero.all_gather.BUNDLE_ELEMENTS", 30),
         mock.patch("spectp.zero.model.BUNDLE_ELEMENTS", 30),
     ):
         yield

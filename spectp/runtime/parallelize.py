@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
 from spectp.runtime.init_module import init_module
-from spectp.runtime.placing import make_equal
 from spectp.spec.mesh import DP, Mesh
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import group_of_tensors
@@ -17,6 +16,7 @@ from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import keep_managing
 from spectp.zero.model import ShardedModel
 from spectp.zero.optimizer import ShardedOptimizer, shard_in_place
+from spectp.zero.placing import make_equal
 from spectp.zero.reducer import reducer_for
 from spectp.zero.wrapper import is_on_data_axis, join_group, unwrapped
 

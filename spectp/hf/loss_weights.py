@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from spectp.adapters.dealing import Hand
 from spectp.comm.axis import Axis
+from spectp.runtime.batch_sharding import Hand
 
 _IGNORED = -100
 

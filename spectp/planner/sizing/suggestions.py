@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from spectp.plan.table import human_bytes
-from spectp.sizing.estimator import Degrees, Estimate, Estimator
+from spectp.planner.sizing.estimator import Degrees, Estimate, Estimator
+from spectp.planner.table import human_bytes
 
 _MOST_DOUBLINGS = 6
 _SAVED_BY_INT4 = 0.7  # of 16-bit weights, given their scales and the layers that stay as they are

@@ -20,9 +20,9 @@ from helpers import (
 from torch import nn
 
 import spectp
-from spectp.backends import cpu_kernels as kernels
-from spectp.backends import cpu_memory as large_results
-from spectp.backends.cpu_trials import Choice
+from spectp.tensor.backends import cpu_kernels as kernels
+from spectp.tensor.backends import cpu_memory as large_results
+from spectp.tensor.backends.cpu_trials import Choice
 from spectp.tensor.keys import RECIPES
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from spectp.adapters.dealing import Hand, dealt
 from spectp.comm.process_group import ProcessGroup
 from spectp.hf.accelerator import Accelerator, only_tensors
+from spectp.runtime.batch_sharding import Hand, dealt
 
 
 class DealtLoader(DataLoader[Any]):

@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
 from spectp import _torch
-from spectp.comm.watch import Watch
+from spectp.comm.watchdog import Watch
 from spectp.errors import MismatchError
 from spectp.interruption import OpenCalls
 

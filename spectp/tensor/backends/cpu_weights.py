@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
-from spectp.backends.cpu_memory import huge_block
+from spectp.tensor.backends.cpu_memory import huge_block
 
 _LEAST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 28
 _open: list[tuple[mmap.mmap, int]] = []  # the block that is being filled, and how far

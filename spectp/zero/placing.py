@@ -1,25 +1,33 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from spectp import backends, devices
+from spectp import devices
+from spectp.comm.agreement import dissenters
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum, libc
 from spectp.deferred import tape
 from spectp.deferred.materialize import materialize_attributes, read_directly
 from spectp.deferred.tensors import DeferredTensor
+from spectp.errors import RankError
 from spectp.quantized.finding import inner_tensors, stored_tensors
-from spectp.runtime.steps import watch_model
 from spectp.spec.layout import Layout
+from spectp.tensor import backends
+from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.tensor.keys import RECIPES
 from spectp.tensor.placement import Placements, install, set_layout, stored_layout
 from spectp.tensor.wrapper import Composite
+from spectp.zero.steps import watch_model
 
 _POSTPONES = ContextVar("postpones", default=False)
 
@@ -111,3 +119,29 @@ def place_parameters(
     if equal_over is not None:
         for buffer in module.buffers():
             make_equal(buffer, equal_over)
+
+
+def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
+    exchange = partial(pg.everyone.exchange_json, "the speed of kernels")
+    made = [weight for weight in module.parameters() if not isinstance(weight, DeferredTensor)]
+    if backends.choose_kernels(made, map(local_tensor, stored_tensors(made)), exchange):
+        RECIPES.clear()
+
+
+def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, Any]) -> None:
+    """Raises on every rank unless all have the same tensors, with the same specs."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
+    everyone = pg.everyone
+    own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
+    sums = everyone.exchange("compare models", own_sum)
+    if others := dissenters(everyone, sums):
+        listed = everyone.exchange_json("compare models", lines)
+        rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
+        pairs = zip([*listed[0], "nothing more"], [*listed[rank], "nothing more"], strict=False)
+        first, other = next(pair for pair in pairs if pair[0] != pair[1])
+        raise RankError(
+            f"the model or its plan differs between rank 0 and {others}.\n  rank 0: {first}\n"
+            f"  rank {rank}: {other}\nBuild the same model and pass the same "
+            "arguments on every rank"
+        )

@@ -11,13 +11,13 @@ from spectp import _torch
 from spectp.comm.buckets import BUCKET_ELEMENTS
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.plan.plan import Plan
+from spectp.layers.sequences import cut_sequences
 from spectp.planner.make import make_plan
 from spectp.planner.meta_kernels import real_kernels
+from spectp.planner.plan import Plan
 from spectp.planner.simulation import lay_out_on_meta
-from spectp.runtime.sequences import cut_sequences
-from spectp.sizing.abridging import by_parameter
-from spectp.sizing.footprint import Footprint, Meter
+from spectp.planner.sizing.footprint import Footprint, Meter
+from spectp.planner.sizing.layer_sampling import by_parameter
 from spectp.spec.mesh import Mesh
 
 _ADAM_MOMENTS = 2

@@ -16,12 +16,12 @@ from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.spec.mesh import DP
-from spectp.tensor import data_axis
+from spectp.tensor import unshard
 from spectp.tensor.wrapper import assemble
-from spectp.zero.negotiation import Need, Vote, negotiator_for, weights_name
+from spectp.zero.coordinator import Need, Vote, negotiator_for, weights_name
 from spectp.zero.partition import Share, share_of, start_gather
+from spectp.zero.prefetch import Errand
 from spectp.zero.reducer import reducer_for
-from spectp.zero.routine import Errand
 
 BUNDLE_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
 _KEPT_BUNDLES = 2
@@ -100,7 +100,7 @@ class Gatherer:
 
     def _read(self, number: int, position: int, dtype: torch.dtype) -> Tensor | None:
         """None for a view from before `serve`, and outside a pass, where nothing may be kept."""
-        if number not in self.bundles or not (data_axis.forward or _torch.in_backward()):
+        if number not in self.bundles or not (unshard.forward or _torch.in_backward()):
             return None
         number += self.bundles[number].dtype not in (None, dtype)  # that one would be rounded
         meta = self.bundles[number].parameters[position]._meta

@@ -10,7 +10,7 @@ from helpers import assert_close, assert_same_gradients, assert_sharded, on_rank
 from torch import nn
 
 import spectp
-from spectp.backends import cpu_kernels, cpu_widening
+from spectp.tensor.backends import cpu_kernels, cpu_widening
 from spectp.tensor.keys import RECIPES
 
 

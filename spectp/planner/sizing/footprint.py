@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.comm.records import CollectiveRecord, logging_to, open_logs
 from spectp.planner.meta_kernels import KnownValues
-from spectp.sizing.abridging import by_parameter
+from spectp.planner.sizing.layer_sampling import by_parameter
 from spectp.tensor.arguments import tensor_arguments, tensors_in
 from spectp.tensor.wrapper import stored
 

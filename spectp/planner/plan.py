@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from spectp.errors import ShardError, version_problem
-from spectp.plan.table import human_bytes, plan_table
+from spectp.planner.table import human_bytes, plan_table
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import MAX_RANKS, Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec

@@ -15,7 +15,7 @@ from spectp.runtime import random_state
 from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import full_tensor
-from spectp.zero.negotiation import Need, Vote, negotiator_for
+from spectp.zero.coordinator import Need, Vote, negotiator_for
 
 
 def meet(pg: ProcessGroup) -> Axis:

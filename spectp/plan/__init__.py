@@ -1,1 +1,0 @@
-"""A plan as data: its entries, its file and its table."""
