@@ -144,9 +144,9 @@ def share_version(wrapper: torch.Tensor, base: torch.Tensor) -> None:
     with no_torch_function(), _no_dispatch(), _C._DisableFuncTorch(), torch.no_grad():
         if not (raw_requires_grad(wrapper) or base.is_inference()):
             alias = torch.as_strided(base, wrapper.shape, wrapper.stride(), 0)
-            twin = make_subclass(type(wrapper), alias)
-            vars(twin).update(vars(wrapper))  # it gets the old contents, which may be in use
-            _C._swap_tensor_impl(wrapper, twin)
+            variant = make_subclass(type(wrapper), alias)
+            vars(variant).update(vars(wrapper))  # it gets the old contents, which may be in use
+            _C._swap_tensor_impl(wrapper, variant)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -207,9 +207,11 @@ def out_overload(op: Op) -> Op | None:
     def arguments(overload: Op) -> list[str]:
         return [f"{one.type} {one.name}" for one in overload._schema.arguments]
 
-    for twin in overloads(op.overloadpacket):
-        if arguments(twin) == [*arguments(op), "Tensor out"]:
-            return twin if _C._dispatch_has_kernel_for_dispatch_key(twin.name(), "CPU") else None
+    for variant in overloads(op.overloadpacket):
+        if arguments(variant) == [*arguments(op), "Tensor out"]:
+            return (
+                variant if _C._dispatch_has_kernel_for_dispatch_key(variant.name(), "CPU") else None
+            )
     return None
 
 
@@ -341,7 +343,7 @@ def all_parameters(module: torch.nn.Module) -> list[Any]:
 
 def hollow_out(optimizer: Any) -> tuple[Any, dict[str, Any]]:
     """Moves all that `optimizer` is to a new one. Returns that, and what must stay behind."""
-    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+    variant, own = object.__new__(type(optimizer)), vars(optimizer)
     staying = {name: own[name] for name in own if name.startswith("_optimizer_")}  # its hooks
     if own.pop("step", None) is not None:  # a scheduler's wrapper, without which it would warn
 
@@ -351,9 +353,9 @@ def hollow_out(optimizer: Any) -> tuple[Any, dict[str, Any]]:
         outer: Any = weakref.ref(optimizer)
         vars(step)["_wrapped_by_lr_sched"] = True
         staying |= {"step": step, "_opt_called": True}
-    vars(twin).update(own | {name: OrderedDict() for name in staying if name.endswith("_hooks")})
+    vars(variant).update(own | {name: OrderedDict() for name in staying if name.endswith("_hooks")})
     own.clear()
-    return twin, staying
+    return variant, staying
 
 
 def in_function_forward() -> bool:
@@ -405,10 +407,10 @@ def dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def making_subclasses(stand_in: Callable[..., Any]) -> Any:
+def making_subclasses(replacement: Callable[..., Any]) -> Any:
     """A context in which parameter classes are made by `stand_in(cls, data, requires_grad)`."""
     importlib.import_module("torch._dynamo")  # meta ops would, and it wants to find the original
-    return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(stand_in))
+    return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(replacement))
 
 
 def is_inference(tensor: torch.Tensor) -> bool:
@@ -548,7 +550,7 @@ def any_thread_compiles() -> bool:
     return any(frame.f_code.co_filename.endswith(files) for frame in frames)
 
 
-def surely(condition: Any) -> bool:
+def guard_or_false(condition: Any) -> bool:
     """`bool`, except that it is false where it depends on a size that only the data tells."""
     if type(condition) is bool:
         return condition
@@ -557,7 +559,7 @@ def surely(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def always(condition: Any) -> bool:
+def statically_known_true(condition: Any) -> bool:
     """`bool`, except that it is false where it depends on a symbolic size. It adds no guard."""
     if type(condition) is bool:
         return condition
@@ -630,11 +632,11 @@ def map_incoming_gradients(change: Callable[[Any], Any]) -> None:
 
 
 def _with_changed_gradients(function: Any, change: Callable[[Any], Any]) -> Any:
-    if "_spectp_twin" not in vars(function):
+    if "_spectp_subclass" not in vars(function):
 
         def backward(ctx: Any, *grads: Any) -> Any:
             return function.backward(ctx, *tree_map_only(torch.Tensor, change, grads))
 
         members = {"backward": staticmethod(hidden_from_compiler(backward))}
-        function._spectp_twin = type(function.__name__, (function,), members)
-    return function._spectp_twin
+        function._spectp_subclass = type(function.__name__, (function,), members)
+    return function._spectp_subclass

@@ -61,7 +61,7 @@ def choose(local_rank: int) -> None:
         _was_chosen = True
 
 
-def settle(module: nn.Module) -> None:
+def match_module(module: nn.Module) -> None:
     """Makes the model's device and the rank's the same one.
 
     Before the rank has its device, `.cuda()` means the first on every rank. Any other was meant.

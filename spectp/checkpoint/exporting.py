@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import sync_folder
 from spectp.checkpoint.library_format import INDEX, SINGLE, parts_of, write_model
-from spectp.checkpoint.locks import claim
+from spectp.checkpoint.locks import try_lock
 from spectp.checkpoint.saving import PathLike, group_for
-from spectp.checkpoint.streaming_gather import Lending
-from spectp.comm.agreement import failing_together
+from spectp.checkpoint.streaming_gather import StreamingGather
+from spectp.comm.agreement import propagate_errors
 from spectp.errors import CheckpointError, RankError
 from spectp.interruption import signals_held
 from spectp.tensor.boundaries import full_tensor
@@ -26,7 +26,7 @@ from spectp.tensor.unshard import outside_model
 from spectp.zero.steps import refuse_half_updated
 from spectp.zero.wrapper import unwrapped
 
-_DRAFT = ".unfinished-export-"
+_STAGING_PREFIX = ".unfinished-export-"
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -74,14 +74,17 @@ def _remove_other_form(file: Path) -> None:
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def staging_directory(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` if all goes well."""
     folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.glob(f"{_DRAFT}*"):
-        with claim(old, exclusive=True) as is_abandoned:
+    for old in folder.glob(f"{_STAGING_PREFIX}*"):
+        with try_lock(old, exclusive=True) as is_abandoned:
             if is_abandoned:
                 shutil.rmtree(old, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as name, claim(Path(name), True):
+    with (
+        tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name,
+        try_lock(Path(name), True),
+    ):
         yield Path(name)
         with signals_held():
             for file in sorted(Path(name).rglob("*")):
@@ -101,23 +104,23 @@ def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> 
     """
     folder, limit, parts = Path(path), blocks.parse_size(max_shard_size), parts_of(model)
     everyone = max((group_for(part).everyone for part in parts), key=lambda axis: axis.size)
-    with failing_together(everyone, "export", CheckpointError):
+    with propagate_errors(everyone, "export", CheckpointError):
         for part in parts:
             refuse_half_updated(part)
-    lending, failure = Lending(parts, everyone), None
+    gather, failure = StreamingGather(parts, everyone), None
     if everyone.rank == 0:
         inner = parts[0] if isinstance(model, nn.Module) else model
         limit = 0 if has_single_file(folder) else limit
         try:
-            with drafting(folder) as draft:
+            with staging_directory(folder) as staging:
                 if is_adapted(inner) and (folder / "README.md").exists():  # peft adds to it
-                    shutil.copy(folder / "README.md", draft)
-                lending.serve(partial(write_model, inner, draft, limit, lending.shown))
+                    shutil.copy(folder / "README.md", staging)
+                gather.serve(partial(write_model, inner, staging, limit, gather.shown))
         except RankError:
             raise
         except Exception as error:
             failure = error
-    lending.lend()
-    with failing_together(everyone, "export", CheckpointError):
+    gather.follow()
+    with propagate_errors(everyone, "export", CheckpointError):
         if failure is not None:
             raise CheckpointError(f"cannot export to {str(folder)!r}: {failure}") from failure

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint.files import explaining, sync_folder
-from spectp.checkpoint.locks import claim
+from spectp.checkpoint.locks import try_lock
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
 
@@ -82,7 +82,7 @@ def reading(folder: Path) -> Iterator[dict[str, Any]]:
         with ExitStack() as stack:
             with explaining("read", folder):
                 first = folder / min(names, default=MANIFEST)
-                is_held = stack.enter_context(claim(first, exclusive=False))
+                is_held = stack.enter_context(try_lock(first, exclusive=False))
             if is_held or contents == (contents := read_manifest(folder)):
                 yield contents  # if files are missing, the reader says which
                 return
@@ -117,12 +117,12 @@ def _sweep(folder: Path) -> None:
     """Deletes the files of marked tokens that nobody uses, and then their markers."""
     for token in _marked(folder):
         marker = folder / f"{_MARKER}{token}"
-        with ExitStack() as claims:
+        with ExitStack() as locks:
             # In this order: until its marker is free, a save may yet commit.
-            if not claims.enter_context(claim(marker, True)) or token in _tokens_in_use(folder):
+            if not locks.enter_context(try_lock(marker, True)) or token in _tokens_in_use(folder):
                 continue
             paths = sorted(p for p in folder.glob(f"{token}-*") if DATA_FILE.fullmatch(p.name))
-            if paths and not claims.enter_context(claim(paths[0], True)):
+            if paths and not locks.enter_context(try_lock(paths[0], True)):
                 continue
             for path in (*paths, marker):
                 path.unlink(missing_ok=True)
@@ -147,7 +147,7 @@ def replacing(folder: Path) -> Iterator[str]:
             while not is_held:  # another save's sweep may get to the marker first
                 marker = folder / f"{_MARKER}{(token := secrets.token_hex(8))}"
                 marker.touch()
-                is_held = stack.enter_context(claim(marker, exclusive=True))
+                is_held = stack.enter_context(try_lock(marker, exclusive=True))
         yield token
 
 
@@ -169,9 +169,9 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
         raise CheckpointError(
             f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors"
         )
-    draft, place = folder / f"{_MARKER}{token}", folder.resolve()
+    staged, place = folder / f"{_MARKER}{token}", folder.resolve()
     with explaining("write", folder / MANIFEST):
-        with open(draft, "wb") as file:
+        with open(staged, "wb") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
@@ -181,7 +181,7 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
             for replaced in _tokens_in_use(folder):
                 (folder / f"{_MARKER}{replaced}").touch()
             sync_folder(folder)
-            os.replace(draft, folder / MANIFEST)
+            os.replace(staged, folder / MANIFEST)
             if serial is not None:
                 _latest_saves[place] = serial
     sync_folder(folder)

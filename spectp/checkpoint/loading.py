@@ -15,7 +15,7 @@ from spectp.checkpoint.index import Reader, ranges_of
 from spectp.checkpoint.model_state import check_encodings, from_first_format, model_state
 from spectp.checkpoint.saving import PathLike, finish_running, group_for
 from spectp.checkpoint.values import decode
-from spectp.comm.agreement import dissenters, failing_together
+from spectp.comm.agreement import mismatched_ranks, propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.materialize import materialize_attributes, materialize_foreign
 from spectp.deferred.tensors import DeferredTensor, make_real
@@ -182,7 +182,7 @@ def load(
     finish_running()
     pg = group_for(model, optimizer)
     with ExitStack() as stack, outside_model():
-        with failing_together(pg.everyone, "checkpoint: verify", CheckpointError):
+        with propagate_errors(pg.everyone, "checkpoint: verify", CheckpointError):
             model = unwrapped(model)
             optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
             reader = stack.enter_context(Reader.of(Path(path)))
@@ -195,14 +195,14 @@ def load(
                     work.random()
                 extra = decode(reader.contents["extra"], reader.read)
         opened = pg.everyone.exchange_json("checkpoint: opened", min(reader.files, default=""))
-        if others := dissenters(pg.everyone, opened):
+        if others := mismatched_ranks(pg.everyone, opened):
             raise CheckpointError(
                 f"{others} and rank 0 opened different checkpoints: they were given different "
                 "folders, or another job has just saved there. Load it again"
             )
         with signals_held():
             mark_half_updated(model.parameters(), "loading a checkpoint")
-            with failing_together(pg.everyone, "checkpoint: read", CheckpointError):
+            with propagate_errors(pg.everyone, "checkpoint: read", CheckpointError):
                 work.apply()
                 stack.close()  # when one rank returns, none has a claim on the files
             mark_loaded(model)

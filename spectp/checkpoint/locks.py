@@ -84,7 +84,7 @@ def _lock(descriptor: int, how: int) -> bool:
 
 
 @contextmanager
-def claim(path: Path, exclusive: bool) -> Iterator[bool]:
+def try_lock(path: Path, exclusive: bool) -> Iterator[bool]:
     """Yields False if `path` is gone, or if another's claim is in the way."""
     try:  # NFS grants an exclusive lock only to a writer
         is_written = exclusive and path.is_file() and os.access(path, os.W_OK)

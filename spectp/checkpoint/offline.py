@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint import blocks, folder
-from spectp.checkpoint.exporting import drafting, has_single_file
+from spectp.checkpoint.exporting import has_single_file, staging_directory
 from spectp.checkpoint.files import Item, explaining, write_file
 from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
 from spectp.checkpoint.library_format import write_model, write_weights
@@ -92,7 +92,7 @@ def export_saved(
         items = [
             Item(n, r.shape, r.dtype, partial(reader.read, keys[n])) for n, r in records.items()
         ]
-        with drafting(Path(target)) as draft:
+        with staging_directory(Path(target)) as draft:
             for path in others:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
             if not any(draft.rglob("adapter_config.json")):

@@ -18,7 +18,7 @@ from spectp.checkpoint import folder, staging
 from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
 from spectp.checkpoint.index import ALONE, Record, add_pieces
 from spectp.checkpoint.snapshot import Snapshot, take_snapshot
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
@@ -48,11 +48,11 @@ def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
 def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
     is_first = everyone.rank == 0
     with ExitStack() as stack:
-        with failing_together(everyone, "checkpoint: start", CheckpointError):
+        with propagate_errors(everyone, "checkpoint: start", CheckpointError):
             token = stack.enter_context(folder.replacing(path)) if is_first else None
         token = everyone.exchange_json("checkpoint: token", token)[0]
         written = {}
-        with failing_together(everyone, "checkpoint: write", CheckpointError):
+        with propagate_errors(everyone, "checkpoint: write", CheckpointError):
             for old in path.glob(f"*-rank{everyone.rank}-*.safetensors"):
                 drop_from_cache(old)
             for kind, shards in snapshot.shards.items():
@@ -64,7 +64,7 @@ def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
         own = {key: snapshot.shards["state"][0][key] for key in snapshot.own_keys}
         described = {key: [t.shape, dtype_name(key, t.dtype)] for key, t in own.items()}
         reports = everyone.exchange_json("checkpoint: files", [written, snapshot.random, described])
-        with failing_together(everyone, "checkpoint: commit", CheckpointError):
+        with propagate_errors(everyone, "checkpoint: commit", CheckpointError):
             if is_first:
                 folder.commit(path, token, _manifest(snapshot, reports), serial)
                 stack.close()
@@ -91,7 +91,7 @@ def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
 def _prepare(
     model: nn.Module, optimizer: Any, extra: Any, limit: int | str, everyone: Axis
 ) -> Snapshot:
-    with failing_together(everyone, "checkpoint: prepare", CheckpointError), outside_model():
+    with propagate_errors(everyone, "checkpoint: prepare", CheckpointError), outside_model():
         steps = steps_taken(unwrapped(model))
         snapshot = take_snapshot(model, optimizer, extra, limit, group_for(model, optimizer))
     has_part = any(shard for kind in ("model", "optimizer") for shard in snapshot.shards[kind])

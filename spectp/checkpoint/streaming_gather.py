@@ -26,12 +26,12 @@ PROGRESS_SECONDS, _BEAT_SECONDS = 10.0, 0.2
 _DONE, _BUSY = -1, -2
 
 
-class Lending:
+class StreamingGather:
     def __init__(self, models: list[nn.Module], everyone: Axis) -> None:
         found = stored_tensors(t for one in models for t in (*one.parameters(), *one.buffers()))
         self._tensors = list({id(t): t for t in found if isinstance(t, ShardedTensor)}.values())
         self._everyone, self._is_open = everyone, True
-        self._wishes: queue.SimpleQueue[tuple[int, Future[Tensor]]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[int, Future[Tensor]]] = queue.SimpleQueue()
         self._fetch = lru_cache(maxsize=1)(self._ask)
         self._shown = {
             id(tensor): deferred(
@@ -47,7 +47,7 @@ class Lending:
         return self._shown[id(tensor)] if id(tensor) in self._shown else tensor.detach().cpu()
 
     def _ask(self, number: int) -> Tensor:
-        self._wishes.put((number, answer := Future[Tensor]()))
+        self._requests.put((number, answer := Future[Tensor]()))
         while self._is_open:
             if wait([answer], _BEAT_SECONDS).done:
                 return answer.result()
@@ -59,22 +59,22 @@ class Lending:
 
     def serve(self, job: Callable[[], None]) -> None:
         """On the first rank."""
-        sizes, lent, reported = [t.nbytes for t in self._tensors], set[int](), time.monotonic()
+        sizes, sent, reported = [t.nbytes for t in self._tensors], set[int](), time.monotonic()
         with ThreadPoolExecutor(1, "spectp-export") as pool:
             try:
                 running = pool.submit(job)
-                running.add_done_callback(lambda _: self._wishes.put((_BUSY, Future())))
+                running.add_done_callback(lambda _: self._requests.put((_BUSY, Future())))
                 while not running.done():
                     number = _BUSY
                     with suppress(queue.Empty):
-                        number, answer = self._wishes.get(timeout=_BEAT_SECONDS)
+                        number, answer = self._requests.get(timeout=_BEAT_SECONDS)
                     if self._agree(number) >= 0:
-                        lent.add(number)
+                        sent.add(number)
                         whole = full_tensor(self._tensors[number]).detach().cpu().contiguous()
                         answer.set_result(whole)
                         del whole, answer
                     if time.monotonic() > reported + PROGRESS_SECONDS:
-                        reported, done = time.monotonic(), sum(sizes[one] for one in lent)
+                        reported, done = time.monotonic(), sum(sizes[one] for one in sent)
                         amounts = human_bytes(done), human_bytes(sum(sizes))
                         print("spectp: exported {} of {}".format(*amounts), file=sys.stderr)
             finally:
@@ -82,7 +82,7 @@ class Lending:
         self._fetch.cache_clear()
         running.result()
 
-    def lend(self) -> None:
+    def follow(self) -> None:
         """The other ranks' whole part. On the first, it tells them that the job is over."""
         while (number := self._agree(_DONE)) != _DONE:
             if number != _BUSY:

@@ -19,8 +19,8 @@ from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats, bulks
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.planner.sizing.estimator import Degrees, Estimate, Estimator, cost
-from spectp.planner.sizing.layer_sampling import abridge
-from spectp.planner.sizing.suggestions import remedies, turn_on_checkpointing
+from spectp.planner.sizing.layer_sampling import sample_layers
+from spectp.planner.sizing.suggestions import suggestions, turn_on_checkpointing
 from spectp.planner.table import human_bytes, in_columns
 from spectp.quantized.finding import quantized_weights
 from spectp.spec.mesh import Mesh
@@ -54,9 +54,9 @@ def _with_adapters(model: Any, rank: int) -> nn.Module:
 
 
 @contextmanager
-def _estimator(options: Namespace, abridges: bool) -> Iterator[Estimator]:
+def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
     model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
-    more = abridge(model) if abridges else {}
+    more = sample_layers(model) if samples_layers else {}
     quantized, inputs = list(quantized_weights(model)), _inputs(model, options)
     if quantized and options.train and not options.lora:
         raise ShardError("quantised weights cannot be trained: add --lora 16")
@@ -96,7 +96,7 @@ def _answer(estimator: Estimator, options: Namespace) -> Result:
     tokens = options.tokens * any(key.endswith("input_ids") for key in estimator.inputs)
     may_checkpoint = options.train and not options.checkpointing
     advice = (
-        [] if fitting else [*remedies(estimator, least, options.memory, tokens, may_checkpoint)]
+        [] if fitting else [*suggestions(estimator, least, options.memory, tokens, may_checkpoint)]
     )
 
     def described(one: Estimate) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def layouts_that_fit(options: Namespace) -> Result:
         raise ShardError(f"--tp {options.tp} does not divide --devices {options.devices}")
     status(f"tracing {options.model}")
     # Some models count their layers by the config, and need them all.
-    with suppress(IndexError, ShardError), _estimator(options, abridges=True) as estimator:
+    with suppress(IndexError, ShardError), _estimator(options, samples_layers=True) as estimator:
         return _answer(estimator, options)
-    with _estimator(options, abridges=False) as estimator:
+    with _estimator(options, samples_layers=False) as estimator:
         return _answer(estimator, options)

@@ -11,7 +11,7 @@ _serials = count()
 
 
 @contextmanager
-def failing_together(axis: Axis, purpose: str, kind: type[Exception]) -> Iterator[None]:
+def propagate_errors(axis: Axis, purpose: str, kind: type[Exception]) -> Iterator[None]:
     """If the body, which must not communicate, raises on one rank, the others raise `kind`."""
     try:
         yield
@@ -30,7 +30,7 @@ def new_serial(axis: Axis) -> int:
     return int.from_bytes(axis.exchange("a new model", next(_serials).to_bytes(4, "big"))[0], "big")
 
 
-def dissenters(axis: Axis, values: list[object] | list[bytes]) -> str:
+def mismatched_ranks(axis: Axis, values: list[object] | list[bytes]) -> str:
     """The ranks whose value is not the first rank's, in words; empty if all agree."""
     pairs = zip(axis.ranks, values, strict=True)
     return ", ".join(f"rank {rank}" for rank, value in pairs if value != values[0])

@@ -34,12 +34,12 @@ def _check_length(tensor: torch.Tensor, dim: int, length: int) -> None:
         )
 
 
-def _in_turn(transport: Transport, method: str, call: Call, *args: Any) -> Any:
-    return transport.turn.run(call, getattr(transport, method), call, *args)
+def _run_ordered(transport: Transport, method: str, call: Call, *args: Any) -> Any:
+    return transport.order.run(call, getattr(transport, method), call, *args)
 
 
-def _to_the_end(transport: Transport, method: str, call: Call, *args: Any) -> Wait:
-    transport.turn.run(call, lambda: getattr(transport, method)(call, *args)())
+def _run_and_wait(transport: Transport, method: str, call: Call, *args: Any) -> Wait:
+    transport.order.run(call, lambda: getattr(transport, method)(call, *args)())
     return done
 
 
@@ -74,7 +74,7 @@ class Axis:
             log.append(CollectiveRecord(call.kind, round(received * tensor.itemsize), self.name))
         if tensor.is_meta:
             return done
-        run = _to_the_end if waits else _in_turn
+        run = _run_and_wait if waits else _run_ordered
         if not _torch.profiler_enabled():
             return run(self.transport(tensor), call.kind, call, *args)
         with torch.profiler.record_function(f"spectp::{call.kind}"):
@@ -103,7 +103,7 @@ class Axis:
     def _prepare_sum(self, shape: torch.Size, dtype: torch.dtype) -> PreparedSum | None:
         call = Call("all_reduce", shape, dtype, "sum")
         prepared = self.transport().prepare_sum(call) if self.size > 1 else None
-        return prepared and partial(self.transport().turn.run, call, prepared)
+        return prepared and partial(self.transport().order.run, call, prepared)
 
     def gather_into(self, piece: torch.Tensor, outs: Sequence[torch.Tensor], call: Call) -> Wait:
         """Starts to fill the contiguous `outs`, one for each rank's piece."""
@@ -188,7 +188,7 @@ class Axis:
         if self.size == 1:
             return [message]
         call = Call(purpose, (len(message),), torch.uint8)
-        return _in_turn(self.transport(), "exchange", call, message)
+        return _run_ordered(self.transport(), "exchange", call, message)
 
     def union(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""
@@ -205,7 +205,7 @@ class Axis:
         lengths = self.exchange(purpose, len(data).to_bytes(8, "big"))
         buffers = [bytearray(data), *(bytearray(int.from_bytes(n, "big")) for n in lengths)]
         mine, *outs = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        _in_turn(self.transport(), "all_gather", Call(purpose, (), torch.uint8), mine, outs)()
+        _run_ordered(self.transport(), "all_gather", Call(purpose, (), torch.uint8), mine, outs)()
         return list(map(bytes, buffers[1:]))
 
     def exchange_json(self, purpose: str, value: Any) -> list[Any]:

@@ -75,7 +75,9 @@ def _natively(kind: str, x: Tensor, at: Along) -> Tensor | None:
         return None
     if kind == "sum":
         return _torch.native_sum(x.contiguous(), group)
-    if kind != "all_gather" or not _torch.always(x.shape[at.dim] == at.cut.sizes[at.rank]):
+    if kind != "all_gather" or not _torch.statically_known_true(
+        x.shape[at.dim] == at.cut.sizes[at.rank]
+    ):
         return None
     sizes = at.cut.sizes
     lacking = x.new_zeros(resized(x.shape, at.dim, max(sizes) - sizes[at.rank]))
@@ -113,7 +115,7 @@ def _run_in_graph(
 ) -> Tensor:
     pg = GROUPS[group]
     if passes.is_overtaken() and pg.axis(axis).size > 1:
-        pg.axis(axis).transport().turn.refuse_thread(kind)
+        pg.axis(axis).transport().order.refuse_thread(kind)
     if kind == "sum":  # twice a layer, where microseconds count
         return pg.axis(axis).all_reduce(x)
     return _TRANSFERS[kind](pg.axis(axis), x, Along(pg, axis, *_decoded(*numbers))).contiguous()

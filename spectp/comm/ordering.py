@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
 from spectp import _torch
-from spectp.comm.watchdog import Watch
+from spectp.comm.watchdog import Watchdog
 from spectp.errors import MismatchError
 from spectp.interruption import OpenCalls
 
@@ -40,18 +40,18 @@ class _Passes(OpenCalls):
 passes, _latest = _Passes(), get_ident()
 
 
-class Turn:
+class CollectiveOrder:
     """A transport runs one collective at a time, and none after one that did not end."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         # A lock that names its thread in the same step. An interrupted collective empties the list.
         self._lock: dict[None, list[int]] = {}
 
     def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
         mine = [thread := get_ident()]
         if (holder := self._lock.setdefault(None, mine)) is not mine:
-            self._watch.give_up(_INTERRUPTED if holder in (mine, []) else _THREADS, doing)
+            self._watchdog.give_up(_INTERRUPTED if holder in (mine, []) else _THREADS, doing)
         try:
             # Under the lock, or another thread's pass could begin between this and the collective.
             if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
@@ -67,4 +67,4 @@ class Turn:
         return result
 
     def refuse_thread(self, doing: object) -> NoReturn:
-        self._watch.give_up(_THREADS, doing)
+        self._watchdog.give_up(_THREADS, doing)

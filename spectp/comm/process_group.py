@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from spectp import _torch, settings
 from spectp.comm.axis import Axis
-from spectp.comm.torch_transport import Lane
+from spectp.comm.torch_transport import Channel
 from spectp.comm.world import World
 from spectp.errors import ShardError
 from spectp.spec.mesh import CP, DP, GRID, TP, Mesh
@@ -86,16 +86,16 @@ class ProcessGroup:
 
     def axis(self, name: str) -> Axis:
         if name not in self._axes:
-            self._axes[name] = self._connect(name, Lane.MAIN)
+            self._axes[name] = self._connect(name, Channel.MAIN)
         return self._axes[name]
 
     def agreed_axis(self, name: str) -> Axis:
         """For collectives whose order and sizes the ranks have settled, and so do not compare."""
         if (key := f"{name}, agreed") not in self._axes:
-            self._axes[key] = self._connect(name, Lane.AGREED)
+            self._axes[key] = self._connect(name, Channel.AGREED)
         return self._axes[key]
 
-    def _connect(self, name: str, lane: Lane) -> Axis:
+    def _connect(self, name: str, channel: Channel) -> Axis:
         everyone = tuple(range(self.mesh.size))
 
         def line(rank: int) -> tuple[int, ...]:
@@ -103,9 +103,9 @@ class ProcessGroup:
 
         if self._world is None:
             return Axis(name, line(self._rank), self._rank)
-        transport = "torch" if lane is Lane.BACKGROUND else self._transport
+        transport = "torch" if channel is Channel.BACKGROUND else self._transport
         lines = sorted({line(rank) for rank in everyone})
-        return self._world.axis(name, lines, transport, self._timeout, lane)
+        return self._world.axis(name, lines, transport, self._timeout, channel)
 
     @property
     def everyone(self) -> Axis:
@@ -124,7 +124,7 @@ class ProcessGroup:
 
     def background(self) -> Axis:
         """All ranks again, for a second thread to talk over while the first goes on."""
-        return self._connect(_WORLD, Lane.BACKGROUND)
+        return self._connect(_WORLD, Channel.BACKGROUND)
 
     def spare(self) -> Axis:
         """All ranks again, for when they were interrupted, each in a different place."""

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from spectp.comm import segment
-from spectp.comm.ordering import Turn
+from spectp.comm.ordering import CollectiveOrder
 from spectp.comm.raw_memory import libc
 from spectp.comm.transport import (
     CALL_BYTES,
@@ -31,7 +31,7 @@ from spectp.comm.transport import (
     fold,
     mismatch,
 )
-from spectp.comm.watchdog import POLL_SECONDS, Watch
+from spectp.comm.watchdog import POLL_SECONDS, Watchdog
 from spectp.interruption import stop_holding_up
 
 SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache
@@ -48,41 +48,46 @@ class SharedMemory:
 
     @classmethod
     def connect(
-        cls, group: dist.ProcessGroup, watch: Watch, timeout: float, spin: bool
+        cls, group: dist.ProcessGroup, watchdog: Watchdog, timeout: float, spin: bool
     ) -> "SharedMemory | None":
         count = group.size()
         size = _first_header(count) + 2 * count * (_HEADER_BYTES + SLOT_BYTES)
         memory = segment.share(group, size, semaphores=count * count)
-        return None if memory is None else cls(memory, group, watch, timeout, spin)
+        return None if memory is None else cls(memory, group, watchdog, timeout, spin)
 
     def __init__(
-        self, memory: mmap.mmap, group: dist.ProcessGroup, watch: Watch, timeout: float, spin: bool
+        self,
+        memory: mmap.mmap,
+        group: dist.ProcessGroup,
+        watchdog: Watchdog,
+        timeout: float,
+        spin: bool,
     ) -> None:
-        self._memory, self._watch, self._timeout = memory, watch, timeout
+        self._memory, self._watchdog, self._timeout = memory, watchdog, timeout
         self._ranks = dist.get_process_group_ranks(group)
         self._me, self._count = me, count = group.rank(), group.size()
-        self._channel = f"{self.name} {self._ranks} {timeout}"
+        self._name = f"{self.name} {self._ranks} {timeout}"
         self._others = [rank for rank in range(count) if rank != me]
         self._outgoing = [segment.semaphore_at(memory, me * count + to) for to in self._others]
         self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
         self._post, self._take = libc().sem_post, libc().sem_trywait
         self._spins, self._awake = (range(_SPINS), _AWAKE_SECONDS) if spin else (range(1), 0.0)
-        self._rounds, self.turn = 0, Turn(watch)
+        self._rounds, self.order = 0, CollectiveOrder(watchdog)
         first, stride = _first_header(count), _HEADER_BYTES + SLOT_BYTES
         self._headers = [
-            [first + (turn * count + rank) * stride for rank in range(count)] for turn in (0, 1)
+            [first + (parity * count + rank) * stride for rank in range(count)] for parity in (0, 1)
         ]
         self._slots = lru_cache(maxsize=256)(self._view_slots)
 
     def _view_slots(
-        self, turn: int, dtype: torch.dtype, shape: tuple[int, ...] | None = None
+        self, parity: int, dtype: torch.dtype, shape: tuple[int, ...] | None = None
     ) -> list[torch.Tensor]:
         """Every rank's slot, flat and whole or as a tensor of `shape`."""
         count = SLOT_BYTES // dtype.itemsize
         with torch.inference_mode(False):  # the views outlive the caller's mode
             slots = [
                 torch.frombuffer(self._memory, dtype=dtype, count=count, offset=at + _HEADER_BYTES)
-                for at in self._headers[turn]
+                for at in self._headers[parity]
             ]
             if shape is None:
                 return slots
@@ -93,7 +98,7 @@ class SharedMemory:
         mine = mine or encoded(call)
         start = headers[self._me]
         memory[start : start + CALL_BYTES + len(message)] = mine + message
-        self._watch.entered[self._channel] = self._rounds = self._rounds + 1
+        self._watchdog.entered[self._name] = self._rounds = self._rounds + 1
         for semaphore in self._outgoing:
             self._post(semaphore)
         take = self._take
@@ -114,16 +119,16 @@ class SharedMemory:
                 return
             os.sched_yield()
         deadline = start + self._timeout
-        self._watch.waiting = self._channel, self._rounds, str(call)
+        self._watchdog.waiting = self._name, self._rounds, str(call)
         while True:
-            hopeless = self._watch.has_news([rank])  # asked first: a rank may signal, then exit
+            hopeless = self._watchdog.has_news([rank])  # asked first: a rank may signal, then exit
             if segment.wait_for(semaphore, POLL_SECONDS):
                 return
             if hopeless:
-                self._watch.raise_news(call)
+                self._watchdog.raise_news(call)
             stop_holding_up()
             if time.monotonic() > deadline:
-                self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), True)
+                self._watchdog.check_stall(self._name, self._ranks, self._timeout, str(call), True)
                 deadline = time.monotonic() + self._timeout
 
     def _messages(self, length: int) -> list[bytes]:
@@ -152,12 +157,12 @@ class SharedMemory:
     def prepare_sum(self, call: Call) -> PreparedSum | None:
         if not 0 < torch.Size(call.shape).numel() * call.dtype.itemsize <= _TWO_PHASE_BYTES:
             return None
-        turns = [self._slots(turn, call.dtype, call.shape) for turn in (0, 1)]
+        by_parity = [self._slots(parity, call.dtype, call.shape) for parity in (0, 1)]
         is_pair = self._count == 2 and call.dtype.is_floating_point and call.dtype.itemsize > 1
         header = call.encode()
 
         def total(tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
-            slots = turns[self._rounds & 1]
+            slots = by_parity[self._rounds & 1]
             slots[self._me].copy_(tensor)
             self._round(call, b"", header)
             if not is_pair:
@@ -187,7 +192,7 @@ class SharedMemory:
         pieces, out = [piece.view(-1) for piece in pieces], out.view(-1)
         step = SLOT_BYTES // out.itemsize // (self._count - 1)
         for start in range(0, max(1, *map(len, pieces)), step):
-            arrived = self._deal(call, [piece[start : start + step] for piece in pieces], step)
+            arrived = self._scatter(call, [piece[start : start + step] for piece in pieces], step)
             target = out[start : start + step]
             fold([piece[: len(target)] for piece in arrived], "sum", target)
         return done
@@ -200,7 +205,7 @@ class SharedMemory:
         start, longest = 0, 1
         mine = max(map(len, pieces)).to_bytes(8, "big")  # no rank knows every pair's length
         while start < longest:
-            arrived = self._deal(
+            arrived = self._scatter(
                 call, [piece[start : start + step] for piece in pieces], step, mine
             )
             for piece, out in zip(arrived, outs, strict=True):
@@ -208,7 +213,7 @@ class SharedMemory:
             start, longest = start + step, int.from_bytes(max(self._messages(8)), "big")
         return done
 
-    def _deal(
+    def _scatter(
         self, call: Call, pieces: list[torch.Tensor], step: int, message: bytes = b""
     ) -> list[torch.Tensor]:
         """One round that hands piece i to rank i. What arrives is padded at the end."""

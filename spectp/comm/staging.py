@@ -22,7 +22,7 @@ class Staged:
     asynchronous = False
 
     def __init__(self, inner: Transport) -> None:
-        self._inner, self.name, self.turn = inner, inner.name, inner.turn
+        self._inner, self.name, self.order = inner, inner.name, inner.order
         self.exchange = inner.exchange
 
     def prepare_sum(self, call: Call) -> None:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spectp import devices
-from spectp.comm.ordering import Turn
+from spectp.comm.ordering import CollectiveOrder
 from spectp.comm.pieces import as_one, in_one_buffer
 from spectp.comm.transport import (
     CALL_BYTES,
@@ -33,7 +33,7 @@ from spectp.comm.transport import (
     fold,
     mismatch,
 )
-from spectp.comm.watchdog import POLL_SECONDS, Watch
+from spectp.comm.watchdog import POLL_SECONDS, Watchdog
 from spectp.interruption import stop_holding_up
 from spectp.settings import debugging
 
@@ -47,7 +47,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class Lane(enum.Enum):
+class Channel(enum.Enum):
     """Each has connections of its own, and its own order of collectives."""
 
     MAIN = enum.auto()
@@ -67,17 +67,19 @@ class TorchTransport:
     name = "torch"
     asynchronous = True
 
-    def __init__(self, group: dist.ProcessGroup, watch: Watch, timeout: float, lane: Lane) -> None:
-        self.group, self._watch, self._timeout, self._lane = group, watch, timeout, lane
+    def __init__(
+        self, group: dist.ProcessGroup, watchdog: Watchdog, timeout: float, channel: Channel
+    ) -> None:
+        self.group, self._watchdog, self._timeout, self._channel = group, watchdog, timeout, channel
         self._ranks = dist.get_process_group_ranks(group)
-        self._channel, self.turn = f"{self.name} {group.group_name}", Turn(watch)
+        self._name, self.order = f"{self.name} {group.group_name}", CollectiveOrder(watchdog)
         self.compares_on_devices = False  # it would make the hosts wait for each other
-        watch.entered[self._channel] = 0
+        watchdog.entered[self._name] = 0
 
     def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
-        if self._watch.has_news(()):  # the ranks are out of step for good, which gloo aborts on
-            self._watch.raise_news(call)
-        self._watch.entered[self._channel] = number = self._watch.entered[self._channel] + 1
+        if self._watchdog.has_news(()):  # the ranks are out of step for good, which gloo aborts on
+            self._watchdog.raise_news(call)
+        self._watchdog.entered[self._name] = number = self._watchdog.entered[self._name] + 1
         work = collective(*buffers, group=self.group, async_op=True, **options)
 
         def wait() -> None:
@@ -85,7 +87,7 @@ class TorchTransport:
                 return self._wait(work, call, number)
             work.wait()
             if not devices.is_capturing():
-                self._watch.expect(self._channel, self._ranks, self._timeout, call, devices.event())
+                self._watchdog.expect(self._name, self._ranks, self._timeout, call, devices.event())
 
         return wait
 
@@ -98,27 +100,27 @@ class TorchTransport:
                 return
             stop_holding_up()
             now = time.monotonic()
-            if self._lane is not Lane.BACKGROUND:
-                self._watch.waiting = self._channel, number, str(call)
-            if self._watch.has_news(self._ranks):
+            if self._channel is not Channel.BACKGROUND:
+                self._watchdog.waiting = self._name, number, str(call)
+            if self._watchdog.has_news(self._ranks):
                 news_since = news_since or now  # what a rank sent before it left may yet arrive
                 if now - news_since > _GRACE_SECONDS:
-                    self._watch.raise_news(call)
+                    self._watchdog.raise_news(call)
             elif now > deadline:  # no patience: the backend's own timeout follows shortly
-                self._watch.check_stall(self._channel, self._ranks, self._timeout, str(call), False)
-            elif self._lane is Lane.AGREED:
-                self._watch.check_deadlock(self._ranks)
+                self._watchdog.check_stall(self._name, self._ranks, self._timeout, str(call), False)
+            elif self._channel is Channel.AGREED:
+                self._watchdog.check_deadlock(self._ranks)
         try:
             work.wait()
         except RuntimeError:
             time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watch does
-            if self._watch.has_news(self._ranks):
-                self._watch.raise_news(call)
+            if self._watchdog.has_news(self._ranks):
+                self._watchdog.raise_news(call)
             raise
 
     def _compare(self, call: Call, tensor: Tensor) -> None:
         is_wanted = tensor.is_cpu or self.compares_on_devices or debugging()
-        if is_wanted and self._lane is not Lane.AGREED:
+        if is_wanted and self._channel is not Channel.AGREED:
             self.exchange(call, b"")
 
     def exchange(self, call: Call, message: bytes) -> list[bytes]:
@@ -172,11 +174,11 @@ class TorchTransport:
         arrived = sent.new_empty(sum(receiving)) if whole is None else as_bytes(whole)
         wait = self._start(call, dist.all_to_all_single, arrived, sent, receiving, sending)
 
-        def deal_out() -> None:
+        def copy_out() -> None:
             for out, piece in zip(outs, arrived.split(receiving), strict=True):
                 as_bytes(out).copy_(piece)
 
-        return _then(wait, deal_out) if whole is None else wait
+        return _then(wait, copy_out) if whole is None else wait
 
     def broadcast(self, call: Call, tensor: Tensor, source: int) -> Wait:
         self._compare(call, tensor)

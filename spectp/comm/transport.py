@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from spectp.comm.ordering import Turn
+from spectp.comm.ordering import CollectiveOrder
 from spectp.errors import EVERY_RANK, MismatchError
 
 Wait = Callable[[], object]
@@ -85,7 +85,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 class Transport(Protocol):
     name: str
     asynchronous: bool
-    turn: Turn  # every collective goes through it
+    order: CollectiveOrder  # every collective goes through it
 
     def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> Wait:
         """In place."""

@@ -43,7 +43,7 @@ class _Expected(NamedTuple):
     since: float
 
 
-class Watch:
+class Watchdog:
     def __init__(self, control: dist.ProcessGroup) -> None:
         self.rank = dist.get_rank()
         self.entered: dict[str, int] = {}  # collectives begun, by channel
@@ -76,7 +76,7 @@ class Watch:
         )
 
     def check_stall(
-        self, channel: str, ranks: Sequence[int], seconds: float, doing: str, patient: bool
+        self, connection: str, ranks: Sequence[int], seconds: float, doing: str, patient: bool
     ) -> None:
         """Raises, unless some rank is compiling and the caller is `patient` enough for that."""
         others = [rank for rank in ranks if rank != self.rank]
@@ -89,8 +89,8 @@ class Watch:
         compiling = [rank for rank, answer in answers.items() if answer["compiling"]]
         if compiling and patient:
             return
-        entered = {rank: answer["entered"].get(channel, 0) for rank, answer in answers.items()}
-        behind = [rank for rank in others if entered.get(rank, -1) < self.entered[channel]]
+        entered = {rank: answer["entered"].get(connection, 0) for rank, answer in answers.items()}
+        behind = [rank for rank in others if entered.get(rank, -1) < self.entered[connection]]
         state = "is still compiling" if compiling else "stalled"
         self.give_up(
             f"{' and '.join(f'rank {rank}' for rank in compiling or behind or others)} {state}: "
@@ -101,10 +101,10 @@ class Watch:
 
     def check_deadlock(self, ranks: Sequence[int]) -> None:
         """Raises if a rank that this one is `waiting` for waits for it, on another channel."""
-        channel, number, doing = self.waiting
+        connection, number, doing = self.waiting
         for rank, answer in list(self._answers.items()):
             theirs, their_number, their_doing = answer["waiting"]
-            is_behind = rank in ranks and answer["entered"].get(channel, 0) < number
+            is_behind = rank in ranks and answer["entered"].get(connection, 0) < number
             if is_behind and self.entered.get(theirs, their_number) < their_number:
                 self.give_up(
                     "mismatched collectives: the ranks are not doing the same thing.\n"
@@ -114,18 +114,18 @@ class Watch:
         self._send(ranks, {"ask": True})  # to be read on the next call
 
     def expect(
-        self, channel: str, ranks: Sequence[int], seconds: float, doing: object, event: Any
+        self, connection: str, ranks: Sequence[int], seconds: float, doing: object, event: Any
     ) -> None:
         """The device has been given a collective, and will reach `event` after it."""
         if not self._expected:
             threading.Thread(target=self._watch_device, name="spectp-device", daemon=True).start()
-        self._expected[channel] = _Expected(ranks, seconds, doing, event, time.monotonic())
+        self._expected[connection] = _Expected(ranks, seconds, doing, event, time.monotonic())
 
     def _watch_device(self) -> None:
         """Asks the device only when something is amiss: asking would spoil a graph's capture."""
         while True:
             time.sleep(POLL_SECONDS)
-            for channel, (ranks, seconds, doing, event, since) in list(self._expected.items()):
+            for connection, (ranks, seconds, doing, event, since) in list(self._expected.items()):
                 is_late = time.monotonic() > since + seconds
                 if event is None or not (is_late or self.has_news(ranks)):
                     continue
@@ -133,15 +133,17 @@ class Watch:
                 while not (is_done := event.query()) and time.monotonic() < deadline:
                     time.sleep(POLL_SECONDS)
                 if not is_done:
-                    self._end_process(channel, ranks, seconds, doing)
-                if (latest := self._expected[channel]).event is event:
-                    self._expected[channel] = latest._replace(event=None)
+                    self._end_process(connection, ranks, seconds, doing)
+                if (latest := self._expected[connection]).event is event:
+                    self._expected[connection] = latest._replace(event=None)
 
-    def _end_process(self, channel: str, ranks: Sequence[int], seconds: float, doing: Any) -> None:
+    def _end_process(
+        self, connection: str, ranks: Sequence[int], seconds: float, doing: Any
+    ) -> None:
         try:
             if self.has_news(ranks):
                 self.raise_news(doing)
-            self.check_stall(channel, ranks, seconds, doing, patient=False)
+            self.check_stall(connection, ranks, seconds, doing, patient=False)
         except RankError as error:
             print(f"spectp.RankError: {error}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -12,9 +12,9 @@ from spectp.comm.cores import share_cores, usable_cores
 from spectp.comm.launch import backend_for, start_distributed
 from spectp.comm.shared_memory import SharedMemory
 from spectp.comm.staging import Staged
-from spectp.comm.torch_transport import Lane, TorchTransport
+from spectp.comm.torch_transport import Channel, TorchTransport
 from spectp.comm.transport import Transport
-from spectp.comm.watchdog import Watch
+from spectp.comm.watchdog import Watchdog
 from spectp.spec.mesh import DP
 
 Ranks = tuple[int, ...]
@@ -35,13 +35,13 @@ class World:
     def __init__(self, default: dist.ProcessGroup | None) -> None:
         self.default = default
         self.rank, self.size = (0, 1) if default is None else (default.rank(), default.size())
-        self._links: dict[tuple[Ranks, float, Lane], TorchTransport] = {}
+        self._links: dict[tuple[Ranks, float, Channel], TorchTransport] = {}
         self._memories: dict[tuple[Ranks, float], SharedMemory | None] = {}
         self._lone_group: dist.ProcessGroup | None = None
         self._spares: dict[float, Axis] = {}
         if self.size > 1:
             self._control = control = dist.new_group(backend="gloo")
-            self._watch = Watch(control)
+            self._watchdog = Watchdog(control)
             hosts: list[Any] = [None] * self.size
             own = socket.gethostname(), usable_cores(), devices.identity()
             dist.all_gather_object(hosts, own, group=control)
@@ -54,19 +54,24 @@ class World:
             self._spin = share_cores(place, neighbours, may_pin=not devices.count()) >= 1
 
     def axis(
-        self, name: str, lines: list[Ranks], transport: str, timeout: float, lane: Lane = Lane.MAIN
+        self,
+        name: str,
+        lines: list[Ranks],
+        transport: str,
+        timeout: float,
+        channel: Channel = Channel.MAIN,
     ) -> Axis:
         """Connects each of `lines`, which together hold every rank. All ranks must call this."""
         mine = next(line for line in lines if self.rank in line)
         if len(mine) == 1:
             return Axis(name, mine, self.rank)
-        key = mine, timeout, lane
+        key = mine, timeout, channel
         if key not in self._links:
             limit = timedelta(seconds=timeout + _BACKEND_MARGIN_SECONDS)
             group, _ = dist.new_subgroups_by_enumeration(
                 [list(line) for line in lines], timeout=limit, backend=self.backend
             )
-            self._links[key] = TorchTransport(group, self._watch, timeout, lane)
+            self._links[key] = TorchTransport(group, self._watchdog, timeout, channel)
         link = self._links[key]
         link.compares_on_devices |= name == DP  # data ranks may take different branches
         cpu: Transport = link
@@ -78,7 +83,7 @@ class World:
                         [list(line) for line in lines], backend="gloo"
                     )
                 self._memories[mine, timeout] = SharedMemory.connect(
-                    control, self._watch, timeout, self._spin
+                    control, self._watchdog, timeout, self._spin
                 )
             cpu = self._memories[mine, timeout] or link
         device: Transport = Staged(cpu) if self.backend == "gloo" else link
@@ -87,7 +92,7 @@ class World:
     def spare_axis(self, name: str, timeout: float) -> Axis:
         """All ranks, over a connection that is made already and that nothing else uses."""
         if timeout not in self._spares:
-            link = TorchTransport(self._control, self._watch, timeout, Lane.BACKGROUND)
+            link = TorchTransport(self._control, self._watchdog, timeout, Channel.BACKGROUND)
             self._spares[timeout] = Axis(name, tuple(range(self.size)), self.rank, link)
         return self._spares[timeout]
 

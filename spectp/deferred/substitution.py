@@ -15,11 +15,11 @@ def _rebind(old: Any, new: Any) -> None:
 
 
 @contextmanager
-def substituting(function: Callable[..., Any], stand_in: Callable[..., Any]) -> Iterator[None]:
+def substituting(function: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[None]:
     """`stand_in` gets `function` as its first argument. Modules imported meanwhile are covered."""
 
     def substitute(*args: Any, **kwargs: Any) -> Any:
-        return stand_in(function, *args, **kwargs)
+        return replacement(function, *args, **kwargs)
 
     try:
         _rebind(function, substitute)

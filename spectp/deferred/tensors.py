@@ -69,13 +69,13 @@ class DeferredTensor(torch.Tensor):
         raise ShardError(_NOT_YET)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        twin.__class__ = type(self)
+        clone = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        clone.__class__ = type(self)
         state = vars(self).items()
-        vars(twin).update(
+        vars(clone).update(
             {k: copy.deepcopy(v, memo) for k, v in state if k not in ("slot", "_holders")}
         )
-        return twin
+        return clone
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

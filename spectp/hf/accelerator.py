@@ -20,7 +20,7 @@ from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.runtime import data_ranks, random_state
-from spectp.runtime.parallelize import Spreader
+from spectp.runtime.parallelize import Parallelizer
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.optimizer import ShardedOptimizer
@@ -70,15 +70,15 @@ class Accelerator(accelerate.Accelerator):
         zero_stage: int = 0,
         **options: Any,
     ) -> None:
-        self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
+        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
         start_distributed()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             options["cpu"] = True  # or accelerate would take every rank for the only one
         super().__init__(*args, **options)
         state = self.state
-        rivals = {"deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config"}
-        if rival := next((name for name in rivals if getattr(state, name, None)), None):
-            raise ShardError(f"spectp splits the model itself, and cannot work with {rival}")
+        plugins = {"deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config"}
+        if incompatible := next((name for name in plugins if getattr(state, name, None)), None):
+            raise ShardError(f"spectp splits the model itself, and cannot work with {incompatible}")
         if state.num_processes != self.pg.world_size():
             raise ShardError(
                 f"accelerate sees {state.num_processes} of the {self.pg.world_size()} ranks: it "
@@ -87,7 +87,7 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def pg(self) -> ProcessGroup:
-        return self._spreader.pg
+        return self._parallelizer.pg
 
     @property
     def num_processes(self) -> int:
@@ -102,13 +102,13 @@ class Accelerator(accelerate.Accelerator):
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         models = [one for one in args if isinstance(one, nn.Module)]
         for model in models:
-            self._spreader.follow(model)
+            self._parallelizer.follow(model)
         moves = dict(zip(map(id, args), device_placement or (), strict=False))
         for model in models:  # before the optimizers, in whatever order they were given
-            self._spread(model, moves.get(id(model)), trains=True)
+            self._parallelize(model, moves.get(id(model)), trains=True)
         return super().prepare(*args, device_placement=device_placement)
 
-    def _spread(self, model: nn.Module, moves: bool | None, trains: bool) -> None:
+    def _parallelize(self, model: nn.Module, moves: bool | None, trains: bool) -> None:
         parameters = list(model.parameters())
         shared_out = (one.optimizer for one in self._optimizers)
         if group_of_tensors(parameters) is None and any(
@@ -116,24 +116,24 @@ class Accelerator(accelerate.Accelerator):
         ):
             raise ShardError("prepare the model before its optimizer, or in the same call")
         device = self.device if (self.device_placement if moves is None else moves) else None
-        self._spreader.spread(model, device, trains=trains)
+        self._parallelizer.parallelize(model, device, trains=trains)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        self._spread(model, device_placement, trains=not evaluation_mode)
+        self._parallelize(model, device_placement, trains=not evaluation_mode)
         # In evaluation mode, accelerate adds mixed precision and compiling, and not DDP.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        self._spreader.share_out(bare_optimizer(optimizer))
+        self._parallelizer.share_out(bare_optimizer(optimizer))
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if isinstance(scheduler, AcceleratedScheduler):
             return super().prepare_scheduler(scheduler)
         stock = super().prepare_scheduler(scheduler)
-        steps = 1 if self.split_batches else self._spreader.commit().dp_world_size()
+        steps = 1 if self.split_batches else self._parallelizer.commit().dp_world_size()
         self._schedulers[-1] = _Scheduler(
             steps, scheduler, stock.optimizers, step_with_optimizer=stock.step_with_optimizer
         )
@@ -146,7 +146,7 @@ class Accelerator(accelerate.Accelerator):
         slice_fn_for_dispatch: Any = None,
     ) -> Any:
         if not getattr(data_loader, "_is_accelerate_prepared", False):
-            pg = self._spreader.commit()
+            pg = self._parallelizer.commit()
             moves = self.device_placement if device_placement is None else device_placement
             data_loader = self._prepared_loader(data_loader, pg, moves)
             vars(data_loader)["_is_accelerate_prepared"] = True
@@ -156,7 +156,7 @@ class Accelerator(accelerate.Accelerator):
         """By default torch's seed, and then the first rank's: data ranks are seeded apart."""
         if (seed := self.dataloader_config.data_seed) is not None:
             return int(seed)
-        return data_ranks.sizes_of(torch.initial_seed(), data_ranks.meet(self.pg))[0]
+        return data_ranks.sizes_of(torch.initial_seed(), data_ranks.barrier(self.pg))[0]
 
     def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
         # For one process, accelerate leaves the shuffle to the default generator.
@@ -179,7 +179,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with self._spreader.accumulating(model):
+        with self._parallelizer.accumulating(model):
             yield
 
     def _own_count(self, for_metrics: bool) -> int | None:
@@ -218,7 +218,8 @@ class Accelerator(accelerate.Accelerator):
             if not -one.ndim <= dim < one.ndim:
                 return one
             lack = (
-                max(data_ranks.sizes_of(one.shape[dim], data_ranks.meet(self.pg))) - one.shape[dim]
+                max(data_ranks.sizes_of(one.shape[dim], data_ranks.barrier(self.pg)))
+                - one.shape[dim]
             )
             widths = [0, 0] * (one.ndim - 1 - dim % one.ndim) + (
                 [lack, 0] if pad_first else [0, lack]
@@ -244,7 +245,7 @@ class Accelerator(accelerate.Accelerator):
         return items.select(chosen) if hasattr(items, "column_names") else items[chosen]
 
     def wait_for_everyone(self) -> None:
-        data_ranks.meet(self.pg)
+        data_ranks.barrier(self.pg)
         super().wait_for_everyone()
 
     def unwrap_model(self, model: nn.Module, *args: Any, **options: Any) -> nn.Module:
@@ -253,7 +254,7 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole tensors, on every rank. All ranks must call it."""
-        data_ranks.meet(self.pg)
+        data_ranks.barrier(self.pg)
         return checkpoint.full_state_dict(model)
 
     def save_model(
@@ -264,7 +265,7 @@ class Accelerator(accelerate.Accelerator):
         safe_serialization: bool = True,
     ) -> None:
         """Writes safetensors that plain `from_pretrained` opens. All ranks must call it."""
-        data_ranks.meet(self.pg)
+        data_ranks.barrier(self.pg)
         checkpoint.export(save_directory, model, max_shard_size=max_shard_size)
 
     @contextmanager
@@ -277,7 +278,7 @@ class Accelerator(accelerate.Accelerator):
         own, bare = set(map(id, model.parameters())), list(map(bare_optimizer, optimizers))
         fits = (o for o in bare if all(id(p) in own for g in o.param_groups for p in g["params"]))
         first = next(fits, None)
-        data_ranks.meet(self.pg)
+        data_ranks.barrier(self.pg)
         self._models, self._optimizers = [], []
         try:
             yield model, first, [one for one in bare if one is not first]

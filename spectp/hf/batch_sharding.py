@@ -11,14 +11,14 @@ from transformers.trainer_utils import seed_worker
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.hf.accelerator import Accelerator, only_tensors
-from spectp.runtime.batch_sharding import Hand, dealt
+from spectp.runtime.batch_sharding import BatchInfo, sharded_loader
 
 
-class DealtLoader(DataLoader[Any]):
+class ShardedLoader(DataLoader[Any]):
     """Yields this rank's batches, and tells `accelerator` each one's Hand. Else it is `whole`."""
 
-    def __init__(self, whole: Any, hands: Any, accelerator: "DealingAccelerator") -> None:
-        vars(self).update(_whole=whole, _hands=hands, _accelerator=accelerator, samples_seen=0)
+    def __init__(self, whole: Any, infos: Any, accelerator: "TrainerAccelerator") -> None:
+        vars(self).update(_whole=whole, _batches=infos, _accelerator=accelerator, samples_seen=0)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_whole" not in vars(self):
@@ -26,24 +26,26 @@ class DealtLoader(DataLoader[Any]):
         return getattr(self._whole, name)
 
     def __len__(self) -> int:
-        return len(self._hands)
+        return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.samples_seen = 0
         try:
-            for batch, hand in self._hands:
-                self._accelerator.hand = hand = Hand(*hand)
-                self.samples_seen += hand.everyone
+            for batch, batch_info in self._batches:
+                self._accelerator.batch_info = batch_info = BatchInfo(*batch_info)
+                self.samples_seen += batch_info.everyone
                 yield batch
         finally:
-            self._accelerator.hand = None
+            self._accelerator.batch_info = None
 
-    def skipping(self, steps: int) -> "DealtLoader":
-        return DealtLoader(self._whole, skip_first_batches(self._hands, steps), self._accelerator)
+    def skipping(self, steps: int) -> "ShardedLoader":
+        return ShardedLoader(
+            self._whole, skip_first_batches(self._batches, steps), self._accelerator
+        )
 
 
-class DealingAccelerator(Accelerator):
-    hand: Hand | None = None  # of the batch that is being worked on
+class TrainerAccelerator(Accelerator):
+    batch_info: BatchInfo | None = None  # of the batch that is being worked on
     loss_weight = 1.0
     is_making_training_loader = False
     pads = False  # for a trainer that finds its rows in gathered ones by the rank's index
@@ -60,18 +62,18 @@ class DealingAccelerator(Accelerator):
             use_seedable_sampler=self.use_seedable_sampler,
             data_seed=self._data_seed(),
         )
-        hands = dealt(
+        infos = sharded_loader(
             whole.base_dataloader, pg, is_training=self.is_making_training_loader, pads=self.pads
         )
-        hands = alone(hands, self.device, put_on_device=moves, non_blocking=self.non_blocking)
-        return DealtLoader(whole, hands, self)
+        infos = alone(infos, self.device, put_on_device=moves, non_blocking=self.non_blocking)
+        return ShardedLoader(whole, infos, self)
 
     def _own_count(self, for_metrics: bool) -> int | None:
-        if self.hand is None or self.hand.is_full:
+        if self.batch_info is None or self.batch_info.is_full:
             return None
         if for_metrics:
-            return self.hand.samples
-        return None if self.hand.samples or self.pads else 0
+            return self.batch_info.samples
+        return None if self.batch_info.samples or self.pads else 0
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         as_objects = use_gather_object or not only_tensors(input_data)

@@ -15,7 +15,7 @@ from spectp.checkpoint.folder import MANIFEST
 from spectp.checkpoint.index import Reader, ranges_of
 from spectp.checkpoint.library_format import parts_of
 from spectp.checkpoint.offline import saved_weights
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
 from spectp.deferred.materialize import SliceReader
@@ -30,7 +30,9 @@ from spectp.spec.layout import Layout
 from spectp.zero.model import ShardedModel
 from spectp.zero.placing import postponing_deferred
 
-_RIVAL_OPTIONS = "device_map tp_plan tp_size device_mesh distributed_config parallel_config".split()
+_INCOMPATIBLE_OPTIONS = (
+    "device_map tp_plan tp_size device_mesh distributed_config parallel_config".split()
+)
 
 
 class _Saved(SliceReader):
@@ -163,8 +165,12 @@ def from_pretrained(
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
     if type(zero_stage) is not int or not 0 <= zero_stage <= 3:
         raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
-    if rival := next((key for key in _RIVAL_OPTIONS if options.get(key) is not None), None):
-        raise ShardError(f"spectp places the weights itself: leave {rival} out, and use device=")
+    if incompatible := next(
+        (key for key in _INCOMPATIBLE_OPTIONS if options.get(key) is not None), None
+    ):
+        raise ShardError(
+            f"spectp places the weights itself: leave {incompatible} out, and use device="
+        )
     if options.get("weights_only") is False:
         raise ShardError("spectp reads pickles only with weights_only=True")
     pg = pg or ProcessGroup(tp_degree=1 if zero_stage == 3 else None)
@@ -172,7 +178,7 @@ def from_pretrained(
         key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options
     }
     with ExitStack() as stack:
-        with failing_together(pg.everyone, "from_pretrained", CheckpointError):
+        with propagate_errors(pg.everyone, "from_pretrained", CheckpointError):
             name = os.fspath(name_or_folder)
             found = stack.enter_context(lazy_pretrained(name, model_class, **options))
         loaded, *report = found if isinstance(found, tuple) else [found]

@@ -25,11 +25,11 @@ from transformers.trainer_utils import has_length
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
-from spectp.hf.batch_sharding import DealingAccelerator, DealtLoader
-from spectp.hf.loss_weights import Worth, worths
+from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
+from spectp.hf.loss_weights import LossWeight, loss_weights
 from spectp.hf.trainer_checkpoints import Checkpointing
-from spectp.runtime.data_ranks import meet, seed_apart
-from spectp.runtime.parallelize import Spreader
+from spectp.runtime.data_ranks import barrier, seed_apart
+from spectp.runtime.parallelize import Parallelizer
 from spectp.tensor.classes import ShardedTensor
 from spectp.zero.wrapper import Wrapper
 
@@ -46,8 +46,8 @@ def _imports_of_gathers(trainer: object) -> Iterator[tuple[Any, str]]:
 
 
 class _Beneath(Checkpointing):
-    accelerator: DealingAccelerator
-    _spreader: Spreader
+    accelerator: TrainerAccelerator
+    _parallelizer: Parallelizer
 
     def __init__(self, model: Any = None, *args: Any, **options: Any) -> None:
         if model is None:
@@ -60,14 +60,14 @@ class _Beneath(Checkpointing):
 
     def create_accelerator_and_postprocess(self) -> None:
         refuse_unsupported(self.args)
-        self._spreader.follow(self.model)
-        self.pg = self._spreader.commit()
+        self._parallelizer.follow(self.model)
+        self.pg = self._parallelizer.commit()
         fit_to_mesh(self.args, self.pg)
         super().create_accelerator_and_postprocess()
-        self._spreader.spread(self.model, self.args.device)
-        self.zero_stage = self._spreader.zero_stage
+        self._parallelizer.parallelize(self.model, self.args.device)
+        self.zero_stage = self._parallelizer.zero_stage
         options = self._accelerator_options
-        self.accelerator = DealingAccelerator(pg=self.pg, zero_stage=self.zero_stage, **options)
+        self.accelerator = TrainerAccelerator(pg=self.pg, zero_stage=self.zero_stage, **options)
         self.accelerator.pads = any(name == "gather" for _, name in _imports_of_gathers(self))
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
@@ -80,7 +80,7 @@ class _Beneath(Checkpointing):
         return sampler
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, DealtLoader):
+        if isinstance(dataloader, ShardedLoader):
             return dataloader.skipping(num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -110,8 +110,8 @@ class _Around:
             is_arguments = isinstance(value, transformers.TrainingArguments)
             return see_all_ranks(copy.copy(value)) if is_arguments else value
 
-        self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
-        self._worths, self._worth = deque[Worth](), None
+        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
+        self._loss_weights, self._loss_weight = deque[LossWeight](), None
         super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
 
     @contextmanager
@@ -136,26 +136,28 @@ class _Around:
             self.accelerator.is_making_training_loader = False
 
     def get_batch_samples(self: Any, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        hands: list[Any] = []
+        infos: list[Any] = []
 
-        def noting_hands() -> Iterator[Any]:
-            while (batch := next(epoch_iterator, hands)) is not hands:
-                hands.append(self.accelerator.hand)
+        def noting_infos() -> Iterator[Any]:
+            while (batch := next(epoch_iterator, infos)) is not infos:
+                infos.append(self.accelerator.batch_info)
                 yield batch
 
         seed_apart(self.pg)
-        self.accelerator.hand = None
-        batches, items = super().get_batch_samples(noting_hands(), num_batches, device)  # type: ignore[misc]
-        self.accelerator.hand, axis = None, meet(self.pg)
-        self._worths.clear()
+        self.accelerator.batch_info = None
+        batches, items = super().get_batch_samples(noting_infos(), num_batches, device)  # type: ignore[misc]
+        self.accelerator.batch_info, axis = None, barrier(self.pg)
+        self._loss_weights.clear()
         if axis.size == 1:
             return batches, items
-        dealt = list(
-            zip(batches, hands if len(hands) == len(batches) else repeat(None), strict=False)
+        pairs = list(
+            zip(batches, infos if len(infos) == len(batches) else repeat(None), strict=False)
         )
         main_input = getattr(self.model, "main_input_name", "input_ids")
-        self._worths += worths(dealt, axis, self._loss_shifts_labels, main_input)
-        if len(real := [batch for batch, hand in dealt if not hand or hand.samples]) < len(batches):
+        self._loss_weights += loss_weights(pairs, axis, self._loss_shifts_labels, main_input)
+        if len(
+            real := [batch for batch, batch_info in pairs if not batch_info or batch_info.samples]
+        ) < len(batches):
             items = self._get_num_items_in_batch(real, device)
         counts = axis.exchange_json("targets", None if items is None else float(items))
         found = [count for count in counts if count is not None]
@@ -164,37 +166,41 @@ class _Around:
     def training_step(
         self: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        self._worth = worth = self._worths.popleft() if self._worths else None
-        if worth is None:
+        self._loss_weight = share = self._loss_weights.popleft() if self._loss_weights else None
+        if share is None:
             return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         # So it is right whether or not the loss divides by this, and other terms keep their weight.
-        if num_items_in_batch is not None and worth.part:
-            num_items_in_batch = num_items_in_batch * worth.part
-        accelerator, weight = self.accelerator, worth.part * self.pg.dp_world_size()
-        accelerator.hand, accelerator.loss_weight = worth.hand, weight
+        if num_items_in_batch is not None and share.part:
+            num_items_in_batch = num_items_in_batch * share.part
+        accelerator, weight = self.accelerator, share.part * self.pg.dp_world_size()
+        accelerator.batch_info, accelerator.loss_weight = share.batch_info, weight
         try:
             loss: Tensor = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         finally:
-            accelerator.hand, accelerator.loss_weight = None, 1.0
+            accelerator.batch_info, accelerator.loss_weight = None, 1.0
         return loss * weight if weight else torch.zeros_like(loss)
 
     def _track_num_input_tokens(self: Any, inputs: Any) -> None:
-        self.accelerator.hand = self._worth and self._worth.hand  # a filler's do not count
+        self.accelerator.batch_info = (
+            self._loss_weight and self._loss_weight.batch_info
+        )  # a filler's do not count
         try:
             super()._track_num_input_tokens(inputs)  # type: ignore[misc]
         finally:
-            self.accelerator.hand = None
+            self.accelerator.batch_info = None
 
     def floating_point_ops(self: Any, inputs: Any) -> float:
         """The stock Trainer adds up all ranks' figures."""
         own = super().floating_point_ops(inputs)  # type: ignore[misc]
-        return float(own * (self._worth.elements if self._worth else 1) / self.pg.world_size())
+        return float(
+            own * (self._loss_weight.elements if self._loss_weight else 1) / self.pg.world_size()
+        )
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
         with self._gathering_over_data_ranks():
-            self._spreader.align_buffers(self.model)
+            self._parallelizer.align_buffers(self.model)
             output = super().evaluation_loop(dataloader, *args, **options)  # type: ignore[misc]
-        is_stream = isinstance(dataloader, DealtLoader) and not has_length(dataloader.dataset)
+        is_stream = isinstance(dataloader, ShardedLoader) and not has_length(dataloader.dataset)
         return output._replace(num_samples=dataloader.samples_seen) if is_stream else output
 
 

@@ -12,12 +12,12 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from spectp import _torch, checkpoint
 from spectp.checkpoint.exporting import is_adapted, write_config
 from spectp.checkpoint.folder import MANIFEST, read_manifest
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
 from spectp.quantized.finding import companions, quantized_weights
 from spectp.runtime import random_state
-from spectp.runtime.data_ranks import meet, seed_apart
+from spectp.runtime.data_ranks import barrier, seed_apart
 from spectp.zero.wrapper import unwrapped
 
 
@@ -72,7 +72,7 @@ class Checkpointing(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes a folder that plain `from_pretrained` opens. Every rank must call it."""
         folder, model = Path(output_dir or self.args.output_dir or ""), unwrapped(self.model)
-        meet(self.pg)
+        barrier(self.pg)
         if not _internal_call or is_adapted(model):
             checkpoint.export(folder, model)
         if _internal_call and self.args.save_only_model:
@@ -80,7 +80,7 @@ class Checkpointing(transformers.Trainer):
         elif _internal_call:
             extra = {"scheduler": self.lr_scheduler and self.lr_scheduler.state_dict()}
             checkpoint.save(folder, _what_trains(model), self.optimizer, extra=extra)
-        with failing_together(self.pg.everyone, "save_model", CheckpointError):
+        with propagate_errors(self.pg.everyone, "save_model", CheckpointError):
             if self.args.should_save:
                 self._save_descriptions(folder, _internal_call and not is_adapted(model))
         if self.args.push_to_hub and not _internal_call:

@@ -19,7 +19,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import COL, ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
-from spectp.tensor.boundaries import conform, full_tensor
+from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.placement import placement, set_layout
 from spectp.tensor.wrapper import layout_of
 
@@ -43,13 +43,15 @@ class _OnGrid(nn.Module):
         pattern = ComputePattern.TP2D if mesh.depth == 1 else ComputePattern.TP2P5D
         set_layout(parameter, self.pg, Layout.of(splits), ComputeSpec(pattern))
 
-    def _spread(self, x: Tensor, features: int = -1) -> Tensor:
+    def _on_grid(self, x: Tensor, features: int = -1) -> Tensor:
         """`x`, cut along its batch and its features."""
         mesh, dim = self.pg.mesh, features % x.ndim
         cut = Cut.even(x.shape[dim], mesh.side)
         if dim == x.ndim - 1:
-            return conform(x, grid_layout(x, cut, mesh), self.pg)
-        return conform(x, batch_splits(len(x), mesh).plus(Split(COL, dim, cut)).effective, self.pg)
+            return redistribute(x, grid_layout(x, cut, mesh), self.pg)
+        return redistribute(
+            x, batch_splits(len(x), mesh).plus(Split(COL, dim, cut)).effective, self.pg
+        )
 
     @classmethod
     def _like(cls, module: nn.Module, *args: Any, **kwargs: Any) -> Self:
@@ -108,7 +110,7 @@ class LayerNorm(_OnGrid, nn.LayerNorm):
         return cls._like(module, module.normalized_shape, *options, pg=pg)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self._spread(input))
+        return super().forward(self._on_grid(input))
 
 
 class Embedding(_OnGrid, nn.Embedding):
@@ -202,7 +204,7 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
             raise ShardError(
                 f"expected a batch of {self.img_size} images, not shape {tuple(input.shape)}"
             )
-        images = conform(input, batch_splits(len(input), self.pg.mesh), self.pg)
+        images = redistribute(input, batch_splits(len(input), self.pg.mesh), self.pg)
         patches = rearrange(super().forward(images), "batch features h w -> batch (h w) features")
         token = self.cls_token.expand(len(input), -1, -1).to(patches.dtype)
         return torch.cat([token, patches], 1) + self.pos_embed
@@ -255,7 +257,7 @@ class Classifier(VocabParallelClassifier):
 
     def forward(self, input: Tensor) -> Tensor:
         logits = F.linear(input, self.weight, self.bias)
-        return conform(logits, layout_of(logits).without(COL), self.pg)
+        return redistribute(logits, layout_of(logits).without(COL), self.pg)
 
 
 class CrossEntropyLoss(_OnGrid, nn.CrossEntropyLoss):
@@ -271,7 +273,7 @@ class CrossEntropyLoss(_OnGrid, nn.CrossEntropyLoss):
         return cls(pg=pg, **{name: getattr(module, name) for name in names})
 
     def _cut_logits(self, logits: Tensor) -> Tensor:
-        return conform(logits, batch_splits(len(logits), self.pg.mesh), self.pg)
+        return redistribute(logits, batch_splits(len(logits), self.pg.mesh), self.pg)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         is_plain = not layout_of(input) and input.ndim > 1
@@ -282,4 +284,4 @@ class VocabParallelCrossEntropyLoss(CrossEntropyLoss):
     """The same, from logits that are cut by class as well."""
 
     def _cut_logits(self, logits: Tensor) -> Tensor:
-        return self._spread(logits, features=1)
+        return self._on_grid(logits, features=1)

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.spec.mesh import CP
-from spectp.tensor.boundaries import conform
+from spectp.tensor.boundaries import redistribute
 from spectp.tensor.wrapper import is_lazy, layout_of
 
 _LARGEST_BATCH = 256  # a longer first dim is taken for the sequence. Either cut would be right
@@ -20,13 +20,15 @@ _LARGEST_BATCH = 256  # a longer first dim is taken for the sequence. Either cut
 
 def _cut(x: Tensor, pg: ProcessGroup) -> Tensor:
     layout = layout_of(x).summed
-    is_length_first = _torch.always(x.shape[0] > _LARGEST_BATCH) and x.shape[0] > x.shape[1]
+    is_length_first = (
+        _torch.statically_known_true(x.shape[0] > _LARGEST_BATCH) and x.shape[0] > x.shape[1]
+    )
     dim = 0 if is_length_first and x.ndim == 3 else 1
     if (present := layout.on(CP)) and present.dim < x.ndim - 1:
         return x
-    if is_lazy(x) or not _torch.surely(x.shape[dim] >= pg.mesh.cp):
+    if is_lazy(x) or not _torch.guard_or_false(x.shape[dim] >= pg.mesh.cp):
         return x
-    return conform(x, layout.shared_out(CP, dim, x.shape[dim], pg.mesh.cp), pg)
+    return redistribute(x, layout.split_evenly(CP, dim, x.shape[dim], pg.mesh.cp), pg)
 
 
 # The rank keeps one rank's graph from another in the compiler's disk cache.

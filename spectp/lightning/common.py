@@ -7,11 +7,11 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
 from spectp.runtime import data_ranks
-from spectp.runtime.parallelize import Spreader
+from spectp.runtime.parallelize import Parallelizer
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecTensor
 
@@ -28,16 +28,16 @@ class OnMesh:
         zero_stage: int = 0,
         **options: Any,
     ) -> None:
-        self._spreader = Spreader(pg, tp_degree, cp_degree, zero_stage)
+        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
         super().__init__(**options)
 
     @property
     def pg(self) -> ProcessGroup:
-        return self._spreader.pg
+        return self._parallelizer.pg
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        pg = self._spreader.commit()
+        pg = self._parallelizer.commit()
         return {"num_replicas": pg.dp_world_size(), "rank": pg.dp_local_rank()}
 
     def _check_world(self: Any) -> None:
@@ -47,8 +47,8 @@ class OnMesh:
                 "running: set devices= to the number of ranks on each host"
             )
 
-    def _spread(self, module: nn.Module) -> None:
-        self._spreader.spread(module, self.root_device)
+    def _parallelize(self, module: nn.Module) -> None:
+        self._parallelizer.parallelize(module, self.root_device)
         for metric in module.modules() if self.pg.replica.size > 1 else ():
             is_metric = any(
                 kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__
@@ -56,15 +56,15 @@ class OnMesh:
             if is_metric and metric.process_group is None:  # it would count every tensor rank
                 metric.process_group = self.pg.dp_process_group()
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         if torch.distributed.is_initialized():
-            data_ranks.meet(self.pg)
+            data_ranks.barrier(self.pg)
 
     def _data_group(self, group: Any) -> Any:
         is_everyone = group is None or group is torch.distributed.group.WORLD
         if not is_everyone or not torch.distributed.is_initialized():
             return group
-        self._meet()
+        self._barrier()
         return self.pg.dp_process_group()
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
@@ -72,15 +72,15 @@ class OnMesh:
         return super().all_gather(whole, self._data_group(group), sync_grads)  # type: ignore[misc]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        self._meet()
+        self._barrier()
         return all != self.pg.everyone.union("a decision", [bool(decision) != all])[0]
 
     def barrier(self, *args: Any, **options: Any) -> None:
-        self._meet()
+        self._barrier()
         super().barrier(*args, **options)  # type: ignore[misc]
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._meet()
+        self._barrier()
         return super().broadcast(obj, src)  # type: ignore[misc]
 
     def _save_whole(self, state: Mapping[str, Any], path: Any, storage_options: Any) -> None:
@@ -91,8 +91,8 @@ class OnMesh:
             value = full_tensor(tensor.detach())
             return value.cpu() if is_first else None
 
-        self._meet()
+        self._barrier()
         state = apply_to_collection(state, SpecTensor, whole, allow_frozen=True)
-        with failing_together(self.pg.everyone, "saving a checkpoint", CheckpointError):
+        with propagate_errors(self.pg.everyone, "saving a checkpoint", CheckpointError):
             if is_first:
                 self.checkpoint_io.save_checkpoint(state, path, storage_options=storage_options)

@@ -36,14 +36,14 @@ class FabricStrategy(OnMesh, DDPStrategy):
         self._backward_sync_control: Any = SimpleNamespace(no_backward_sync=self._accumulating)
 
     def _accumulating(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        return self._spreader.accumulating(module) if enabled else nullcontext()
+        return self._parallelizer.accumulating(module) if enabled else nullcontext()
 
     def setup_module(self, module: nn.Module) -> Any:
-        self._spread(module)
+        self._parallelize(module)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return self._spreader.share_out(optimizer)
+        return self._parallelizer.share_out(optimizer)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):

@@ -45,21 +45,21 @@ class Strategy(OnMesh, DDPStrategy):
     def setup(self, trainer: lightning.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        self._spreader.follow(self.model)
+        self._parallelizer.follow(self.model)
         self._check_world()
         self._has_ranks, is_fitting = True, trainer.state.fn == TrainerFn.FITTING
         if is_fitting and self._layer_sync and self.pg.dp_world_size() > 1:
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
-        self._spread(self.model)
+        self._parallelize(self.model)
         if is_fitting:
             self.setup_optimizers(trainer)
-            self.optimizers = list(map(self._spreader.share_out, self.optimizers))
+            self.optimizers = list(map(self._parallelizer.share_out, self.optimizers))
         self.setup_precision_plugin()
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._spreader.accumulating(self.model):
+        with self._parallelizer.accumulating(self.model):
             yield
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -68,8 +68,8 @@ class Strategy(OnMesh, DDPStrategy):
         return super().reduce(full_tensor(tensor), self._data_group(group), reduce_op)
 
     def on_validation_start(self) -> None:
-        self._meet()
-        self._spreader.align_buffers(self.model)
+        self._barrier()
+        self._parallelizer.align_buffers(self.model)
 
     on_test_start = on_predict_start = on_validation_start
 
@@ -78,7 +78,7 @@ class Strategy(OnMesh, DDPStrategy):
         return apply_to_collection(predictions, ShardedTensor, full_tensor, allow_frozen=True)
 
     def on_predict_end(self) -> None:
-        self._meet()  # some data ranks have had a batch fewer
+        self._barrier()  # some data ranks have had a batch fewer
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return optimizer_state(getattr(optimizer, "optimizer", optimizer))

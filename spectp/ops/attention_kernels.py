@@ -79,7 +79,7 @@ def _with_shared_heads(
 ) -> list[Layout]:
     """Trades a cut along the sequence for one by heads, where every rank gets some."""
     own = next(layout for t, layout in zip(tensors, layouts, strict=True) if t is key)
-    shared, count = own.shared_out(CP, heads, key.shape[heads], pg.mesh.cp), key.shape[heads]
+    shared, count = own.split_evenly(CP, heads, key.shape[heads], pg.mesh.cp), key.shape[heads]
     split: Any = shared.on(CP)
     if any(shared.local_shape(key.shape, pg.mesh, r)[heads] == 0 for r in pg.replica.ranks):
         return layouts

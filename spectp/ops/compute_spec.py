@@ -12,7 +12,7 @@ from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
 from spectp.spec.mesh import COL, CP, DP, TP, Mesh
 from spectp.spec.specs import ComputePattern
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
-from spectp.tensor.boundaries import conform
+from spectp.tensor.boundaries import redistribute
 from spectp.tensor.dispatch import on_tensor_axes, through_aten
 from spectp.tensor.meta import Meta
 from spectp.tensor.recipes import KEEP_PARTIALS, OnShards
@@ -57,7 +57,7 @@ def _sequence_layout(meta: Meta) -> Layout:
     if len(shape) < 2:
         return WHOLE
     if split := meta.layout.on(CP):
-        return Layout.of([split]).shared_out(TP, split.dim, shape[split.dim], parts)
+        return Layout.of([split]).split_evenly(TP, split.dim, shape[split.dim], parts)
     if len(shape) > 2:
         return Layout.of([Split(TP, 1, Cut.even(shape[1], parts))])
     samples = meta.samples if meta.samples and shape[0] % meta.samples == 0 else 1
@@ -72,11 +72,11 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
         context.run(KEEP_PARTIALS.set, True)
         result = context.run(compute)
         if isinstance(result, Sharded) and result._meta.layout.partial:
-            result = conform(result, _sequence_layout(result._meta), meta.pg)
+            result = redistribute(result, _sequence_layout(result._meta), meta.pg)
     else:
         result = compute()
     if spec is not None and spec.output_replicate:
-        result = conform(result, sequence_cut(result), meta.pg)
+        result = redistribute(result, sequence_cut(result), meta.pg)
     return result if bias is None else result + bias.to(result.dtype)
 
 

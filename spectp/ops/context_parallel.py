@@ -25,7 +25,7 @@ from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import CP
 from spectp.tensor import dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
-from spectp.tensor.boundaries import conform
+from spectp.tensor.boundaries import redistribute
 from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.redistribute import convert
 from spectp.tensor.wrapper import group_of, layout_of, order_of
@@ -51,15 +51,15 @@ def _shared_heads(tensor: Tensor, dim: int, pg: ProcessGroup) -> Layout | None:
     others, parts = _by_batch_and_heads(tensor), pg.mesh.cp
     counts = next((s.cut.sizes for s in others.splits if s.dim == dim), [tensor.shape[dim]])
     is_balanced = -(-max(counts) // parts) * parts <= _MOST_IMBALANCE * max(counts)
-    return others.shared_out(CP, dim, tensor.shape[dim], parts) if is_balanced else None
+    return others.split_evenly(CP, dim, tensor.shape[dim], parts) if is_balanced else None
 
 
 def choose(query: Tensor, key: Tensor, mask: Tensor | None, dropout: float, is_causal: bool) -> Any:
     """The decomposition for these arguments, which are of one batch and have as many dims."""
     if not along_sequence(query):
-        is_short = _torch.always(query.shape[-2] < query.shape[-1])
+        is_short = _torch.statically_known_true(query.shape[-2] < query.shape[-1])
         return _by_keys if is_short and not (dropout or is_causal) else None
-    has_rows = mask is not None and mask.ndim > 1 and not _torch.surely(mask.shape[-2] == 1)
+    has_rows = mask is not None and mask.ndim > 1 and not _torch.guard_or_false(mask.shape[-2] == 1)
     is_shareable = _shared_heads(query, query.ndim - 3, group_of(query)) is not None
     return _by_heads if is_shareable and not has_rows else _by_queries
 
@@ -68,7 +68,7 @@ def _like(layout: Layout, query: Tensor, other: Tensor) -> Layout:
     """`layout`, of the query, for a key or a mask that may be broadcast or have fewer heads."""
     splits, offset = [], other.ndim - query.ndim
     for axis, dim, cut in layout.splits:
-        if dim + offset >= 0 and not _torch.surely(other.shape[dim + offset] == 1):
+        if dim + offset >= 0 and not _torch.guard_or_false(other.shape[dim + offset] == 1):
             is_heads = dim == query.ndim - 3
             own: Any = cut.coarsened(cut.size // other.shape[dim + offset]) if is_heads else cut
             splits.append(Split(axis, dim + offset, own))
@@ -97,10 +97,10 @@ def _by_heads(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: 
         split: Any = of_keys.on(CP)
         layout = layout.plus(split._replace(cut=split.cut.scaled(query.shape[-3] // key.shape[-3])))
     key, value = (
-        conform(t, _like(layout, query, t), pg) for t in own_keys(layout, query, key, value)
+        redistribute(t, _like(layout, query, t), pg) for t in own_keys(layout, query, key, value)
     )
-    result = dispatch.call(_attend, (conform(query, layout, pg), key, value, *rest), options)
-    return conform(result, _by_batch_and_heads(query).keeping(CP, layout_of(query)), pg)
+    result = dispatch.call(_attend, (redistribute(query, layout, pg), key, value, *rest), options)
+    return redistribute(result, _by_batch_and_heads(query).keeping(CP, layout_of(query)), pg)
 
 
 def _by_keys(
@@ -157,7 +157,7 @@ def _by_queries(
     whole = _like(layout.without(CP), query, key)
     held = whole.keeping(CP, layout_of(key) if is_in_blocks and along_sequence(key) else Layout())
     dtype = computing_dtype(query)
-    shards: Any = [to_shard(conform(query, layout, pg), layout, pg).to(dtype)]
+    shards: Any = [to_shard(redistribute(query, layout, pg), layout, pg).to(dtype)]
     shards += [to_shard(t, held, pg, layout.axes - held.axes).to(dtype) for t in (key, value)]
     is_shared = False  # a mask that all layers use is not copied for each
     if attn_mask is not None:
@@ -173,7 +173,7 @@ def _by_queries(
         with independent_shards(query.device, pg, layout):
             local = _attend(*shards, attn_mask, dropout_p, **options)
     order = order_of(query)
-    return conform(
+    return redistribute(
         from_shard(local, layout, pg, order if order[-1] == rows + 1 else None), given, pg
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from spectp import _torch
 from spectp.ops.pointwise import pointwise
 from spectp.ops.reductions import accumulating_dtype
-from spectp.tensor.boundaries import summed
+from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.rules import rule_for
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def _loss(op: Any, *args: Any) -> Any:
             gradient = op(*args)
             return gradient / gradient.numel() if reduction == _MEAN else gradient
         losses = op(*args)
-        total = summed(losses.sum(dtype=accumulating_dtype(losses.dtype)))
+        total = reduce_partial(losses.sum(dtype=accumulating_dtype(losses.dtype)))
         return (total / losses.numel() if reduction == _MEAN else total).to(losses.dtype)
 
     if args[is_backward].shape != args[is_backward + 1].shape:

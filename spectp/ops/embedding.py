@@ -13,7 +13,7 @@ from spectp.spec.layout import WHOLE, Layout, batch_splits, count_before, inters
 from spectp.spec.mesh import DEPTH, DP, ROW
 from spectp.tensor import backends
 from spectp.tensor.bare_shards import from_shard, to_shard
-from spectp.tensor.boundaries import conform, full_tensor
+from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.meta import Meta
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.wrapper import layout_of
@@ -72,7 +72,7 @@ def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_fre
     if on_grid(meta):
         features_cut = Cut.even(meta.shape[1], pg.mesh.side)
         wanted = grid_layout(result, features_cut, pg.mesh)
-        return conform(result, wanted if has_batch else wanted.without(DEPTH, ROW), pg)
+        return redistribute(result, wanted if has_batch else wanted.without(DEPTH, ROW), pg)
     return result
 
 

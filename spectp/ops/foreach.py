@@ -11,7 +11,7 @@ from spectp.comm.collectives import all_reduce_over, stack_over
 from spectp.ops.reductions import local_norm, norm_of_norms
 from spectp.spec.layout import Layout
 from spectp.tensor.arguments import tensor_arguments, written_tensors
-from spectp.tensor.boundaries import local_tensor, summed
+from spectp.tensor.boundaries import local_tensor, reduce_partial
 from spectp.tensor.fallback import run_gathered
 from spectp.tensor.meta import in_order
 from spectp.tensor.redistribute import gathered, shard_of
@@ -97,7 +97,7 @@ def _split_axes(tensors: Sequence[torch.Tensor]) -> list[str]:
 
 def _norms(tensors: list[Any], ord: Any = 2, dtype: Any = None) -> Any:
     """One collective an axis for the whole list."""
-    pg, tensors = group_of(*tensors), [summed(tensor) for tensor in tensors]
+    pg, tensors = group_of(*tensors), [reduce_partial(tensor) for tensor in tensors]
     layouts: list[Layout] = [layout_of(tensor) for tensor in tensors]
     shards = [local_tensor(tensor) for tensor in tensors]
     norms = torch.stack([local_norm(t, ord, list(range(t.ndim)), False, dtype) for t in shards])

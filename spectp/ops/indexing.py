@@ -132,7 +132,7 @@ def _reads_lengths(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _own_rows(tensor: Any, indices: Any) -> torch.Tensor:
     """Tokens that are picked or reordered, as for experts, are shared out again."""
     pg, others, index = tensor._meta.pg, tensor._meta.layout.summed.without(CP), indices[0]
-    of_rows = Layout().shared_out(CP, 0, index.shape[0], pg.mesh.cp)
+    of_rows = Layout().split_evenly(CP, 0, index.shape[0], pg.mesh.cp)
     with gathering_for(aten.index.Tensor):
         whole, index = shard_of(tensor, others, pg), full_tensor(index)
     # Every rank looks every index up, so one that is out of range raises on all of them.

@@ -25,7 +25,7 @@ from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
 from spectp.tensor import backends, dispatch
 from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.boundaries import conform, full_tensor
+from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
@@ -54,7 +54,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
         or not dispatch.on_tensor_axes(operands)
         or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
         or not (x.ndim > 1 and weight.dtype.is_floating_point)
-        or any(_torch.surely(size == 0) for size in x.shape)
+        or any(_torch.guard_or_false(size == 0) for size in x.shape)
         or any(0 in split.cut.sizes for split in layout_of(weight).splits)
         or any(vector.shape != weight.shape[:1] for vector in bias)
     ):
@@ -152,7 +152,7 @@ def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return finish(meta, lambda: summa_ab(x, weight.t(), pg), bias)
     is_by_rows = split is not None and split.dim == 1
     if is_by_rows:
-        x = conform(x, with_sequence_cut(Layout.of([split._replace(dim=x.ndim - 1)]), x), pg)
+        x = redistribute(x, with_sequence_cut(Layout.of([split._replace(dim=x.ndim - 1)]), x), pg)
     else:
         x = shared_input(x, pg)
     if is_by_rows and meta.compute.sequence_parallel:  # the bias is added after the sum

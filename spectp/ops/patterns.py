@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spectp._torch import surely
+from spectp._torch import guard_or_false
 from spectp.errors import ShardError
 from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.rules import Dims, Rule
@@ -16,7 +16,9 @@ def broadcast_dims(shape: Sequence[int], full: Sequence[int], factors: Dims | No
     factors = range(len(full)) if factors is None else factors
     offset = len(full) - len(shape)
     return [
-        factors[offset + dim] if offset + dim >= 0 and surely(size == full[offset + dim]) else None
+        factors[offset + dim]
+        if offset + dim >= 0 and guard_or_false(size == full[offset + dim])
+        else None
         for dim, size in enumerate(shape)
     ]
 
@@ -27,9 +29,9 @@ def broadcast_shape(shapes: Iterable[Sequence[int]]) -> tuple[int, ...] | None:
     for shape in shapes:
         full = [1] * (len(shape) - len(full)) + full
         for dim, size in enumerate(shape, len(full) - len(shape)):
-            if surely(full[dim] == 1):
+            if guard_or_false(full[dim] == 1):
                 full[dim] = size
-            elif not surely(size == 1) and surely(size != full[dim]):
+            elif not guard_or_false(size == 1) and guard_or_false(size != full[dim]):
                 return None
     return tuple(full)
 

@@ -38,7 +38,9 @@ def _result_order(
         return None
     if len(tensors) == 1:
         return orders[0]
-    shapes = [[1 if _torch.surely(n == 1) else 2 for n in tensor.shape] for tensor in tensors]
+    shapes = [
+        [1 if _torch.guard_or_false(n == 1) else 2 for n in tensor.shape] for tensor in tensors
+    ]
     with _torch.no_dispatch_modes():  # ask torch, on tiny tensors that are laid out alike
         tiny = [
             torch.empty_strided(shape, dense_strides(shape, order), device="cpu")
@@ -74,8 +76,8 @@ def _family(op: _torch.Op) -> Callable[..., Rule | None] | None:
     name = name if name.endswith("__") else name.removesuffix("_")
     if op.namespace == "aten" and name in _UNTAGGED:
         return pointwise
-    twin = getattr(getattr(aten, name, None), _torch.overload_name(op), op)
-    tags = {*op.tags, *(twin.tags if op.namespace == "aten" else ())}
+    variant = getattr(getattr(aten, name, None), _torch.overload_name(op), op)
+    tags = {*op.tags, *(variant.tags if op.namespace == "aten" else ())}
     varies = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & tags
     return pointwise if torch.Tag.pointwise in tags and not varies else None
 

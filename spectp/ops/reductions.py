@@ -10,7 +10,7 @@ import torch
 
 from spectp.comm.collectives import stack_over
 from spectp.ops.patterns import wrapped_dims
-from spectp.tensor.boundaries import summed
+from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.solver import solve
 from spectp.tensor.wrapper import assemble, layout_of
@@ -55,7 +55,7 @@ def accumulating_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    return summed(tensor).to(accumulating_dtype(tensor.dtype))
+    return reduce_partial(tensor).to(accumulating_dtype(tensor.dtype))
 
 
 @rule_for(aten.mean.default, aten.mean.dim, aten.sum.default, aten.sum.dim_IntList)
@@ -72,7 +72,9 @@ def _sum_or_mean(
     count = prod(tensor.shape[d] for d in dims) if is_mean else 1
 
     def widely(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return (summed(tensor.sum(dims, keepdim, dtype=accumulating_dtype(kind))) / count).to(kind)
+        return (
+            reduce_partial(tensor.sum(dims, keepdim, dtype=accumulating_dtype(kind))) / count
+        ).to(kind)
 
     return widely
 
@@ -106,7 +108,7 @@ def _norm(
     solution = solve(rule, [tensor], None, pg)
 
     def of_norms(tensor: Any, ord: Any = 2, *_: Any, **__: Any) -> torch.Tensor:
-        norm = local_norm(summed(tensor)._local, ord, dims, keepdim, dtype)  # type: ignore[attr-defined]
+        norm = local_norm(reduce_partial(tensor)._local, ord, dims, keepdim, dtype)  # type: ignore[attr-defined]
         for axis in solution.summed:
             norm = norm_of_norms(stack_over(norm, pg, axis), ord)
         return assemble(norm.to((dtype or tensor.dtype).to_real()), solution.outputs[0].summed, pg)

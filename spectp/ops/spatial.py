@@ -11,7 +11,7 @@ from spectp.ops.patterns import pattern_rule
 from spectp.spec.layout import Layout
 from spectp.tensor import dispatch
 from spectp.tensor.arguments import tensor_arguments
-from spectp.tensor.boundaries import conform, full_tensor
+from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.wrapper import layout_of, order_of
 
@@ -80,7 +80,7 @@ def _batch_norm(op: Any, input: Tensor, *running: Any, training: bool, **kwargs:
     by_channel = Layout.of(s._replace(dim=0) for s in layout_of(input).splits if s.dim == 1)
 
     def with_own_statistics(x: Any, *whole: Tensor, **kwargs: Any) -> Tensor:
-        own = [conform(one, by_channel, x._meta.pg) for one in whole]
+        own = [redistribute(one, by_channel, x._meta.pg) for one in whole]
         result = dispatch.call(op, (x, *own), kwargs)
         for one, part in zip(whole, own, strict=True):
             one.data.copy_(full_tensor(part))  # as the kernel does, with no new version

@@ -18,7 +18,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, CP, DEPTH, ROW
 from spectp.tensor.bare_shards import from_shard, to_shard
-from spectp.tensor.boundaries import summed
+from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.wrapper import Sharded, layout_of
 
@@ -145,4 +145,4 @@ def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
     right = _block(b, layout.plus(Split(COL, 1, columns)).effective, pg)
     block = _Product.apply(_atb, left, right, _Grid(Along(pg, ROW), Along(pg, COL), rows.sizes))
     result = Layout(_weight_layout(rows, columns).splits, layout.axes & {DEPTH, CP})
-    return summed(from_shard(block, result, pg))
+    return reduce_partial(from_shard(block, result, pg))

@@ -10,7 +10,7 @@ from spectp import _torch
 from spectp.comm.pieces import resized
 from spectp.ops.patterns import all_but, wrapped_dims
 from spectp.spec.layout import Layout
-from spectp.tensor.boundaries import summed
+from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.redistribute import gathered
 from spectp.tensor.rules import Reshape, Rule, View, methods, rule_for
 from spectp.tensor.special_ops import sliced_layout
@@ -172,7 +172,7 @@ def _slice_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, *boun
         layout = Layout.of(splits)
         shard = grad._local.new_zeros(layout.local_shape(sizes, pg.mesh, pg.rank()))
         zeros = assemble(shard, layout, pg)
-        aten.slice(zeros, dim, *bounds).copy_(summed(grad))
+        aten.slice(zeros, dim, *bounds).copy_(reduce_partial(grad))
         return zeros
 
     if dim in layout_of(grad).dims:

@@ -14,7 +14,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
-from spectp.tensor.boundaries import full_tensor, summed
+from spectp.tensor.boundaries import full_tensor, reduce_partial
 from spectp.tensor.fallback import run_gathered
 from spectp.tensor.rules import rule_for
 from spectp.tensor.wrapper import layout_of
@@ -49,7 +49,7 @@ def _indices(x: Tensor, dim: int) -> Tensor:
 def _logsumexp(op: Any, x: Tensor, dims: Any, keepdim: bool = False) -> Any:
     def shifted(x: Tensor, *_: Any) -> Tensor:
         top = x.amax(dims, keepdim=True).nan_to_num(0, 0, 0)  # torch's own steps, and roundings
-        result = summed((x - top).exp().sum(dims, keepdim=True)).log() + top
+        result = reduce_partial((x - top).exp().sum(dims, keepdim=True)).log() + top
         return result if keepdim else result.squeeze(dims)
 
     is_across = any(_cut_along(x, dim) for dim in dims)
@@ -75,7 +75,7 @@ def _spread(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False, **_: An
         wide = widened(x)
         mean = wide.mean(dims, keepdim=True)
         free = max(0, x.numel() // mean.numel() - (1 if correction is None else correction))
-        spread = summed((wide - mean).square().sum(dims, keepdim)) / free
+        spread = reduce_partial((wide - mean).square().sum(dims, keepdim)) / free
         spread = (spread.sqrt() if "std" in op.__name__ else spread).to(x.dtype)
         return (spread, mean.reshape(spread.shape).to(x.dtype)) if "mean" in op.__name__ else spread
 
@@ -88,7 +88,7 @@ def _pick(x: Any, dim: int, index: Tensor, **_: Any) -> Tensor:
     # Every rank looks every index up, so one that is out of range raises on all of them.
     places = local_positions(x._meta, dim % x.ndim).gather(0, index.flatten()).view(index.shape)
     own = to_shard(x, layout, pg).gather(dim, places.clamp(min=0)).masked_fill(places < 0, 0)
-    return summed(from_shard(own, Layout.of((), layout.axes), pg))
+    return reduce_partial(from_shard(own, Layout.of((), layout.axes), pg))
 
 
 @rule_for(aten.gather.default, torch.gather, Tensor.gather)

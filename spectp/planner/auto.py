@@ -71,7 +71,7 @@ def plan_by_dataflow(
         else:
             draft.decisions[name] = Decision(note="no product or lookup uses it")
     if found.runs:
-        _follow_twins(draft, found.traced)
+        _follow_siblings(draft, found.traced)
     for name in draft.parameters.keys() - found.reached if not found.problem else ():
         draft.decisions[name] = draft.decisions[name]._replace(note=UNREACHED)
 
@@ -110,9 +110,9 @@ def _by_module_type(draft: Draft) -> tuple[set[str], dict[str, tuple[int, int]]]
     return tables, matrices
 
 
-def _follow_twins(draft: Draft, reached: set[str]) -> None:
+def _follow_siblings(draft: Draft, reached: set[str]) -> None:
     """An unused module, such as an idle expert, is split like a used sibling of the same build."""
-    twins: dict[str, str] = {}
+    siblings: dict[str, str] = {}
     for parent in draft.modules.values():
         used: dict[tuple[Any, ...], list[str]] = {}
         children = []
@@ -123,6 +123,6 @@ def _follow_twins(draft: Draft, reached: set[str]) -> None:
             elif any(True for _ in child.children()) or isinstance(parent, _COLLECTIONS):
                 children.append((build, names))
         for build, names in children:
-            twins.update(zip(names, used.get(build, ()), strict=False))
+            siblings.update(zip(names, used.get(build, ()), strict=False))
     for name in draft.parameters.keys() - reached:
-        draft.decisions[name] = draft.decisions[twins.get(name, name)]._replace(note=UNREACHED)
+        draft.decisions[name] = draft.decisions[siblings.get(name, name)]._replace(note=UNREACHED)

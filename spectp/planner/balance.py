@@ -34,19 +34,19 @@ class _Region:
     units: Tensor = field(default_factory=lambda: torch.empty(0))
     size: int = 0  # elements of all its parameters
     load: float = 0  # the same, where a quantised element counts for its share of a float
-    takes_turns: bool = True
+    rotates: bool = True
 
 
-class _Lot(NamedTuple):
+class _UnitGroup(NamedTuple):
     """A region's units of one kind. It may have several, such as heads beside an MLP's neurons."""
 
     units: Tensor
     size: float
     is_fine: bool
-    takes_turns: bool
+    rotates: bool
 
 
-def _lots(region: _Region, analysis: Analysis) -> Iterator[_Lot]:
+def _unit_groups(region: _Region, analysis: Analysis) -> Iterator[_UnitGroup]:
     """A unit's kind is the first source that it has atoms in, and how many."""
     found = [analysis.units.find(analysis.sources[source]) for source in region.sources]
     every, left = torch.cat(found), region.units
@@ -57,7 +57,7 @@ def _lots(region: _Region, analysis: Analysis) -> Iterator[_Lot]:
             alike = units[widths == width]
             share = int(torch.isin(every, alike).sum()) / int((every != WHOLE_UNIT).sum())
             is_fine = width <= 2 and len(alike) >= _FINE_UNITS_A_RANK * analysis.parts
-            yield _Lot(alike, region.load * share, is_fine, region.takes_turns)
+            yield _UnitGroup(alike, region.load * share, is_fine, region.rotates)
 
 
 def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_Region]:
@@ -82,7 +82,7 @@ def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_R
     for sharing in followed.values():
         if any(region is not sharing[0] for region in sharing):  # one bias table for all layers
             for region in sharing:
-                region.takes_turns = False
+                region.rotates = False
     for region in regions.values():
         atoms = [analysis.sources[source] for source in region.sources]
         units = analysis.units.find(torch.cat(atoms)).unique()
@@ -93,19 +93,19 @@ def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_R
     return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
 
 
-def _deal(lots: list[_Lot], parts: int) -> list[list[int]]:
+def _assign(groups: list[_UnitGroup], parts: int) -> list[list[int]]:
     """For each lot, how many of its units each rank gets."""
-    counts, load = [list(even_sizes(len(lot.units), parts)) for lot in lots], [0.0] * parts
-    for lot, count in zip(lots, counts, strict=True):
-        if not lot.is_fine:
-            if lot.takes_turns:
+    counts, load = [list(even_sizes(len(group.units), parts)) for group in groups], [0.0] * parts
+    for group, count in zip(groups, counts, strict=True):
+        if not group.is_fine:
+            if group.rotates:
                 lightest = sorted(range(parts), key=load.__getitem__)
                 count[:] = [count[lightest.index(rank)] for rank in range(parts)]
-            load = [have + lot.size * n / sum(count) for have, n in zip(load, count, strict=True)]
+            load = [have + group.size * n / sum(count) for have, n in zip(load, count, strict=True)]
     excess = [have - sum(load) / parts for have in load]
-    room = sum(lot.size for lot in lots if lot.is_fine)
-    for lot, count in zip(lots, counts, strict=True):
-        if lot.is_fine:
+    room = sum(group.size for group in groups if group.is_fine)
+    for group, count in zip(groups, counts, strict=True):
+        if group.is_fine:
             total = sum(count)
             step = (
                 _ALIGNMENT if total % (_ALIGNMENT * parts) == 0 and total >= 64 * _ALIGNMENT else 1
@@ -122,8 +122,8 @@ def _deal(lots: list[_Lot], parts: int) -> list[list[int]]:
                     break
                 count[taker], count[giver] = count[taker] + step, count[giver] - step
             moved = zip(excess, count, before, strict=True)
-            excess = [over + (n - old) * lot.size / total for over, n, old in moved]
-            room -= lot.size
+            excess = [over + (n - old) * group.size / total for over, n, old in moved]
+            room -= group.size
     return counts
 
 
@@ -155,11 +155,11 @@ def choose_cuts(
         _join_blocks(analysis, blocks)
     regions, parts = _regions(analysis, least, bulks), analysis.parts
     choices: dict[str, Choice] = {}
-    lots = [list(_lots(region, analysis)) for region in regions]
-    counts = iter(_deal([lot for some in lots for lot in some], parts))
-    for region, some in zip(regions, lots, strict=True):
+    groups = [list(_unit_groups(region, analysis)) for region in regions]
+    counts = iter(_assign([group for some in groups for group in some], parts))
+    for region, some in zip(regions, groups, strict=True):
         dealt = [torch.arange(parts).repeat_interleave(torch.tensor(next(counts))) for _ in some]
-        ranks = torch.cat(dealt)[torch.cat([lot.units for lot in some]).argsort()]
+        ranks = torch.cat(dealt)[torch.cat([group.units for group in some]).argsort()]
 
         def owners(labels: Tensor, region: _Region = region, ranks: Tensor = ranks) -> Tensor:
             places = torch.searchsorted(region.units, analysis.units.find(labels).contiguous())

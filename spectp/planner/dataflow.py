@@ -262,7 +262,7 @@ class Analysis:
             return self._unlabelled(space, flows, plain, name)
         result = replace(labelled[0], closings=plain.closings, indices={})
         for other in labelled[1:]:
-            result = self._meet(result, other, attends)
+            result = self._barrier(result, other, attends)
         if result.labels is not None and set(varying(result.labels)) <= set(space.summed):
             return replace(plain, normalized=True)
         result = self._join_along(result, space.summed, f"{name} needs its output whole")
@@ -293,7 +293,7 @@ class Analysis:
         joined = others if len(others) < len(dims) else space.summed
         return self._join_along(flow, joined, f"{name} needs its output whole")
 
-    def _meet(self, finer: Flow, other: Flow, attends: bool) -> Flow:
+    def _barrier(self, finer: Flow, other: Flow, attends: bool) -> Flow:
         if (
             finer.labels is None
             or other.labels is None

@@ -28,8 +28,8 @@ class KnownValues(_torch.TorchDispatchMode):
         self._values = WeakIdKeyDictionary()
 
     def on_meta(self, tensor: Tensor) -> Tensor:
-        self._values[hollow := tensor.to("meta")] = tensor
-        return hollow
+        self._values[placeholder := tensor.to("meta")] = tensor
+        return placeholder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, Sharded) for kind in types):

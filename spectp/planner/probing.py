@@ -170,7 +170,7 @@ class _Search:
                     widths = {key: width for key, width in guess.widths.items() if key != name}
                     yield _Guess(guess.forms | {name: form}, widths)
 
-    def _settle(self, guess: _Guess) -> tuple[_Guess, Any]:
+    def _solve_widths(self, guess: _Guess) -> tuple[_Guess, Any]:
         """`guess` with as many widths worked out as will get it further, and how that ends."""
         outcome = self._try(guess)
         if isinstance(outcome, _Failure):
@@ -183,18 +183,18 @@ class _Search:
                 if not isinstance(after, _Failure):
                     return repaired, after
                 if after.progress > outcome.progress:
-                    return self._settle(repaired)
+                    return self._solve_widths(repaired)
         return guess, outcome
 
     def run(self) -> dict[str, Any] | None:
-        guess, outcome = self._settle(_Guess({n: f[0] for n, f in self._forms.items()}, {}))
+        guess, outcome = self._solve_widths(_Guess({n: f[0] for n, f in self._forms.items()}, {}))
         while isinstance(outcome, _Failure):
             self._seen.add((outcome.progress, outcome.place))
             best: Any = None
             for change in self._changes(guess, outcome):
                 if self._tries >= _MOST_TRIES:
                     return None
-                change, after = self._settle(change)
+                change, after = self._solve_widths(change)
                 if not isinstance(after, _Failure):
                     return after
                 is_new = (after.progress, after.place) not in self._seen

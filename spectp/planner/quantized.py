@@ -33,7 +33,7 @@ def as_floats(model: nn.Module, found: Sequence[Found]) -> Iterator[None]:
         yield
         return
     floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
-    dtype, stand_ins = next(floats, torch.float32), dict[int, Tensor]()
+    dtype, placeholders = next(floats, torch.float32), dict[int, Tensor]()
     with restoring(model):
         for one in found:
             module, key = one.module, one.name.rpartition(".")[2]
@@ -43,8 +43,10 @@ def as_floats(model: nn.Module, found: Sequence[Found]) -> Iterator[None]:
                 module.forward = partial(_linear, module)  # type: ignore[method-assign]
             elif one.format is None and _torch.is_ordinary(one.weight):
                 continue
-            stand_in = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
-            _torch.tensor_tables(module)[0][key] = stand_ins.setdefault(id(one.weight), stand_in)
+            placeholder = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+            _torch.tensor_tables(module)[0][key] = placeholders.setdefault(
+                id(one.weight), placeholder
+            )
         yield
 
 
@@ -59,7 +61,7 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
 
 def bulks(found: Sequence[Found], parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Each weight's bytes, as a share of its stand-in's."""
-    floats = {name: max(stand_in.nbytes, 1) for name, stand_in in parameters.items()}
+    floats = {name: max(placeholder.nbytes, 1) for name, placeholder in parameters.items()}
     return {one.name: _stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
 
 

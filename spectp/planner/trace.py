@@ -77,7 +77,7 @@ class _Recorder(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.trace, self.paused = Trace(), False
-        self.hollow: dict[int, torch.Tensor] = {}  # storages that stand for missing weights
+        self.placeholders: dict[int, torch.Tensor] = {}  # storages that stand for missing weights
         self.protected: dict[int, torch.Tensor] = {}
         self.backups: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.failed_call: tuple[Args, Kwargs] | None = None
@@ -107,13 +107,13 @@ class _Recorder(_torch.TorchDispatchMode):
                 op, args, kwargs, _relation(op, args, kwargs), lambda: self.run(op, args, kwargs)
             )
 
-    def hollow_like(self, like: torch.Tensor) -> torch.Tensor:
+    def placeholder_like(self, like: torch.Tensor) -> torch.Tensor:
         tensor = torch.ones((), dtype=like.dtype, device="cpu")
-        self.hollow[_torch.storage_id(tensor)] = tensor
+        self.placeholders[_torch.storage_id(tensor)] = tensor
         return tensor.expand(like.shape).detach()
 
-    def is_hollow(self, tensor: torch.Tensor) -> bool:
-        return bool(self.hollow) and _torch.storage_id(tensor) in self.hollow
+    def is_placeholder(self, tensor: torch.Tensor) -> bool:
+        return bool(self.placeholders) and _torch.storage_id(tensor) in self.placeholders
 
     def noise_like(self, like: torch.Tensor) -> torch.Tensor:
         return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.dtype)
@@ -123,9 +123,9 @@ class _Recorder(_torch.TorchDispatchMode):
         for tensor in written:
             if (owner := self.protected.pop(_torch.storage_id(tensor), None)) is not None:
                 self.backups.append((owner, owner.detach().clone()))
-        args, kwargs = map_tensors(_stand_in_if_deferred, args, kwargs)
+        args, kwargs = map_tensors(_value_if_deferred, args, kwargs)
         tensors = tensor_arguments(args, kwargs)
-        if not any(map(self.is_hollow, tensors)) or torch.Tag.data_dependent_output in getattr(
+        if not any(map(self.is_placeholder, tensors)) or torch.Tag.data_dependent_output in getattr(
             op, "tags", ()
         ):
             return op(*args, **kwargs)
@@ -137,11 +137,11 @@ class _Recorder(_torch.TorchDispatchMode):
             kwargs,
         )
         shapes = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
-        weights_only = all(self.is_hollow(t) or not t.ndim for t in tensors)
+        weights_only = all(self.is_placeholder(t) or not t.ndim for t in tensors)
 
         def invent(like: torch.Tensor) -> torch.Tensor:
-            hollow = weights_only and like.numel() > _SMALL
-            return self.hollow_like(like) if hollow else self.noise_like(like)
+            is_large = weights_only and like.numel() > _SMALL
+            return self.placeholder_like(like) if is_large else self.noise_like(like)
 
         return _torch.tree_map_only(torch.Tensor, invent, shapes)
 
@@ -170,7 +170,7 @@ class _Composites(TorchFunctionMode):
         if function in _ADDRESSES:  # for a kernel that torch does not see
             value = recorder.value(args[0])
             recorder.trace.events.append(Event("a raw kernel", [value], [value], None, False))
-            if recorder.is_hollow(args[0]):
+            if recorder.is_placeholder(args[0]):
                 raise ShardError("a raw kernel reads a weight that is not there yet")
         rule = _relation(function, args, kwargs, Level.FUNCTION)
         if rule is None and function is not F.cross_entropy:
@@ -178,7 +178,7 @@ class _Composites(TorchFunctionMode):
 
         def run() -> Any:
             local = getattr(rule, "local", None)
-            if local and any(map(recorder.is_hollow, tensor_arguments(args, kwargs))):
+            if local and any(map(recorder.is_placeholder, tensor_arguments(args, kwargs))):
                 with _torch.no_dispatch_modes():
                     return recorder.run(local, args, kwargs)
             with _torch.no_dispatch_modes() if _torch.is_higher_order(function) else nullcontext():
@@ -191,7 +191,7 @@ class _Composites(TorchFunctionMode):
             recorder.paused = False
 
 
-def _stand_in_if_deferred(tensor: torch.Tensor) -> torch.Tensor:
+def _value_if_deferred(tensor: torch.Tensor) -> torch.Tensor:
     """A lazy buffer's value, unless that takes random draws, which could mean the whole model's."""
     if not isinstance(tensor, DeferredTensor):
         return tensor
@@ -257,14 +257,16 @@ class Tracer:
         self.reached: set[str] = set()
         self.progress = 0  # how many ops the last run got through
 
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def substitute(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, DeferredTensor) and not isinstance(tensor, nn.Parameter):
-            return _stand_in_if_deferred(tensor)
+            return _value_if_deferred(tensor)
         if _is_missing(tensor):
             if not tensor.is_floating_point():
                 return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
             is_small = tensor.numel() <= _SMALL
-            return (self.recorder.noise_like if is_small else self.recorder.hollow_like)(tensor)
+            return (self.recorder.noise_like if is_small else self.recorder.placeholder_like)(
+                tensor
+            )
         return tensor.detach().cpu() if self._weightless else tensor.detach()
 
     def run(self, module: nn.Module, inputs: Any, is_part: bool = False) -> None:
@@ -272,7 +274,7 @@ class Tracer:
         forms = torch.Tensor | tuple | list | Mapping
         expect(inputs, forms, "example_inputs must be a tensor, a tuple or a dict")
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        inputs = _torch.tree_map_only(torch.Tensor, lambda t: self.stand_in(t).clone(), inputs)
+        inputs = _torch.tree_map_only(torch.Tensor, lambda t: self.substitute(t).clone(), inputs)
         recorder, events, start = self.recorder, self.trace.events, len(self.trace.events)
         recorder.failed_call = None
         try:
@@ -307,7 +309,7 @@ def tracing(root: nn.Module) -> Iterator[Tracer]:
     with restoring(root), _torch.compiler_off(), torch.inference_mode(False), torch.no_grad():
         substitutes: dict[int, torch.Tensor] = {}
         for name, parameter in root.named_parameters():
-            value = tracer.stand_in(parameter)
+            value = tracer.substitute(parameter)
             substitutes[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
             recorder.trace.parameters[recorder.value(substitutes[id(parameter)]).id] = name
             recorder.protected[_torch.storage_id(value)] = value
@@ -319,7 +321,7 @@ def tracing(root: nn.Module) -> Iterator[Tracer]:
             for table in _torch.tensor_tables(sub):
                 for key, tensor in table.items():
                     if tensor is not None and id(tensor) not in substitutes:
-                        substitutes[id(tensor)] = tracer.stand_in(tensor).clone()
+                        substitutes[id(tensor)] = tracer.substitute(tensor).clone()
                     table[key] = tensor if tensor is None else substitutes[id(tensor)]
             for tensor in vars(sub).values():
                 if type(tensor) is torch.Tensor and not tensor.is_sparse:

@@ -20,7 +20,7 @@ from spectp import _torch
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.quantized.parameter import QuantizedParameter, module_product
 from spectp.tensor.placement import install, placement
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 
 _REPACKED_ROWS = 32  # the AVX-512 bfloat16 kernel interleaves this many
 _REPACKED: Any = object()  # its key among the held parts
@@ -81,7 +81,7 @@ class Params4bit(QuantizedParameter, bnb.nn.Params4bit):
         codes = F.pad(shard.data.view(torch.uint8).flatten(), (0, extra * columns // 2))
         state.absmax = F.pad(state.absmax, (0, extra * columns // state.blocksize))
         repacked = functional._convert_weight_packed_for_cpu(codes, state)
-        if not is_data_split(self._held["codes"]):
+        if not is_zero_sharded(self._held["codes"]):
             empty = nn.Parameter(codes.new_empty(0), False)
             vars(empty)["_declared"] = placement(self._held.pop("codes"))
             self._held[_REPACKED] = (*repacked, empty)  # type: ignore[assignment]

@@ -29,7 +29,7 @@ from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 from spectp.tensor.wrapper import Composite, layout_of
 
 aten = torch.ops.aten
@@ -140,7 +140,7 @@ class QuantizedParameter(Composite, SpecParameter):
         return place.format.build(parts, [[(0, rows)], place.ranges[1]])
 
     def _own(self) -> Tensor:
-        if any(map(is_data_split, self._parts().values())):
+        if any(map(is_zero_sharded, self._parts().values())):
             raise ShardError(
                 "under ZeRO-3, a rank's part of a quantised weight is no tensor of its library: "
                 "use spectp.full_tensor, on all ranks"
@@ -263,9 +263,9 @@ class QuantizedParameter(Composite, SpecParameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
-            twin = wrap(self._place, copy.deepcopy(self._parts(), memo), self.shape)
-            vars(twin).update(_public_attributes(self))
-            memo[id(self)] = twin
+            clone = wrap(self._place, copy.deepcopy(self._parts(), memo), self.shape)
+            vars(clone).update(_public_attributes(self))
+            memo[id(self)] = clone
         return memo[id(self)]
 
     __reduce_ex__: Any = ShardedTensor.__reduce_ex__

@@ -9,7 +9,7 @@ from torch import Tensor
 from spectp.ops.compute_spec import finish, sequence_cut
 from spectp.spec.layout import Layout
 from spectp.tensor.bare_shards import from_shard, to_shard
-from spectp.tensor.boundaries import needs_grad, summed
+from spectp.tensor.boundaries import needs_grad, reduce_partial
 from spectp.tensor.recipes import KEEP_PARTIALS
 
 
@@ -56,5 +56,7 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, is_inference: bool = Fal
         local = run(x, own_bias)
     result = from_shard(local, of_result, pg)
     return finish(
-        place, lambda: result if KEEP_PARTIALS.get() else summed(result), bias if of_input else None
+        place,
+        lambda: result if KEEP_PARTIALS.get() else reduce_partial(result),
+        bias if of_input else None,
     )

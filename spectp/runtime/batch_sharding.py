@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.runtime import random_state
-from spectp.runtime.data_ranks import meet
+from spectp.runtime.data_ranks import barrier
 
 _LOADER_OPTIONS = (
     "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator "
@@ -22,7 +22,7 @@ _LOADER_OPTIONS = (
 )
 
 
-class Hand(NamedTuple):
+class BatchInfo(NamedTuple):
     """What a rank has been dealt in one step."""
 
     samples: int  # of those in its batch, how many count
@@ -30,7 +30,7 @@ class Hand(NamedTuple):
     everyone: int  # how many count on all ranks together
 
 
-class _Dealer:
+class _BatchSharder:
     def __init__(self, loader: DataLoader[Any], pg: ProcessGroup, pads: bool) -> None:
         self._pg, self._rank, self.ranks = pg, pg.dp_local_rank(), pg.dp_world_size()
         self._pads = pads
@@ -40,7 +40,9 @@ class _Dealer:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pg": None}  # a worker process is no rank
 
-    def deal(self, batches: Iterable[list[Any]], drops_steps: bool) -> Iterator[tuple[Any, Hand]]:
+    def shard(
+        self, batches: Iterable[list[Any]], drops_steps: bool
+    ) -> Iterator[tuple[Any, BatchInfo]]:
         source, first = self._drawn_alike(iter(batches)), list[Any]()
         while step := list(islice(source, self.ranks)):
             first = first or [sample for batch in step for sample in batch]
@@ -48,11 +50,11 @@ class _Dealer:
                 return
             size, total = self.size or len(step[0]), sum(map(len, step))
             own = step[self._rank] if self._rank < len(step) else []
-            hand = Hand(len(own), bool(own) and len(own) >= (self.size or 0), total)
-            if self._pads and self.ranks > 1 and not hand.is_full:
+            batch_info = BatchInfo(len(own), bool(own) and len(own) >= (self.size or 0), total)
+            if self._pads and self.ranks > 1 and not batch_info.is_full:
                 start = max(0, self._rank * size - total)
                 own = [*own, *islice(cycle(first), start, start + size - len(own))]
-            yield own or step[0], hand
+            yield own or step[0], batch_info
 
     def _drawn_alike(self, batches: Iterator[Any]) -> Iterator[Any]:
         """A sampler may shuffle with the default generators, which differ between data ranks."""
@@ -60,7 +62,7 @@ class _Dealer:
             yield from batches
             return
         state = pickle.dumps(random_state.states())
-        shared, keeps = pickle.loads(meet(self._pg).exchange_bytes("a shuffle", state)[0]), True
+        shared, keeps = pickle.loads(barrier(self._pg).exchange_bytes("a shuffle", state)[0]), True
         while True:
             own = random_state.states()
             random_state.set_states(shared)
@@ -76,20 +78,20 @@ class _Dealer:
             yield batch
 
 
-class _Hands:
+class _ShardedBatchSampler:
     """A batch sampler. Each of its batches is one item of `_Batches`: (indices, hand)."""
 
-    def __init__(self, loader: DataLoader[Any], dealer: _Dealer, drops_steps: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], sharder: _BatchSharder, drops_steps: bool) -> None:
         self._is_batched = loader.batch_sampler is not None
         self._batches: Any = loader.batch_sampler if self._is_batched else loader.sampler
-        self._dealer, self._drops_steps = dealer, drops_steps
+        self._sharder, self._drops_steps = sharder, drops_steps
 
-    def __iter__(self) -> Iterator[list[tuple[Any, Hand]]]:
+    def __iter__(self) -> Iterator[list[tuple[Any, BatchInfo]]]:
         batches = (list(one) if self._is_batched else [one] for one in _lazily(self._batches))
-        return ([one] for one in self._dealer.deal(batches, self._drops_steps))
+        return ([one] for one in self._sharder.shard(batches, self._drops_steps))
 
     def __len__(self) -> int:
-        ranks = self._dealer.ranks
+        ranks = self._sharder.ranks
         return (len(self._batches) + (0 if self._drops_steps else ranks - 1)) // ranks
 
 
@@ -103,53 +105,58 @@ class _Batches(Dataset[Any]):
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
 
-    def __getitem__(self, dealt: Any) -> tuple[Any, Hand]:
-        indices, hand = dealt
+    def __getitem__(self, item: Any) -> tuple[Any, BatchInfo]:
+        indices, batch_info = item
         if not self._is_batched:
-            return self._collate(self._dataset[indices[0]]), hand
+            return self._collate(self._dataset[indices[0]]), batch_info
         fetch = getattr(self._dataset, "__getitems__", None)
-        return self._collate(fetch(indices) if fetch else [self._dataset[i] for i in indices]), hand
+        return self._collate(
+            fetch(indices) if fetch else [self._dataset[i] for i in indices]
+        ), batch_info
 
 
 class _Stream(IterableDataset[Any]):
     """Every rank reads all of the stream, and collates its own part."""
 
-    def __init__(self, loader: DataLoader[Any], dealer: _Dealer, drops_steps: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], sharder: _BatchSharder, drops_steps: bool) -> None:
         self._dataset: Any = loader.dataset
-        self._collate, self._dealer, self._drops_steps = loader.collate_fn, dealer, drops_steps
+        self._collate, self._sharder, self._drops_steps = loader.collate_fn, sharder, drops_steps
 
     def _batches(self) -> Iterator[list[Any]]:
-        samples, size = iter(self._dataset), self._dealer.size or 1
+        samples, size = iter(self._dataset), self._sharder.size or 1
         while batch := list(islice(samples, size)):
-            if len(batch) == size or not self._dealer.drops:
+            if len(batch) == size or not self._sharder.drops:
                 yield batch
 
-    def __iter__(self) -> Iterator[tuple[Any, Hand]]:
-        for samples, hand in self._dealer.deal(self._batches(), self._drops_steps):
-            yield self._collate(samples if self._dealer.size else samples[0]), hand
+    def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
+        for samples, batch_info in self._sharder.shard(self._batches(), self._drops_steps):
+            yield self._collate(samples if self._sharder.size else samples[0]), batch_info
 
 
 class _SizedStream(_Stream):
     def __len__(self) -> int:
-        size, ranks = self._dealer.size or 1, self._dealer.ranks
-        batches = (len(self._dataset) + (0 if self._dealer.drops else size - 1)) // size
+        size, ranks = self._sharder.size or 1, self._sharder.ranks
+        batches = (len(self._dataset) + (0 if self._sharder.drops else size - 1)) // size
         return (batches + (0 if self._drops_steps else ranks - 1)) // ranks
 
 
-def dealt(
+def sharded_loader(
     loader: DataLoader[Any], pg: ProcessGroup, *, is_training: bool, pads: bool = False
 ) -> DataLoader[Any]:
     """A loader of (batch, Hand). With `pads`, short batches are filled up with the first samples.
 
     In training, `drop_last` drops a step that lacks some batch, as it does a short global batch.
     """
-    dealer = _Dealer(loader, pg, pads)
-    drops_steps = is_training and dealer.drops
+    sharder = _BatchSharder(loader, pg, pads)
+    drops_steps = is_training and sharder.drops
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS.split()}
     data: Any
     if isinstance(loader.dataset, IterableDataset):
         kind: Callable[..., Any] = _SizedStream if isinstance(loader.dataset, Sized) else _Stream
-        data = kind(loader, dealer, drops_steps)
+        data = kind(loader, sharder, drops_steps)
     else:
-        data, options["batch_sampler"] = _Batches(loader), _Hands(loader, dealer, drops_steps)
+        data, options["batch_sampler"] = (
+            _Batches(loader),
+            _ShardedBatchSampler(loader, sharder, drops_steps),
+        )
     return DataLoader(data, collate_fn=itemgetter(0), **options)

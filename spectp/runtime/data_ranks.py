@@ -18,7 +18,7 @@ from spectp.tensor.boundaries import full_tensor
 from spectp.zero.coordinator import Need, Vote, negotiator_for
 
 
-def meet(pg: ProcessGroup) -> Axis:
+def barrier(pg: ProcessGroup) -> Axis:
     """Waits for the data ranks, and lends ZeRO-3 weights to those that are still generating."""
     if pg.mesh.dp > 1:
         negotiator_for(pg).obtain(Vote(Need.MEETING, False))
@@ -31,27 +31,27 @@ def sizes_of(size: int, axis: Axis) -> list[int]:
 
 def gather_rows(tensor: Tensor, pg: ProcessGroup, count: int | None = None) -> Tensor:
     """The ranks' rows one after another, or each one's first `count`. A scalar is one row."""
-    rows, axis = torch.atleast_1d(full_tensor(tensor.detach()))[:count], meet(pg)
+    rows, axis = torch.atleast_1d(full_tensor(tensor.detach()))[:count], barrier(pg)
     if axis.size == 1:
         return rows
     return axis.all_gather(rows, 0, Cut.from_segments([sizes_of(len(rows), axis)]))
 
 
 def gather_items(items: Any, pg: ProcessGroup, count: int | None = None) -> list[Any]:
-    found = meet(pg).exchange_bytes("objects", pickle.dumps(list(items)[:count]))
+    found = barrier(pg).exchange_bytes("objects", pickle.dumps(list(items)[:count]))
     return [item for one in found for item in pickle.loads(one)]
 
 
 def reduce(tensor: Tensor, pg: ProcessGroup, how: str) -> Tensor:
     """`how` is "sum", "mean", "max" or "min"."""
-    whole, axis = full_tensor(tensor.detach()), meet(pg)
+    whole, axis = full_tensor(tensor.detach()), barrier(pg)
     total = axis.all_reduce(whole, "sum" if how == "mean" else how)
     return total / axis.size if how == "mean" else total
 
 
 def seed_apart(pg: ProcessGroup) -> None:
     """Gives each tensor group one random state, and reseeds one that has an earlier group's."""
-    meet(pg)
+    barrier(pg)
     state = random_state.fingerprint()
     if len(set(sizes_of(state, pg.replica))) > 1:
         random_state.share(pg.replica)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch, devices
-from spectp.comm.agreement import dissenters, new_serial
+from spectp.comm.agreement import mismatched_ranks, new_serial
 from spectp.comm.axis import Axis
 from spectp.comm.late_checksums import LateChecksums
 from spectp.comm.ordering import passes
@@ -22,7 +22,7 @@ from spectp.runtime.fingerprint import fingerprint, traceable_parts
 from spectp.runtime.stopping import stop_together
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.zero.new_parameters import agreed_newcomers, has_newcomers, mark_known
+from spectp.zero.new_parameters import agreed_new_parameters, has_new_parameters, mark_known
 from spectp.zero.placing import make_equal
 from spectp.zero.root_hook import RootHook, entrances
 from spectp.zero.steps import refuse_half_updated
@@ -38,7 +38,7 @@ class _Start(NamedTuple):
     late_inputs: int
     is_training: bool
     has_gradients: bool
-    has_newcomers: bool
+    has_new_parameters: bool
     is_compiled: bool
 
 
@@ -77,13 +77,13 @@ class _Guard(RootHook):
             *(self._late.arrived() if self._late else (0, 0)),
             model is not None and model.training,
             has_gradients,
-            has_gradients and has_newcomers(model, axis.name),
+            has_gradients and has_new_parameters(model, axis.name),
             is_compiled,
         )
         passes.begin()
         found = axis.exchange("the start of a forward pass", message := _MESSAGE.pack(*mine))
         late, self._late = self._late or LateChecksums(), None
-        if mine.has_newcomers or found.count(message) < len(found):
+        if mine.has_new_parameters or found.count(message) < len(found):
             starts = [_Start(*_MESSAGE.unpack(one)) for one in found]
             _reconcile(model, inputs, starts, axis)
             on_device *= len({start.is_compiled for start in starts}) == 1
@@ -94,7 +94,7 @@ class _Guard(RootHook):
 
 def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis: Axis) -> None:
     def differing(field: str) -> str:
-        return dissenters(axis, [getattr(start, field) for start in starts])
+        return mismatched_ranks(axis, [getattr(start, field) for start in starts])
 
     first = f"rank {axis.ranks[0]}"
     if others := differing("model"):
@@ -118,8 +118,8 @@ def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis:
     if differing("random"):
         random_state.share(axis)
     # Without gradients the search is spared, unless the ranks may have drawn different weights.
-    if differing("random") or any(start.has_newcomers for start in starts):
-        new = agreed_newcomers(model, axis)
+    if differing("random") or any(start.has_new_parameters for start in starts):
+        new = agreed_new_parameters(model, axis)
         for parameter in new:
             make_equal(parameter, axis)
         mark_known(new, axis.name)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from spectp import devices
-from spectp.comm.agreement import failing_together
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.deferred.tensors import refuse_inside_lazy_context
@@ -53,7 +53,7 @@ def init_module(
     own = group_of_tensors(module.parameters()) if isinstance(module, nn.Module) else None
     pg = pg or own or ProcessGroup()
     guards = guards_enabled(guards)
-    with failing_together(pg.everyone, "init_module", ShardError):
+    with propagate_errors(pg.everyone, "init_module", ShardError):
         made = make_plan(
             module,
             pg.tp_world_size(),
@@ -70,7 +70,7 @@ def init_module(
     check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
     if made.depth is not None and made.depth != pg.mesh.depth:
         pg = pg.with_depth(made.depth)
-    devices.settle(module)
+    devices.match_module(module)
     adopt_all(module.modules() if recursive else [module])
     placements: Any = {
         parameter: (made.layout(name), made[name].compute)

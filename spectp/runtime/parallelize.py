@@ -23,7 +23,7 @@ from spectp.zero.wrapper import is_on_data_axis, join_group, unwrapped
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 
 
-class Spreader:
+class Parallelizer:
     """The mesh is `pg`, else that of the degrees, else a split model's, else all tensor."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Spreader:
         self._is_chosen = True
         return self.pg
 
-    def spread(self, model: nn.Module, device: Any = None, *, trains: bool = True) -> None:
+    def parallelize(self, model: nn.Module, device: Any = None, *, trains: bool = True) -> None:
         """Whatever has been done to `model` already is left as it is."""
         model = unwrapped(model)
         self.follow(model)

@@ -152,7 +152,7 @@ class Cut:
                 start = min(stop, end)
         return Cut.from_runs(self.parts, kept)
 
-    def dealt(self, parts: int) -> "Cut":
+    def subdivided(self, parts: int) -> "Cut":
         """The cut along another axis that deals each owner's indices evenly to `parts` ranks."""
         runs: list[Run] = []
         seen = [0] * self.parts

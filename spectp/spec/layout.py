@@ -77,10 +77,12 @@ class Layout:
         rest = self.without(split.axis)
         return Layout.of((*rest.splits, split), rest.partial)
 
-    def shared_out(self, axis: str, dim: int, size: int, parts: int) -> "Layout":
+    def split_evenly(self, axis: str, dim: int, size: int, parts: int) -> "Layout":
         """With `dim` split along `axis` too, evenly within what the other axes leave of it."""
         outer = next((split.cut for split in self.without(axis).splits if split.dim == dim), None)
-        return self.plus(Split(axis, dim, outer.dealt(parts) if outer else Cut.even(size, parts)))
+        return self.plus(
+            Split(axis, dim, outer.subdivided(parts) if outer else Cut.even(size, parts))
+        )
 
     def keeping(self, axis: str, other: "Layout") -> "Layout":
         """With `other`'s split along `axis`, if it has one."""

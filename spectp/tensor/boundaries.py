@@ -13,7 +13,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import DP
-from spectp.tensor.redistribute import owning, settled, shard_of
+from spectp.tensor.redistribute import owning, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
 
@@ -32,7 +32,7 @@ def _moved(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tens
     return assemble(local, layout, pg, order_of(tensor))
 
 
-class _Conform(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     """Forward: to a new layout. Backward: to the old one."""
 
     @staticmethod
@@ -43,10 +43,10 @@ class _Conform(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return conform(grad, ctx.layout, ctx.pg), None, None
+        return redistribute(grad, ctx.layout, ctx.pg), None, None
 
 
-def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+def redistribute(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
     """`tensor` under `layout`: itself if it is so already, else a differentiable copy."""
     if isinstance(tensor, Sharded):
         meta = tensor._meta
@@ -56,19 +56,19 @@ def conform(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Ten
         return tensor
     with _torch.no_torch_function():
         if needs_grad(tensor):
-            return _Conform.apply(tensor, layout, pg)
+            return _Redistribute.apply(tensor, layout, pg)
         with torch.no_grad():
             return _moved(tensor, layout, pg)
 
 
-def summed(tensor: torch.Tensor) -> torch.Tensor:
+def reduce_partial(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Sharded) and tensor._meta.layout.partial:
-        return conform(tensor, tensor._meta.layout.summed, tensor._meta.pg)
+        return redistribute(tensor, tensor._meta.layout.summed, tensor._meta.pg)
     return tensor
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return conform(tensor, WHOLE, tensor._meta.pg) if isinstance(tensor, Sharded) else tensor
+    return redistribute(tensor, WHOLE, tensor._meta.pg) if isinstance(tensor, Sharded) else tensor
 
 
 _whole_in_graph = _torch.define_composite("full_tensor(Tensor tensor) -> Tensor", _whole)
@@ -87,7 +87,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's own storage, outside autograd. A plain tensor is returned as it is."""
-    tensor = settled(tensor)
+    tensor = resolve_lazy(tensor)
     if isinstance(tensor, Sharded):
         return tensor._local
     if isinstance(tensor, Composite):
@@ -105,7 +105,9 @@ class _LeafHook:
 
     @_torch.hidden_from_compiler
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
-        laid = None if grad is None or grad.is_sparse else conform(grad, self._layout, self._pg)
+        laid = (
+            None if grad is None or grad.is_sparse else redistribute(grad, self._layout, self._pg)
+        )
         return None if laid is grad else laid
 
 

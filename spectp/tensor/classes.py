@@ -26,7 +26,7 @@ from spectp.errors import ShardError
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
 from spectp.tensor import boundaries, dispatch, flattening, lazy_view, placement, unshard
-from spectp.tensor.incompatible_wrappers import refuse_rivals
+from spectp.tensor.incompatible_wrappers import refuse_incompatible_wrappers
 from spectp.tensor.meta import TensorSpec
 from spectp.tensor.wrapper import CLASSES, Sharded
 
@@ -106,7 +106,7 @@ class SpecTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if isinstance(self, ShardedParameter):
-            refuse_rivals()
+            refuse_incompatible_wrappers()
         vars(self).pop("_viewed", None)
         if not unshard.assign_in_model(self, value):
             placement.set_data(self, value)
@@ -259,7 +259,7 @@ class ShardedParameter(ShardedTensor, SpecParameter):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         if not torch.compiler.is_dynamo_compiling():
-            refuse_rivals()
+            refuse_incompatible_wrappers()
         return self._meta.device
 
     @property

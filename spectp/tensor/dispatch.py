@@ -25,7 +25,7 @@ from spectp.tensor.arguments import (
     writes_in_place,
     written_tensors,
 )
-from spectp.tensor.boundaries import full_tensor, summed
+from spectp.tensor.boundaries import full_tensor, reduce_partial
 from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
@@ -86,7 +86,7 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
             link_view(tensor)
     if function in _REENTERED:
         results = _torch.without_override_check(function)(*args, **kwargs)
-        return _torch.tree_map_only(Sharded, summed, results)
+        return _torch.tree_map_only(Sharded, reduce_partial, results)
     if kwargs.get("out") is not None and function not in USER_RULES:
         return special_ops.call_with_out(function, args, kwargs)
     if unshard.in_model() and (_first_operand(function) == 0 or function in _CASTS):
@@ -97,12 +97,16 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
         args, kwargs = with_tensors(args, kwargs, tensors)
     has_rule = level is _FUNCTION and not _torch.under_functorch()
     if has_rule and (recipe := find(_function_recipe, function, args, kwargs)[0]):
-        return summed(recipe.record(args, kwargs))
+        return reduce_partial(recipe.record(args, kwargs))
     with _torch.no_torch_function():
         if entry is None and _first_operand(function) is None:
             return function(*args, **kwargs)
         result = through_aten(native or function, args, kwargs, tensors)
-    return summed(result) if isinstance(result, Sharded) and result._meta.layout.partial else result
+    return (
+        reduce_partial(result)
+        if isinstance(result, Sharded) and result._meta.layout.partial
+        else result
+    )
 
 
 def call_with_others(function: Any, others: set[type], args: Args, kwargs: Kwargs) -> Any:
@@ -237,7 +241,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
     if len(meshes) > 1 or any(tensor.is_sparse for tensor in tensors):
         return Recipe(partial(run_gathered, op))
-    if any(map(unshard.is_data_split, tensors)):
+    if any(map(unshard.is_zero_sharded, tensors)):
         return Recipe(partial(_run_on_data_axis, op))
     return registered_recipe(op, args, kwargs)
 
@@ -251,8 +255,8 @@ def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_f
 
 def _run_on_data_axis(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
-    if unshard.must_borrow(op, tensors, written_tensors(op, args, kwargs)):
-        tensors = [unshard.borrow(t) if unshard.is_data_split(t) else t for t in tensors]
+    if unshard.must_unshard(op, tensors, written_tensors(op, args, kwargs)):
+        tensors = [unshard.unsharded_view(t) if unshard.is_zero_sharded(t) else t for t in tensors]
         args, kwargs = with_tensors(args, kwargs, tensors)
         return special_ops.run_on_lazy_views(op, *args, **kwargs)
     recipe, shards, named = find(registered_recipe, op, args, kwargs)

@@ -36,14 +36,16 @@ def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
 
 def _is_same(first: Cut, second: Cut) -> bool:
     pairs = zip_longest(sum(first.runs, ()), sum(second.runs, ()), fillvalue=-1)
-    return all(_torch.always(a == b) for a, b in pairs)  # `==` would add guards
+    return all(_torch.statically_known_true(a == b) for a, b in pairs)  # `==` would add guards
 
 
 def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
     """With `is_final`, a cut that has no such description is fixed to its present sizes."""
     splits, mesh = [], meta.pg.mesh
     for axis, dim, cut in meta.layout.splits:
-        named = _by_name(meta.shape[dim], axis, mesh) if _torch.surely(cut.repeat == 1) else {}
+        named = (
+            _by_name(meta.shape[dim], axis, mesh) if _torch.guard_or_false(cut.repeat == 1) else {}
+        )
         runs = cut.runs
         how = next((name for name, known in named.items() if _is_same(known, cut)), None)
         if how is None and is_final:
@@ -89,7 +91,7 @@ def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, stride
     if not traced and _torch.in_function_forward():
         _torch.map_incoming_gradients(_coercible)
     if view:
-        source = unshard.Borrowed(data, view[0]) if view[0] else Source(data)
+        source = unshard.Unsharded(data, view[0]) if view[0] else Source(data)
         chain = tuple(Link(_torch.op_named(name), *rest) for name, *rest in view[1])
         return lazy(source, chain, meta)
     for size, expected in zip(data.shape, meta.local_shape, strict=True) if traced else ():

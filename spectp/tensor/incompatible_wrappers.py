@@ -11,7 +11,7 @@ _DDP = "DistributedDataParallel", "spectp.zero.data_parallel(model)"
 _FSDP = "FSDP", "spectp.zero.ShardedModel(model)"
 _LIGHTNING = "a stock strategy of Lightning", "spectp.lightning.Strategy or FabricStrategy"
 # By module and function: what it is, and what to use instead.
-_RIVALS = {
+_INCOMPATIBLE = {
     ("transformers.trainer", "__init__"): (
         "a stock Trainer",
         "spectp.hf.Trainer, or for a subclass spectp.hf.parallel(TheClass)",
@@ -27,12 +27,12 @@ _RIVALS = {
 }
 
 
-def refuse_rivals() -> None:
+def refuse_incompatible_wrappers() -> None:
     for frame in _torch.callers():
         place = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if place in _RIVALS:
+        if place in _INCOMPATIBLE:
             owner = frame.f_locals.get("self")
             kinds = type(getattr(owner, "__dict__", {}).get("_strategy", owner)).__mro__  # Fabric's
             if not any(kind.__module__.startswith("spectp.") for kind in kinds):
-                rival, ours = _RIVALS[place]
-                raise ShardError(f"{rival} cannot take a model that is split: use {ours}")
+                incompatible, ours = _INCOMPATIBLE[place]
+                raise ShardError(f"{incompatible} cannot take a model that is split: use {ours}")

@@ -12,7 +12,7 @@ from spectp import _torch
 from spectp.spec.layout import WHOLE
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.meta import Meta
-from spectp.tensor.redistribute import gathered, settled, shard_of
+from spectp.tensor.redistribute import gathered, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Sharded, stored, wrap
 
 
@@ -46,7 +46,7 @@ class Source:
 
     def view(self, chain: tuple[Link, ...]) -> torch.Tensor:
         with _torch.no_torch_function():
-            return settled(follow(self.read(), chain))
+            return resolve_lazy(follow(self.read(), chain))
 
 
 def lazy(source: Source, chain: tuple[Link, ...], meta: Meta) -> Any:

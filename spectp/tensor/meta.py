@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from spectp._torch import surely
+from spectp._torch import guard_or_false
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
@@ -99,8 +99,12 @@ def describe(pg: ProcessGroup, shape: Sequence[int], *rest: Any) -> Meta:
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     """Dims whose stride says nothing (one index, or expanded) stay where they are."""
     dims = range(len(shape))
-    telling = [dim for dim in dims if not (surely(shape[dim] <= 1) or surely(strides[dim] == 0))]
-    outer_first: Any = cmp_to_key(lambda a, b: -1 if surely(a > b) else 0)
+    telling = [
+        dim
+        for dim in dims
+        if not (guard_or_false(shape[dim] <= 1) or guard_or_false(strides[dim] == 0))
+    ]
+    outer_first: Any = cmp_to_key(lambda a, b: -1 if guard_or_false(a > b) else 0)
     ranked = iter(sorted(telling, key=lambda dim: outer_first(strides[dim])))
     return tuple(next(ranked) if dim in telling else dim for dim in dims)
 
@@ -108,7 +112,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
 def dense_strides(shape: Sequence[int], order: Order | None = None) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
-        strides[dim], step = step, step if surely(shape[dim] == 0) else step * shape[dim]
+        strides[dim], step = step, step if guard_or_false(shape[dim] == 0) else step * shape[dim]
     return tuple(strides)
 
 

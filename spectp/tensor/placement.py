@@ -48,7 +48,7 @@ def as_spec_tensor(tensor: torch.Tensor, spec: TensorSpec | None) -> Any:
         kind = CLASSES["SpecTensor"]
         return tensor if isinstance(tensor, kind) else tensor.as_subclass(kind)
     layout = spec.dist_spec.resolve(tensor.shape, spec.pg.mesh)
-    result = boundaries.conform(tensor, stored_layout(layout, spec.pg), spec.pg)
+    result = boundaries.redistribute(tensor, stored_layout(layout, spec.pg), spec.pg)
     return _declare(result.view_as(result) if result is tensor else result, spec, layout)
 
 
@@ -91,10 +91,10 @@ def as_parameter(data: torch.Tensor, requires_grad: bool, spec: TensorSpec | Non
 def duplicate(tensor: Any) -> Any:
     with torch.no_grad():
         value = boundaries.full_tensor(tensor) if is_lazy(tensor) else tensor.clone()
-    twin = _torch.make_subclass(_class_for(tensor), torch.empty(0))
+    clone = _torch.make_subclass(_class_for(tensor), torch.empty(0))
     pg, layout, compute = placement(tensor)
-    install(twin, boundaries.local_tensor(value), pg, layout, compute, order_of(value))
-    return twin.requires_grad_(tensor.requires_grad)
+    install(clone, boundaries.local_tensor(value), pg, layout, compute, order_of(value))
+    return clone.requires_grad_(tensor.requires_grad)
 
 
 def set_layout(
@@ -112,7 +112,7 @@ def set_layout(
     grad = tensor.grad
     _take_value(tensor, tensor, pg, layout, compute)
     if grad is not None:
-        tensor.grad = boundaries.conform(grad.detach(), stored_layout(layout, pg), pg)
+        tensor.grad = boundaries.redistribute(grad.detach(), stored_layout(layout, pg), pg)
 
 
 def _take_value(tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: Any) -> None:
@@ -170,7 +170,7 @@ def set_data(tensor: Any, value: torch.Tensor) -> None:
         elif value.shape != tensor.shape:
             _take_value(tensor, value, pg, layout, compute)
         else:  # keeps the tensor's place in graphs that already use it
-            moved: Any = boundaries.conform(value, stored_layout(layout, pg), pg)
+            moved: Any = boundaries.redistribute(value, stored_layout(layout, pg), pg)
             local = in_order(moved._local, moved._meta.order)
             meta = meta_for(local, stored_layout(layout, pg), pg, moved._meta.order, compute)
             _torch.set_data(tensor, wrap(local, meta))

@@ -18,7 +18,7 @@ from spectp.spec.layout import Layout
 from spectp.tensor import backends, unshard
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
 from spectp.tensor.bare_shards import from_shard, to_shards
-from spectp.tensor.boundaries import summed
+from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.fallback import gathering_for
 from spectp.tensor.meta import Meta, in_order
 from spectp.tensor.redistribute import shard_of
@@ -63,14 +63,16 @@ class OnShards(Recipe):
         self.op, self.rule, self.written, self.is_aten = op, rule, written, is_aten
         self.pg, self.is_traced = metas[0].pg, metas[0].is_traced
         if not is_aten:
-            tensors = [unshard.borrow(t) if unshard.is_data_split(t) else t for t in tensors]
+            tensors = [
+                unshard.unsharded_view(t) if unshard.is_zero_sharded(t) else t for t in tensors
+            ]
         self.solution = solution = solve(rule, tensors, written, self.pg)
         pairs = list(zip(tensors, solution.inputs, strict=True))
         self.moves = [None if layout_of(t) == layout else layout for t, layout in pairs]
         self._gathers = any(layout_of(t).splits not in ((), new.splits) for t, new in pairs)
         shapes = [layout.local_shape(t.shape, self.pg.mesh, self.pg.rank()) for t, layout in pairs]
         self.is_idle = not is_aten and any(
-            any(_torch.surely(own == 0) and whole > 0 for own, whole in zip(shape, t.shape))  # noqa: B905
+            any(_torch.guard_or_false(own == 0) and whole > 0 for own, whole in zip(shape, t.shape))  # noqa: B905
             for shape, t in zip(shapes, tensors, strict=True)
         )
         # Optimizers multiply in half precision (Muon), and must round once, as one process does.
@@ -81,7 +83,9 @@ class OnShards(Recipe):
         self._is_direct = self.stays and solution.adds and not self._widens
         # Autocast's copy of a weight is still that weight.
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
-        self._samples = next((m.samples for m in metas if not _torch.surely(m.samples == 1)), 1)
+        self._samples = next(
+            (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
+        )
         self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
         shards, shape = [stored(t) for t in tensors if self.stays], self._shard_shape(shapes)
         self.function = _torch.quickest_call(rule.local or backends.kernel_for(op, shards, shape))
@@ -164,9 +168,11 @@ class OnShards(Recipe):
             result = self.function(*args, **kwargs)
         if isinstance(result, Tensor):
             result = from_shard(result, solution.outputs[0], pg, rule.order)
-            return result if KEEP_PARTIALS.get() else summed(result)
+            return result if KEEP_PARTIALS.get() else reduce_partial(result)
         outputs = zip(result, solution.outputs, strict=True)
-        return tuple(summed(from_shard(out, layout, pg, rule.order)) for out, layout in outputs)
+        return tuple(
+            reduce_partial(from_shard(out, layout, pg, rule.order)) for out, layout in outputs
+        )
 
     def _idle(self, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
         """The result on a rank with no share of the work, where many kernels would fail.

@@ -56,7 +56,7 @@ def _route(old: Layout, new: Layout, pg: ProcessGroup) -> list[tuple[str, Along]
     return route
 
 
-def settled(tensor: Any) -> torch.Tensor:
+def resolve_lazy(tensor: Any) -> torch.Tensor:
     """The present value of a lazy view; any other tensor as it is."""
     return tensor._source.view(tensor._chain) if is_lazy(tensor) else tensor
 
@@ -66,17 +66,17 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
     if not isinstance(tensor, Sharded):
         return convert(tensor, WHOLE, layout, pg)
     if (meta := tensor._meta).is_lazy:
-        return shard_of(settled(tensor), layout, pg)
+        return shard_of(resolve_lazy(tensor), layout, pg)
     gatherer: Any = vars(tensor).get("_gatherer")  # ZeRO-3's lets data ranks take their own paths
-    borrows = gatherer and meta.layout.on(DP) and not layout.on(DP)
-    if borrows and (whole := gatherer(meta.dtype)) is not None:
+    unshards = gatherer and meta.layout.on(DP) and not layout.on(DP)
+    if unshards and (whole := gatherer(meta.dtype)) is not None:
         return shard_of(whole, layout, pg)
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:
         return convert(convert(tensor._local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)
     return convert(tensor._local, meta.layout, layout, pg)
 
 
-def relaid(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+def with_layout(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
     """`tensor` under `layout`, in its own memory order."""
     return assemble(shard_of(tensor, layout, pg), layout, pg, order_of(tensor))
 
@@ -90,5 +90,5 @@ def owning(local: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = settled(tensor)
-    return relaid(tensor, WHOLE, tensor._meta.pg) if isinstance(tensor, Sharded) else tensor
+    tensor = resolve_lazy(tensor)
+    return with_layout(tensor, WHOLE, tensor._meta.pg) if isinstance(tensor, Sharded) else tensor

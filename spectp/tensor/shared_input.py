@@ -15,7 +15,7 @@ from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.spec.layout import Layout
-from spectp.tensor.boundaries import conform, gradient_layout, hook_leaf, needs_grad
+from spectp.tensor.boundaries import gradient_layout, hook_leaf, needs_grad, redistribute
 from spectp.tensor.meta import in_order
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, order_of, stored
@@ -36,7 +36,7 @@ class _SumGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         ctx.copies.clear()  # every use has had its turn
-        grad = conform(grad, ctx.layout, ctx.pg)
+        grad = redistribute(grad, ctx.layout, ctx.pg)
         return grad if ctx.order is None else in_order(grad, ctx.order), None
 
 

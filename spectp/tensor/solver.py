@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from spectp._torch import surely
+from spectp._torch import guard_or_false
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
@@ -93,7 +93,9 @@ def _factor_sizes(rule: Rule, tensors: Sequence[Tensor]) -> dict[Hashable, int]:
         for factor, size in zip(dims, tensor.shape, strict=True):
             seen.setdefault(factor, []).extend([size] if dims.count(factor) == 1 else [-1, -2])
     seen.pop(None, None)
-    sizes = {f: all_[0] for f, all_ in seen.items() if all(surely(n == all_[0]) for n in all_)}
+    sizes = {
+        f: all_[0] for f, all_ in seen.items() if all(guard_or_false(n == all_[0]) for n in all_)
+    }
     for factor, size in (rule.groups or {}).items():
         if size and all(found % size == 0 for found in seen.get(factor, ())):
             sizes[factor] = size

@@ -22,7 +22,7 @@ from spectp.tensor.arguments import (
 from spectp.tensor.boundaries import full_tensor, hook_leaf, unhook_leaf
 from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.lazy_view import defer
-from spectp.tensor.redistribute import settled
+from spectp.tensor.redistribute import resolve_lazy
 from spectp.tensor.rules import entry_for
 from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of
 
@@ -48,12 +48,12 @@ def change_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any
         shape = torch.Size(getattr(args[0], "shape", args[0]))
         if not isinstance(tensor, Sharded) or shape == tensor.shape:
             return tensor if shape == tensor.shape else tensor.resize_(shape)
-    twin: Any = getattr(aten, _torch.op_name(op).removesuffix("_"), None)
-    if not isinstance(tensor, Sharded) or not any(one.is_view for one in _torch.overloads(twin)):
+    variant: Any = getattr(aten, _torch.op_name(op).removesuffix("_"), None)
+    if not isinstance(tensor, Sharded) or not any(one.is_view for one in _torch.overloads(variant)):
         raise ShardError(
             f"{op} cannot repoint or resize a sharded tensor; use copy_ or a new tensor"
         )
-    view = twin(tensor, *args, **kwargs)
+    view = variant(tensor, *args, **kwargs)
     _torch.restride_wrapper(tensor, view._meta.shape, view._meta.strides)
     vars(tensor).pop("_declared", None)
     vars(tensor).update(vars(view))
@@ -77,9 +77,9 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         values = [torch.empty_like(meta.placeholder(), device=meta.device)]
     else:
         tensors = tensor_arguments(args, kwargs)
-        is_usual = all(isinstance(t._source, unshard.Borrowed) for t in tensors if is_lazy(t))
+        is_usual = all(isinstance(t._source, unshard.Unsharded) for t in tensors if is_lazy(t))
         with nullcontext() if is_usual else gathering_for(op):
-            values = list(map(settled, tensors))
+            values = list(map(resolve_lazy, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
     is_plain = all(type(t) is torch.Tensor and t.layout is torch.strided for t in values)
     with _torch.heeding_signs():

@@ -21,7 +21,7 @@ from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP
 from spectp.tensor.lazy_view import Source, lazy
-from spectp.tensor.redistribute import relaid, shard_of
+from spectp.tensor.redistribute import shard_of, with_layout
 from spectp.tensor.wrapper import Sharded, layout_of
 
 forward = OpenCalls()  # the forward passes of ZeRO-3 models
@@ -36,7 +36,7 @@ _PRODUCTS = frozenset(
 _IN_PRODUCT = ContextVar("in_product", default=False)
 
 
-def is_data_split(tensor: torch.Tensor) -> bool:
+def is_zero_sharded(tensor: torch.Tensor) -> bool:
     return layout_of(tensor).on(DP) is not None
 
 
@@ -56,19 +56,19 @@ def outside_model() -> Iterator[None]:
         forward.frames = frames
 
 
-def must_borrow(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
-    if any(map(is_data_split, written)):
+def must_unshard(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
+    if any(map(is_zero_sharded, written)):
         return in_model()
     if _torch.op_name(op).startswith("_foreach") and not in_model():
         return False  # their lists mix rows that never meet
-    if in_model() or not all(map(is_data_split, tensors)):
+    if in_model() or not all(map(is_zero_sharded, tensors)):
         return True
     keeps_shards = op is torch.ops.aten.detach.default or _torch.op_name(op).endswith("_like")
     tracked = torch.is_grad_enabled() and any(isinstance(t, nn.Parameter) for t in tensors)
     return tracked and not keeps_shards
 
 
-class Borrowed(Source):
+class Unsharded(Source):
     def __init__(self, tensor: Sharded, dtype: torch.dtype) -> None:
         super().__init__(tensor)
         self.dtype, self.compute_dtype = dtype, getattr(tensor, "_compute_dtype", None)
@@ -78,7 +78,7 @@ class Borrowed(Source):
         if self._gatherer is not None and (whole := self._gatherer(self.dtype)) is not None:
             return whole
         meta = self.tensor._meta
-        return relaid(self.tensor, meta.layout.without(DP), meta.pg).to(self.dtype)
+        return with_layout(self.tensor, meta.layout.without(DP), meta.pg).to(self.dtype)
 
     def write(self, value: torch.Tensor) -> None:
         """Each data rank has its own `value`. An element takes the first that changes it."""
@@ -95,10 +95,10 @@ class Borrowed(Source):
             shard.copy_(after)
 
 
-def borrow(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
+def unsharded_view(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
     meta = tensor._meta
     meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.without(DP))
-    return lazy(Borrowed(tensor, meta.dtype), (), meta)
+    return lazy(Unsharded(tensor, meta.dtype), (), meta)
 
 
 def is_product_under_autocast(function: Any) -> bool:
@@ -116,7 +116,7 @@ def lazily_cast(view: Any, options: dict[str, Any]) -> Any:
     """What `_to_copy` makes of a borrowed weight inside such a product; elsewhere, None."""
     source, meta, dtype = view._source, view._meta, options.get("dtype", False)
     is_cast = dtype and options.keys() <= {"dtype", "non_blocking"} and not meta.is_traced
-    if not (is_cast and _IN_PRODUCT.get() and isinstance(source, Borrowed)):
+    if not (is_cast and _IN_PRODUCT.get() and isinstance(source, Unsharded)):
         return None
     if meta.dtype != source.dtype:  # its chain reinterprets the bytes
         return None
@@ -127,10 +127,10 @@ def lazily_cast(view: Any, options: dict[str, Any]) -> Any:
 
 def assign_in_model(tensor: Any, value: Any) -> bool:
     """`tensor.data = value` as a write, if a ZeRO-3 model does it to its own parameter."""
-    if not (is_data_split(tensor) and in_model() and getattr(value, "shape", 0) == tensor.shape):
+    if not (is_zero_sharded(tensor) and in_model() and getattr(value, "shape", 0) == tensor.shape):
         return False
     with torch.no_grad(), _torch.no_torch_function():
-        borrow(tensor, value.dtype).copy_(value)
+        unsharded_view(tensor, value.dtype).copy_(value)
     return True
 
 
@@ -139,7 +139,7 @@ class _Cast(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parameter: Sharded, dtype: torch.dtype) -> torch.Tensor:
-        return borrow(parameter, dtype)
+        return unsharded_view(parameter, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from spectp._torch import surely
+from spectp._torch import guard_or_false
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, count_before
 from spectp.tensor.lazy_view import described
@@ -86,7 +86,9 @@ def _reshape(meta: Meta, like: Tensor) -> Solved | None:
 def _reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | None:
     """`split` after a reshape, if an element's owner still depends on a single dim."""
     cut, inner = split.cut, prod(old[split.dim + 1 :])
-    if surely(prod(old) == 0):  # nothing to tell by: only a dim that keeps its place from the end
+    if guard_or_false(
+        prod(old) == 0
+    ):  # nothing to tell by: only a dim that keeps its place from the end
         dim = split.dim + len(new) - len(old)
         same = dim >= 0 and tuple(new[dim:]) == tuple(old[split.dim :])
         return split._replace(dim=dim) if same else None

@@ -14,7 +14,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.tensor.boundaries import gradient_layout, local_tensor
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 from spectp.tensor.wrapper import assemble, order_of
 from spectp.zero.partition import Share
 
@@ -71,7 +71,7 @@ class Gradient:
 
     def unscatter(self) -> None:
         grad = self.parameter().grad
-        if self.share is not None and grad is not None and is_data_split(grad):
+        if self.share is not None and grad is not None and is_zero_sharded(grad):
             self._set(self._unscattered(local_tensor(grad)), is_share=False)
 
     def _set(self, local: Tensor, is_share: bool) -> None:

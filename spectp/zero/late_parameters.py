@@ -14,10 +14,10 @@ from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import placement, set_layout
-from spectp.tensor.unshard import is_data_split, outside_model
+from spectp.tensor.unshard import is_zero_sharded, outside_model
 from spectp.zero.all_gather import Gatherer
 from spectp.zero.gradients import Policy
-from spectp.zero.new_parameters import agreed_newcomers, has_newcomers, mark_known
+from spectp.zero.new_parameters import agreed_new_parameters, has_new_parameters, mark_known
 from spectp.zero.partition import share_of, splittable
 from spectp.zero.placing import make_equal
 from spectp.zero.reducer import reducer_for
@@ -28,7 +28,7 @@ from spectp.zero.steps import refuse_half_updated
 def give_first_values(parameters: Iterable[Tensor], pg: ProcessGroup) -> None:
     for parameter in stored_tensors(parameters):
         make_equal(parameter, pg.replica)
-        if not is_data_split(parameter):
+        if not is_zero_sharded(parameter):
             make_equal(local_tensor(parameter), pg.axis(DP))
 
 
@@ -48,20 +48,20 @@ class _TakeIn(RootHook):
         refuse_half_updated(model)
         # Up to stage 2, one rank may evaluate by itself.
         is_collective = (has_gradients or self._gatherer) and not _torch.in_backward()
-        if model is None or not is_collective or not has_newcomers(model, DP):
+        if model is None or not is_collective or not has_new_parameters(model, DP):
             return
         with torch.inference_mode(False), outside_model():
             self._take_in(model, pg, is_compiled)
 
     def _take_in(self, model: nn.Module, pg: ProcessGroup, is_compiled: bool) -> None:
-        new = agreed_newcomers(model, pg.axis(DP))
+        new = agreed_new_parameters(model, pg.axis(DP))
         give_first_values(new, pg)
         if self._gatherer is not None and not is_compiled:  # a graph's inputs must stay as they are
             adopt_all(model.modules())
             for parameter in splittable(new):
                 if isinstance(parameter, SpecParameter) and (share := share_of(parameter, pg)):
                     set_layout(parameter, pg, share.layout, placement(parameter)[2])
-            self._gatherer.serve([*filter(is_data_split, splittable(model.parameters()))])
+            self._gatherer.serve([*filter(is_zero_sharded, splittable(model.parameters()))])
         is_split = self._gatherer is None or not is_compiled
         reducer_for(pg).manage(new, self._policy if is_split else Policy())
         mark_known(new, DP)

@@ -49,7 +49,7 @@ class ShardedModel(Wrapper):
 
     def _attach(self, gatherer: Gatherer) -> None:
         self._gatherer = gatherer
-        gatherer.serve([*filter(unshard.is_data_split, splittable(self.module.parameters()))])
+        gatherer.serve([*filter(unshard.is_zero_sharded, splittable(self.module.parameters()))])
         is_split = self.pg.mesh.dp > 1 or gatherer.dtype is not None
         keep_managing(self.module, self.pg, self._policy, gatherer if is_split else None)
         if is_split:

@@ -22,10 +22,10 @@ from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import DP
-from spectp.tensor.boundaries import conform, full_tensor, local_tensor
+from spectp.tensor.boundaries import full_tensor, local_tensor, redistribute
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.placement import install
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 from spectp.tensor.wrapper import assemble, layout_of, order_of, stored
 from spectp.zero.gradients import Policy
 from spectp.zero.late_parameters import give_first_values
@@ -74,7 +74,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ShardError(
                     "the model is lazy: call init_module before making a ShardedOptimizer"
                 )
-            is_whole = self.pg.mesh.dp > 1 and not is_data_split(parameter)
+            is_whole = self.pg.mesh.dp > 1 and not is_zero_sharded(parameter)
             share = share_of(parameter, self.pg) if is_whole else None
             self._shadows[parameter] = (parameter if share is None else SpecParameter()), share
             self._point_shadow(parameter)
@@ -92,7 +92,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         old = local_tensor(shadow)
         if not piece.numel() or old.dtype != piece.dtype or not old.is_set_to(piece):
             install(shadow, piece, self.pg, share.layout, None, order)
-        if grad is not None and not is_data_split(grad) and not grad.is_sparse:
+        if grad is not None and not is_zero_sharded(grad) and not grad.is_sparse:
             piece = take(local_tensor(grad), share.dim, share.cut, rank)
             grad = assemble(piece, share.layout, self.pg, order)
         shadow.grad = grad
@@ -238,19 +238,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         owners = dict(zip(saved, parameters, strict=False))
 
-        def shared_out(index: int, value: Any) -> Any:
+        def split_evenly(index: int, value: Any) -> Any:
             if not isinstance(value, Tensor) or index not in owners:
                 return value
             layout = self.state_layout(owners[index]).lined_up(owners[index].shape, value.shape)
             return (
-                conform(value, layout, self.pg)
+                redistribute(value, layout, self.pg)
                 if layout or isinstance(value, ShardedTensor)
                 else value.clone()
             )
 
         with torch.no_grad():
             state = {
-                i: {k: shared_out(i, v) for k, v in one.items()}
+                i: {k: split_evenly(i, v) for k, v in one.items()}
                 for i, one in state_dict["state"].items()
             }
             for parameter in parameters:

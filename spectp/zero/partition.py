@@ -58,7 +58,7 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     layout = stored_layout(placement(parameter)[1], pg).without(DP)
     fair = (d for d, size in enumerate(shape) if size % parts == 0 or size >= _ROWS_A_RANK * parts)
     dim = next(fair, shape.index(max(shape)))
-    shared = layout.shared_out(DP, dim, shape[dim], parts)
+    shared = layout.split_evenly(DP, dim, shape[dim], parts)
     split: Any = shared.on(DP)
     return Share(shared, dim, layout.local_cut(split, pg.mesh, pg.rank()))
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from spectp import devices
-from spectp.comm.agreement import dissenters
+from spectp.comm.agreement import mismatched_ranks
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum, libc
@@ -135,7 +135,7 @@ def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, 
     everyone = pg.everyone
     own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
     sums = everyone.exchange("compare models", own_sum)
-    if others := dissenters(everyone, sums):
+    if others := mismatched_ranks(everyone, sums):
         listed = everyone.exchange_json("compare models", lines)
         rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
         pairs = zip([*listed[0], "nothing more"], [*listed[rank], "nothing more"], strict=False)

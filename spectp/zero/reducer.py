@@ -23,7 +23,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import RankError
 from spectp.spec.mesh import DP
 from spectp.tensor.placement import can_have_gradient
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 from spectp.zero.coordinator import Averager, Need, Vote, negotiator_for
 from spectp.zero.gradients import Gradient, Policy
 from spectp.zero.partition import share_of, start_averaging, start_scattering
@@ -86,7 +86,7 @@ class Reducer(Averager):
                 parameter.register_hook(partial(self._before_accumulating, gradient))
                 parameter.register_post_accumulate_grad_hook(partial(self._accumulated, gradient))
                 parameter.requires_grad_(trainable)
-            elif take_over and (policy.scatters or not is_data_split(parameter)):
+            elif take_over and (policy.scatters or not is_zero_sharded(parameter)):
                 gradient.policy = policy
             gradient.share = share_of(parameter, self._pg)
         if len(self._gradients) > count:
@@ -112,7 +112,7 @@ class Reducer(Averager):
         found = []
         for parameter in parameters:
             gradient, grad = self._by_parameter.get(parameter), parameter.grad
-            if gradient is not None and grad is not None and not is_data_split(grad):
+            if gradient is not None and grad is not None and not is_zero_sharded(grad):
                 is_averaged = gradient.averaged is not None and gradient.averaged() is grad
                 found += [gradient] * (gradient.is_waiting or not is_averaged)
         return found

@@ -17,7 +17,7 @@ from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import Placements, placement
-from spectp.tensor.unshard import is_data_split
+from spectp.tensor.unshard import is_zero_sharded
 from spectp.zero.gradients import Policy
 from spectp.zero.partition import data_group, share_of, splittable
 from spectp.zero.placing import (
@@ -30,7 +30,7 @@ from spectp.zero.reducer import reducer_for
 
 
 def is_on_data_axis(module: nn.Module) -> bool:
-    return any(map(is_data_split, stored_tensors(module.parameters())))
+    return any(map(is_zero_sharded, stored_tensors(module.parameters())))
 
 
 def join_group(
@@ -44,7 +44,7 @@ def join_group(
         )
     pg = data_group(module.parameters(), pg)
     check_same_everywhere(module, pg, {})
-    devices.settle(module)
+    devices.match_module(module)
     adopt_all(module.modules())
     if split:
         warn_of_unknown(

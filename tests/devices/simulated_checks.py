@@ -45,7 +45,7 @@ def choice(device):
     with second, mock.patch.object(model, "to") as move:
         devices.choose(5)  # the script has picked one already
         assert simulated.chosen == [0]
-        devices.settle(model)
+        devices.match_module(model)
     move.assert_called_once_with(torch.device("sim", 1))
     with mock.patch.object(simulated.module, "device_count", lambda: 2):
         devices.choose(5)

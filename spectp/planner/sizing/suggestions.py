@@ -42,7 +42,7 @@ def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int)
         yield "--quantize int4" + " --lora 16" * trains_all
 
 
-def remedies(
+def suggestions(
     estimator: Estimator, least: Estimate, memory: int, tokens: int, may_checkpoint: bool
 ) -> Iterator[str]:
     """As options of the command. `tokens` is 0 for a model that reads no text."""

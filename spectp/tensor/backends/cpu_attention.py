@@ -23,7 +23,10 @@ def attention(
     **options: Any,
 ) -> Tensor:
     """Takes what `F.scaled_dot_product_attention` takes, with as many dims in each tensor."""
-    is_one_row = _torch.always(query.shape[-2] == 1) and query.dtype == key.dtype == value.dtype
+    is_one_row = (
+        _torch.statically_known_true(query.shape[-2] == 1)
+        and query.dtype == key.dtype == value.dtype
+    )
     if not is_one_row or dropout_p or is_causal or _torch.any_autocast():
         given = query, key, value, attn_mask, dropout_p, is_causal
         return F.scaled_dot_product_attention(*given, **options)

@@ -25,7 +25,7 @@ def int8_product(x: Tensor, codes: Tensor) -> Tensor:
     words, top = codes.view(torch.float32)[None].view(torch.int32)[0], -1 << 24
     planes = [p.float() for p in (words << 24, words << 16 & top, words << 8 & top, words & top)]
     inputs = (x.float() * 2.0**-24).unflatten(-1, (-1, 4)).mT.flatten(-2)
-    if not _torch.always(x.numel() == x.shape[-1]):
+    if not _torch.statically_known_true(x.numel() == x.shape[-1]):
         return F.linear(inputs, torch.cat(planes, -1))
     inputs = inputs.as_strided(inputs.shape, inputs.stride())  # or each row would reorder it again
     a, b, c, d = map(torch.mul, planes, inputs.unsqueeze(-2).chunk(4, -1))

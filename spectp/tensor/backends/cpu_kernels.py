@@ -81,16 +81,17 @@ def _faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Lin
     """A kernel that beats `F.linear` on operands with these shapes and strides, if there is one."""
     operands = (x, weight) if bias is None else (x, weight, bias)
     if not (
-        not _torch.always(weight.numel() < _LEAST_ELEMENTS)
+        not _torch.statically_known_true(weight.numel() < _LEAST_ELEMENTS)
         and all(
-            t.is_cpu and t.dtype == x.dtype and not _torch.always(t.numel() == 0) for t in operands
+            t.is_cpu and t.dtype == x.dtype and not _torch.statically_known_true(t.numel() == 0)
+            for t in operands
         )
         and x.shape[-1:] == weight.shape[1:]
         and (weight.is_contiguous() or weight.t().is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     ):
         return None
-    is_row = _torch.always(x.numel() == x.shape[-1])
+    is_row = _torch.statically_known_true(x.numel() == x.shape[-1])
     if is_row and _torch.is_traced(x) and x.dtype in FLOATS and weight.is_contiguous():
         return _multiply_and_sum
     if _choice is None:
@@ -131,7 +132,9 @@ def _linear(operands: Sequence[Any], is_large: bool) -> Linear:
 
 
 def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
-    applies = a.ndim == b.ndim == 2 and not _torch.always(b.numel() < _LEAST_ELEMENTS)
+    applies = a.ndim == b.ndim == 2 and not _torch.statically_known_true(
+        b.numel() < _LEAST_ELEMENTS
+    )
     applies = applies and _torch.onednn_enabled()
     return _faster_linear(a, b.t(), bias) if applies else None
 
@@ -177,7 +180,9 @@ def _gradient_mm(a: Tensor, b: Tensor) -> Tensor:
 
 def gradient_kernel(operands: Sequence[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """The `mm` for the gradients of a linear layer's input and weight."""
-    is_small = all(_torch.always(operand.numel() < _LEAST_ELEMENTS) for operand in operands)
+    is_small = all(
+        _torch.statically_known_true(operand.numel() < _LEAST_ELEMENTS) for operand in operands
+    )
     return torch.mm if is_small else _gradient_mm
 
 

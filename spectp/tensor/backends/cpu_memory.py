@@ -56,10 +56,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ())
         block = _block(nbytes)
     except OSError:  # torch has the words for running out of memory
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    lent = memoryview(block)[:nbytes]  # lives as long as the storage does
+    memory = memoryview(block)[:nbytes]  # lives as long as the storage does
     if len(block) <= _MOST_KEPT_BYTES:
-        weakref.finalize(lent, _idle.append, block).atexit = False
-    return torch.frombuffer(lent, dtype=dtype).as_strided_(shape, strides)
+        weakref.finalize(memory, _idle.append, block).atexit = False
+    return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
 
 
 def out_for(shape: Sequence[int], like: Tensor) -> Tensor | None:
@@ -72,14 +72,14 @@ def out_for(shape: Sequence[int], like: Tensor) -> Tensor | None:
 
 def pointwise_kernel(op: _torch.Op) -> Callable[..., Tensor] | None:
     """`op` with such memory, for calls that are alike. The first shows what they give."""
-    twin = _torch.out_overload(op) if torch.Tag.pointwise in op.tags else None
-    if twin is None:
+    variant = _torch.out_overload(op) if torch.Tag.pointwise in op.tags else None
+    if variant is None:
         return None
     description: list[Any] = []
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if description:
-            return twin(*args, **kwargs, out=empty(*description))
+            return variant(*args, **kwargs, out=empty(*description))
         result: Tensor = op(*args, **kwargs)
         dtypes = {one.dtype for one in args if isinstance(one, Tensor)}
         if result.is_floating_point() and result.dtype in dtypes:  # and so not the default dtype

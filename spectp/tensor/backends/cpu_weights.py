@@ -37,7 +37,7 @@ def on_huge_pages(shard: Tensor) -> Tensor:
             return shard
     ((block, start),) = _open
     _open[0] = block, start + length
-    lent = memoryview(block)[start : start + shard.nbytes]  # lives as long as the storage does
-    weakref.finalize(lent, _give_back, block, start, length).atexit = False
-    flat = torch.frombuffer(lent, dtype=shard.dtype)
+    memory = memoryview(block)[start : start + shard.nbytes]  # lives as long as the storage does
+    weakref.finalize(memory, _give_back, block, start, length).atexit = False
+    flat = torch.frombuffer(memory, dtype=shard.dtype)
     return flat.as_strided_(shard.shape, shard.stride()).copy_(shard)
