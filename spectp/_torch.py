@@ -1,4 +1,4 @@
-"""Every private torch API that spectp uses. A new torch release can only break this file."""
+"""The private torch APIs that spectp uses, in one place for when a release changes them."""
 
 import importlib
 import sys
@@ -60,13 +60,14 @@ grouped_mm: Any = torch._grouped_mm
 _onednn_linear: Any = (
     torch.backends.mkldnn.is_available() and torch.ops.mkldnn._linear_pointwise.default._op
 )
-# Lets views share, and writes bump, version counters again: dispatch runs with that off.
+# Dispatch runs with version tracking off. This turns it on, so that views share version counters
+# and writes bump them.
 tracking_versions = partial(_C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInplaceOrView, False)
 
 
 @contextmanager
 def heeding_signs() -> Iterator[None]:
-    """Dispatch also runs with the flags off that say a view is conjugated or negated."""
+    """Makes ops respect a view's conjugate and negative flags, which dispatch turns off."""
     guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
     with guard(keys.Conjugate, False), guard(keys.Negative, False):
         yield
@@ -202,7 +203,7 @@ def overloads(op: Any) -> list[Op]:
 
 @cache
 def out_overload(op: Op) -> Op | None:
-    """The twin of `op` that takes `out=`, if it has a CPU kernel of its own."""
+    """The overload of `op` that takes `out=`, if it has a CPU kernel of its own."""
 
     def arguments(overload: Op) -> list[str]:
         return [f"{one.type} {one.name}" for one in overload._schema.arguments]
@@ -217,7 +218,9 @@ def out_overload(op: Op) -> Op | None:
 
 @cache
 def is_composite(op: Op, device: str = "cpu") -> bool:
-    """Is `op` defined by other ops there? Those only reach dispatch under inference mode."""
+    """Whether `op` decomposes into other ops on `device`. Such ops reach dispatch only under
+    inference mode.
+    """
     if not _C._dispatch_has_kernel(op.name()):
         return False
     has = _C._dispatch_has_kernel_for_dispatch_key
@@ -295,7 +298,7 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
 
 @contextmanager
 def meta_composites(kernels: dict[str, Any]) -> Iterator[None]:
-    """For so long, these ATen ops are written otherwise on meta tensors."""
+    """Within the context, these ATen ops decompose into `kernels` on meta tensors."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, kernel in kernels.items():
             library.impl(name, kernel, "AutogradMeta")
@@ -359,7 +362,10 @@ def hollow_out(optimizer: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def in_function_forward() -> bool:
-    """Gradients only look off there; reentrant checkpointing runs a model in one."""
+    """True inside `Function.forward`, where grad mode is off although a backward may follow.
+
+    Reentrant checkpointing runs a model there.
+    """
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -399,7 +405,7 @@ def in_forward_ad() -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Is it, or does it stand for, a tensor that no subclass dispatches for?"""
+    """Whether `tensor` is plain or fake, rather than a subclass with its own dispatch."""
     return is_traced(tensor) or not _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
@@ -408,8 +414,9 @@ def dispatches(kind: Any) -> bool:
 
 
 def making_subclasses(replacement: Callable[..., Any]) -> Any:
-    """A context in which parameter classes are made by `stand_in(cls, data, requires_grad)`."""
-    importlib.import_module("torch._dynamo")  # meta ops would, and it wants to find the original
+    """A context in which `replacement(cls, data, requires_grad)` makes parameter subclasses."""
+    # Meta ops would import dynamo during the patch, and dynamo must find the original function.
+    importlib.import_module("torch._dynamo")
     return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(replacement))
 
 
@@ -423,7 +430,7 @@ def are_views_of(base: torch.Tensor, results: Any) -> bool:
 
 
 def is_intercepted(counting_modes: bool = True) -> bool:
-    """Does autocast, a transform or a mode wait for the ATen ops that a function is made of?"""
+    """Whether autocast, a transform or a mode must see the ATen ops that a function is made of."""
     is_transformed = any_autocast() or under_functorch() or forward_ad._current_level >= 0
     return is_transformed or (counting_modes and _dispatch_mode_count() > 0)
 
@@ -462,7 +469,7 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def onednn_has(dtype: torch.dtype) -> bool:
-    """Has it kernels for this half precision on this processor?"""
+    """Whether oneDNN has kernels for this half-precision dtype on this processor."""
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
@@ -523,12 +530,12 @@ def native_gather(tensor: torch.Tensor, count: int, group: str) -> torch.Tensor:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Is this one of the compiler's stand-ins, which have no data and may have symbolic sizes?"""
+    """Whether this is one of the compiler's fake tensors, which may have symbolic sizes."""
     return type(tensor) is not torch.Tensor and isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
 def is_functionalized(tensor: torch.Tensor) -> bool:
-    """Is it AOTAutograd's stand-in? That pass makes the graph; dynamo's only follows shapes."""
+    """Whether AOTAutograd is tracing `tensor`. It builds the graph; dynamo only follows shapes."""
     return isinstance(tensor, FunctionalTensor)
 
 
@@ -537,14 +544,14 @@ def compiler_is_running() -> bool:
 
 
 def graph_has_gradients() -> bool:
-    """Does the graph that is being traced have a backward? Inside ops, gradients look off."""
+    """Whether the graph being traced has a backward. Grad mode cannot tell, as it is off in ops."""
     context = torch._guards.TracingContext.try_get()
     found = context and context.global_context.global_state.get("grad_enabled")
     return not found or bool(found[1])
 
 
 def any_thread_compiles() -> bool:
-    """Backward is compiled on its first call, outside dynamo."""
+    """Looks at every thread's stack, because backward is compiled on first use, outside dynamo."""
     files = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
     frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
     return any(frame.f_code.co_filename.endswith(files) for frame in frames)
@@ -607,7 +614,7 @@ def callers() -> Iterator[types.FrameType]:
 
 
 def is_new_in_graph(tensor: torch.Tensor) -> bool:
-    """Is this, the first argument of the op that AOTAutograd is at, untouched from a factory?"""
+    """Whether `tensor`, the first argument of the op being traced, is an unused factory result."""
     code = torch.fx.Interpreter.run_node.__code__
     node = next((frame.f_locals["n"] for frame in callers() if frame.f_code is code), None)
     if node is None or not is_functionalized(tensor):

@@ -13,7 +13,7 @@ from spectp import _torch
 
 
 def kind() -> str | None:
-    """Such as "cuda". Asking does not start the device's driver, which would forbid forks."""
+    """The accelerator's type, such as "cuda". Its driver is not started, so forks still work."""
     device = torch.accelerator.current_accelerator()
     has_several = device is not None and hasattr(torch.get_device_module(device), "set_device")
     return device.type if device and has_several else None
@@ -32,7 +32,10 @@ def is_started() -> bool:
 
 
 def survives_fork() -> bool:
-    """Even `torch.cuda.is_available()` wakes the driver, and only a child can tell that it has."""
+    """Whether a forked child could use the device.
+
+    Even `torch.cuda.is_available()` initialises the driver, and only a child can detect that.
+    """
     if is_started() or not count():
         return not is_started()
     runtime = _runtime()
@@ -54,7 +57,7 @@ _was_chosen = False
 
 
 def choose(local_rank: int) -> None:
-    """One device a rank, unless the script has picked one."""
+    """Gives this rank its own device, unless the script has picked one."""
     global _was_chosen
     if count() and not (is_started() and own().index):
         _runtime().set_device(local_rank % count())
@@ -62,9 +65,11 @@ def choose(local_rank: int) -> None:
 
 
 def match_module(module: nn.Module) -> None:
-    """Makes the model's device and the rank's the same one.
+    """Puts the model and the rank on the same device.
 
-    Before the rank has its device, `.cuda()` means the first on every rank. Any other was meant.
+    Until a rank has chosen its device, `.cuda()` means device 0 on every rank, so such a model
+    moves to the rank's. A model on any other device was put there on purpose, and the rank follows
+    it.
     """
     found = {p.device for p in module.parameters() if p.device.type == kind()}
     if len(found) == 1 and (device := found.pop()) != own():
@@ -113,7 +118,7 @@ def stream_of(tensor: Tensor) -> Any:
 
 
 def take_over(tensors: Iterable[Tensor], made_on: Any) -> None:
-    """Before the present stream reads what another made: it waits, and keeps the memory alive."""
+    """Makes the current stream wait for the stream `made_on`, and keeps `tensors` alive for it."""
     for tensor in tensors if made_on is not None else ():
         if (stream := stream_of(tensor)) is not None and stream != made_on:
             stream.wait_stream(made_on)

@@ -34,7 +34,7 @@ def expect(value: object, kind: Any, wanted: str) -> None:
 
 
 def warn_once(message: str) -> None:
-    """For what all ranks find alike: only the first says it, and Python lets it do so once."""
+    """Warns on the first rank only, for a condition that all ranks find."""
     if os.environ.get("RANK", "0") == "0":
         warnings.warn(message, stacklevel=3)
 

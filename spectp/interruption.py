@@ -47,13 +47,16 @@ class OpenCalls(threading.local):
         return is_outermost
 
     def leave(self, call: FrameType) -> None:
-        """Lets go of the frame's variables early. Nothing goes wrong without this."""
+        """Releases the frame's variables early. Correctness does not depend on this call."""
         if call in self.frames:
             del self.frames[self.frames.index(call) :]
 
 
 def signal_being_handled() -> int | None:
-    """Python calls a handler with the signal and the frame that it interrupted: its caller."""
+    """The signal whose handler is running, if any.
+
+    Python passes a handler the signal number and the interrupted frame, which is also its caller.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and threading.current_thread() is threading.main_thread():
         if frame.f_code.co_argcount > 1 or frame.f_code.co_flags & inspect.CO_VARARGS:
@@ -101,7 +104,7 @@ class Hold:
             _thread.start_new_thread(self._remind, (number,))
 
     def _remind(self, number: int) -> None:
-        """An exception may end the call without a `release`."""
+        """Delivers the held signal if an exception ends the call without a `release`."""
         main = threading.main_thread().ident or 0
         while is_running(self._call, sys._current_frames().get(main)) and number in self._held:
             time.sleep(_POLL_SECONDS)
@@ -120,7 +123,7 @@ class Hold:
 
 
 def stop_holding_up() -> None:
-    """For a rank that waits: the one that it waits for may be in its handler, waiting too."""
+    """Releases held signals during a long wait, since another rank's handler may be waiting too."""
     if threading.current_thread() is threading.main_thread():
         for hold in _holds[::-1]:
             since = min(hold._held.values(), default=float("inf"))

@@ -102,7 +102,7 @@ def in_shards(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> li
 
 
 def ties(state: Mapping[str, Any]) -> dict[str, str]:
-    """For each later name of a tensor, its first. `state` holds the parameters themselves."""
+    """Maps each later name of a tied tensor to its first. `state` holds the parameters."""
     first: dict[int, str] = {}
     pairs = (
         (name, first.setdefault(id(t), name)) for name, t in state.items() if isinstance(t, Tensor)

@@ -61,12 +61,12 @@ def write_config(model: Any, folder: Path) -> None:
 
 
 def has_single_file(folder: Path) -> bool:
-    """transformers prefers that to an index, so one that is there has to be replaced."""
+    """transformers prefers a single file to an index, so an existing one must be replaced."""
     return os.path.exists(folder / SINGLE)
 
 
 def _remove_other_form(file: Path) -> None:
-    """Of a single file and an index, a library may prefer the one that an earlier export left."""
+    """Deletes an earlier export's single file or index, which a loader might prefer to `file`."""
     if file.name.endswith(".safetensors" + INDEX):
         file.with_name(file.name.removesuffix(INDEX)).unlink(missing_ok=True)
     elif file.suffix == ".safetensors":
@@ -113,7 +113,8 @@ def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> 
         limit = 0 if has_single_file(folder) else limit
         try:
             with staging_directory(folder) as staging:
-                if is_adapted(inner) and (folder / "README.md").exists():  # peft adds to it
+                # peft appends to an existing README.
+                if is_adapted(inner) and (folder / "README.md").exists():
                     shutil.copy(folder / "README.md", staging)
                 gather.serve(partial(write_model, inner, staging, limit, gather.shown))
         except RankError:

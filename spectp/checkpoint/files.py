@@ -37,7 +37,7 @@ Ranges = list[list[tuple[int, int]]]  # for each dim, the (start, length) pairs 
 
 
 class Item(NamedTuple):
-    """A tensor to write, made only when its turn comes."""
+    """A tensor to write. It is materialised only when it is written."""
 
     name: str
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class Item(NamedTuple):
 
 @contextmanager
 def explaining(doing: str, path: Path) -> Iterator[None]:
-    """The system's errors, such as a missing permission, as CheckpointErrors."""
+    """Turns the system's errors, such as a missing permission, into CheckpointErrors."""
     try:
         yield
     except CheckpointError:

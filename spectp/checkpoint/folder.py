@@ -4,8 +4,8 @@ Each save names its files after a fresh *token*, and ends by renaming a new mani
 one. A marker file records every token whose files are, or are about to be, unreferenced, so that a
 later save can clear up after a killed one without touching anything that spectp did not write.
 
-No save waits for a reader or for another save. A save claims its marker, and a reader the first of
-the files that it reads; what is claimed is left for a later save to clear.
+No save waits for a reader or for another save. A save locks its marker, and a reader the first of
+the files that it reads; what is locked is left for a later save to clear.
 """
 
 import json
@@ -40,7 +40,7 @@ def data_file(token: str, rank: int, kind: str, index: int) -> str:
 
 
 def version_of(contents: dict[str, Any]) -> int:
-    """The oldest that can hold it, so that older releases open all that they can."""
+    """The oldest format version that can hold `contents`, so that older releases can open it."""
     return VERSION if "quantized" in contents else 1
 
 
@@ -89,7 +89,7 @@ def reading(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _tokens_in_use(folder: Path) -> set[str]:
-    """Read from the bare text, so that a damaged checkpoint can still be replaced."""
+    """Searches the manifest's raw text, so that a damaged checkpoint can still be replaced."""
     path = folder / MANIFEST
     if not path.exists():
         return set()
@@ -118,7 +118,8 @@ def _sweep(folder: Path) -> None:
     for token in _marked(folder):
         marker = folder / f"{_MARKER}{token}"
         with ExitStack() as locks:
-            # In this order: until its marker is free, a save may yet commit.
+            # The marker is locked before the manifest is read, because a save that holds it may
+            # still commit.
             if not locks.enter_context(try_lock(marker, True)) or token in _tokens_in_use(folder):
                 continue
             paths = sorted(p for p in folder.glob(f"{token}-*") if DATA_FILE.fullmatch(p.name))
@@ -140,7 +141,7 @@ def replacing(folder: Path) -> Iterator[str]:
         folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with explaining("save to", folder):
-            _tokens_in_use(folder)  # a stranger's manifest is refused before anything is written
+            _tokens_in_use(folder)  # Refuses another program's manifest before anything is written.
             _sweep(folder)
             stack.callback(_sweep_quietly, folder)
             is_held = False

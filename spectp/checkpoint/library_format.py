@@ -37,7 +37,7 @@ def parts_of(model: Any) -> list[nn.Module]:
 
 
 def write_weights(items: list[Item], folder: Path, limit: int) -> None:
-    """As transformers lays its files out."""
+    """Writes one file, or numbered files with an index, as transformers does."""
     shards = blocks.in_shards(items, lambda item: item.nbytes, limit)
     if len(shards) == 1:
         write_file(folder / SINGLE, shards[0])
@@ -75,7 +75,7 @@ def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: An
 
 @contextmanager
 def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
-    """State dicts hold `shown(tensor)`, and what saving notes in the configs is taken back."""
+    """Makes state dicts hold `shown(tensor)`, and then undoes what saving wrote to configs."""
 
     def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         own = module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False)
@@ -87,7 +87,7 @@ def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for module in (module for part in parts_of(model) for module in part.modules()):
-            # A partial, because torch marks the object that it is given.
+            # torch sets an attribute on the hook, so each module gets a partial of its own.
             stack.enter_context(module.register_state_dict_post_hook(partial(hook)))
             # A library's layer takes the scales that it saves from its weight.
             table = _torch.tensor_tables(module)[0]
@@ -114,14 +114,14 @@ def _write_state(state: dict[str, Any], folder: Path, limit: int) -> None:
 
 
 def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any]) -> None:
-    """`shown` gives a plain or deferred tensor for each of the model's, the same for a tie."""
+    """`shown` maps each of the model's tensors to a plain or deferred one, and keeps ties."""
     with _showing(model, shown), still_building():
         if not hasattr(model, "save_pretrained"):
             _write_state(model.state_dict(), folder, limit)
             return
         import safetensors.torch
 
-        # To make its card, sentence-transformers would run the model, on this rank alone.
+        # sentence-transformers would run the model for its model card, on this rank alone.
         options = {"max_shard_size": limit or 2**62, "create_model_card": False}
         accepted = inspect.signature(model.save_pretrained).parameters
         with (

@@ -67,7 +67,7 @@ class _Load:
             problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
             raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
         tied, own = blocks.ties(state), set(map(id, tensors))
-        # What a module's own state_dict code made, its load_state_dict code must take back.
+        # Values that a module's own state_dict code made must go back through its load_state_dict.
         others: dict[str, Any] = {}
         for name, target in state.items():
             if name in tied and saved[name] != saved[tied[name]]:
@@ -148,7 +148,7 @@ class _Load:
         return self._into(key, assemble(local, layout, pg, order))
 
     def random(self) -> None:
-        """A rank gets its own state back; in another layout, its data rank's, if there was one."""
+        """Restores the rank's own random state, or on another layout that of its data rank."""
         old, new = self._reader.mesh, self._pg
         rank = new.dp_local_rank() * old.tp + new.tp_local_rank() * (old.tp == new.mesh.tp)
         if rank < old.size:
@@ -204,6 +204,6 @@ def load(
             mark_half_updated(model.parameters(), "loading a checkpoint")
             with propagate_errors(pg.everyone, "checkpoint: read", CheckpointError):
                 work.apply()
-                stack.close()  # when one rank returns, none has a claim on the files
+                stack.close()  # Once any rank returns, no rank may still hold a lock on the files.
             mark_loaded(model)
     return extra

@@ -1,8 +1,8 @@
-"""Claims on files that are in use, so that nobody clears them away. Nobody ever waits for one.
+"""Non-blocking locks on files that are in use, so that no other save deletes them.
 
-On NFS and Lustre, `flock` may be missing or may hold only within a host. So a claim is also a
-*lease*: an empty file beside the claimed one, which its process keeps touching. A lease lapses when
-that process is seen to be gone, or by age. A reader who may not write has only the `flock`.
+On NFS and Lustre, `flock` may be missing or may hold only within a host. So a lock is also a
+*lease*: an empty file beside the locked one, which its process keeps touching. A lease expires by
+age, or when its process is seen to be gone. A reader without write access has only the `flock`.
 """
 
 import fcntl
@@ -27,7 +27,7 @@ def _short(text: str) -> str:
 
 
 def _host() -> str:
-    """Equal for processes that can see each other's ids."""
+    """An id that is equal for processes that can see each other's process ids."""
     with suppress(OSError):
         return _short(socket.gethostname() + boot_id() + os.readlink("/proc/self/ns/pid"))
     return _short(socket.gethostname())
@@ -42,7 +42,7 @@ def _has_ended(pid: int) -> bool:
 
 
 def _is_in_the_way(own: Path) -> bool:
-    """Is another lease? Ages go by the file server's clock, which stamped `own` just now."""
+    """Whether another lease conflicts with `own`. Ages are measured by the file server's clock."""
     mine, now, found = _LEASE.fullmatch(own.name), own.stat().st_mtime, False
     assert mine is not None
     for lease in filter(None, map(_LEASE.fullmatch, os.listdir(own.parent))):
@@ -85,7 +85,7 @@ def _lock(descriptor: int, how: int) -> bool:
 
 @contextmanager
 def try_lock(path: Path, exclusive: bool) -> Iterator[bool]:
-    """Yields False if `path` is gone, or if another's claim is in the way."""
+    """Yields False if `path` is gone, or if another process holds a conflicting lock."""
     try:  # NFS grants an exclusive lock only to a writer
         is_written = exclusive and path.is_file() and os.access(path, os.W_OK)
         descriptor = os.open(path, os.O_RDWR if is_written else os.O_RDONLY)
@@ -94,6 +94,7 @@ def try_lock(path: Path, exclusive: bool) -> Iterator[bool]:
         return
     with ExitStack() as stack:
         stack.callback(os.close, descriptor)
-        stack.callback(_lock, descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would keep it
+        # Unlocks explicitly, because a child forked meanwhile would keep the lock.
+        stack.callback(_lock, descriptor, fcntl.LOCK_UN)
         is_locked = _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield is_locked and _lease(path, exclusive, stack) and path.exists()

@@ -1,7 +1,7 @@
-"""Lends whole tensors to a job on the first rank, one at a time and in any order.
+"""Gathers whole tensors for a job on the first rank, one at a time and in any order.
 
-The job has a thread of its own. The first rank's main thread tells the others what the job needs,
-or that it is still busy, so a slow disk is never taken for a stalled rank.
+The job runs in its own thread. The first rank's main thread tells the other ranks which tensor the
+job needs, or that it is still busy, so a slow disk is never taken for a stalled rank.
 """
 
 import queue
@@ -51,7 +51,7 @@ class StreamingGather:
         while self._is_open:
             if wait([answer], _BEAT_SECONDS).done:
                 return answer.result()
-        raise InterruptedError("the other ranks lend no more")
+        raise InterruptedError("the other ranks have stopped gathering")
 
     def _agree(self, number: int) -> int:
         message = number.to_bytes(4, "big", signed=True)
@@ -83,7 +83,7 @@ class StreamingGather:
         running.result()
 
     def follow(self) -> None:
-        """The other ranks' whole part. On the first, it tells them that the job is over."""
+        """Joins the gathers until the job is over. On the first rank, it announces that end."""
         while (number := self._agree(_DONE)) != _DONE:
             if number != _BUSY:
                 full_tensor(self._tensors[number])

@@ -21,12 +21,13 @@ def _checksum(tensors: Sequence[Tensor]) -> Tensor:
     padding = pieces[0].new_zeros(-sum(map(len, pieces)) % 4)
     words = torch.cat([*pieces, padding]).view(torch.int32)
     factors = torch.arange(1, 2 * len(words) + 1, 2, dtype=torch.int64, device=words.device)
-    words = words.mul_(_ODD).bitwise_xor_(words >> 15)  # or changes of sign would cancel in pairs
+    # The shift keeps pairs of sign changes from cancelling.
+    words = words.mul_(_ODD).bitwise_xor_(words >> 15)
     return words.mul_(factors.int()).sum(dtype=torch.int32)
 
 
 class LateChecksums:
-    """All that have reached the host so far, as one number."""
+    """A running total of the checksums that have reached the host."""
 
     def __init__(self) -> None:
         self._travelling: deque[tuple[Tensor, Any]] = deque()
@@ -37,7 +38,7 @@ class LateChecksums:
         self._travelling.append((on_host, devices.event()))
 
     def arrived(self) -> tuple[int, int]:
-        """How many, and their total. Totals compare only where the counts are equal."""
+        """The number of checksums and their total. Compare totals only if the counts are equal."""
         while self._travelling and self._travelling[0][1].query():
             self._total = zlib.crc32(memory_of(self._travelling.popleft()[0]), self._total)
             self._count = (self._count + 1) % 2**32

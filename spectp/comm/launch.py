@@ -30,7 +30,7 @@ _PORTS = range(20000, 30000)  # below those that Linux hands out by itself
 
 
 def _is_batch_script() -> bool:
-    """It has SLURM_NTASKS too, and yet runs alone. So does salloc's shell, a special step."""
+    """A batch script has SLURM_NTASKS but runs alone, and so does salloc's shell."""
     step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID"))
     if step is None:
         return os.environ["SLURM_PROCID"] == "0" and "SLURM_JOB_ID" in os.environ
@@ -38,7 +38,7 @@ def _is_batch_script() -> bool:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a Slurm host list, such as "gpu[03-08,11],big1"."""
+    """The first name in a Slurm host list, such as "gpu[03-08,11],big1"."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]
 
 
@@ -110,7 +110,7 @@ def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 
 def backend_for(identities: list[str | None]) -> str:
-    """NCCL and its like refuse two ranks on one device."""
+    """Picks gloo if two ranks share a device, which NCCL and similar backends refuse."""
     kind = devices.kind()
     if kind is None or None in identities or len(set(identities)) < len(identities):
         return "gloo"

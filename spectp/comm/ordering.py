@@ -45,7 +45,8 @@ class CollectiveOrder:
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
-        # A lock that names its thread in the same step. An interrupted collective empties the list.
+        # `setdefault` takes this lock and records its thread atomically. An interrupted collective
+        # leaves an empty list.
         self._lock: dict[None, list[int]] = {}
 
     def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
@@ -53,7 +54,8 @@ class CollectiveOrder:
         if (holder := self._lock.setdefault(None, mine)) is not mine:
             self._watchdog.give_up(_INTERRUPTED if holder in (mine, []) else _THREADS, doing)
         try:
-            # Under the lock, or another thread's pass could begin between this and the collective.
+            # This check runs under the lock, so that no other thread's pass can begin before the
+            # collective.
             if thread != _latest and passes.has_begun and (passes or _torch.in_backward()):
                 self.refuse_thread(doing)
             result = collective(*args)

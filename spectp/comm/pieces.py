@@ -69,5 +69,5 @@ def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as a transport takes it: its bytes in order, meaning what they say."""
+    """`tensor` as a transport takes it: contiguous, with no pending conjugation or negation."""
     return tensor.resolve_conj().resolve_neg().contiguous()

@@ -25,7 +25,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def may_look_at(tensor: torch.Tensor) -> bool:
-    """Elsewhere there is no data, or reading it would make the device wait."""
+    """Whether the host can read `tensor` without waiting for a device, and it is not fake."""
     return tensor.is_cpu and not _torch.is_traced(tensor)
 
 

@@ -121,7 +121,8 @@ class SharedMemory:
         deadline = start + self._timeout
         self._watchdog.waiting = self._name, self._rounds, str(call)
         while True:
-            hopeless = self._watchdog.has_news([rank])  # asked first: a rank may signal, then exit
+            # Checked before waiting, because a rank may signal and then exit.
+            hopeless = self._watchdog.has_news([rank])
             if segment.wait_for(semaphore, POLL_SECONDS):
                 return
             if hopeless:
@@ -167,7 +168,7 @@ class SharedMemory:
             self._round(call, b"", header)
             if not is_pair:
                 return fold(slots, "sum")
-            # Of two, either may come first: the sum has the same bits.
+            # Adding two numbers gives the same bits in either order.
             return tensor.add_(slots[1 - self._me]) if overwrite else torch.add(*slots)
 
         return total

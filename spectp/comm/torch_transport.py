@@ -48,10 +48,10 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class Channel(enum.Enum):
-    """Each has connections of its own, and its own order of collectives."""
+    """An independent set of connections, with its own order of collectives."""
 
     MAIN = enum.auto()
-    AGREED = enum.auto()  # for what the ranks have settled beforehand, and so need not compare
+    AGREED = enum.auto()  # the ranks have agreed on the calls, and do not compare them
     BACKGROUND = enum.auto()  # for a second thread, or a signal handler
 
 
@@ -73,11 +73,13 @@ class TorchTransport:
         self.group, self._watchdog, self._timeout, self._channel = group, watchdog, timeout, channel
         self._ranks = dist.get_process_group_ranks(group)
         self._name, self.order = f"{self.name} {group.group_name}", CollectiveOrder(watchdog)
-        self.compares_on_devices = False  # it would make the hosts wait for each other
+        # Off by default, because comparing calls makes the hosts wait for each other.
+        self.compares_on_devices = False
         watchdog.entered[self._name] = 0
 
     def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
-        if self._watchdog.has_news(()):  # the ranks are out of step for good, which gloo aborts on
+        # After an alarm the ranks are out of step for good, and gloo would abort the process.
+        if self._watchdog.has_news(()):
             self._watchdog.raise_news(call)
         self._watchdog.entered[self._name] = number = self._watchdog.entered[self._name] + 1
         work = collective(*buffers, group=self.group, async_op=True, **options)
@@ -92,7 +94,7 @@ class TorchTransport:
         return wait
 
     def _wait(self, work: dist.Work, call: Call, number: int) -> None:
-        """Waits in short spells, between which Ctrl-C and news of other ranks get through."""
+        """Waits in short intervals, so that Ctrl-C and the watchdog's reports get through."""
         deadline, news_since = time.monotonic() + self._timeout, None
         while not work.is_completed():
             with suppress(RuntimeError):
@@ -106,14 +108,16 @@ class TorchTransport:
                 news_since = news_since or now  # what a rank sent before it left may yet arrive
                 if now - news_since > _GRACE_SECONDS:
                     self._watchdog.raise_news(call)
-            elif now > deadline:  # no patience: the backend's own timeout follows shortly
+            # A compiling rank gets no extra time here, because the backend's own timeout follows
+            # shortly.
+            elif now > deadline:
                 self._watchdog.check_stall(self._name, self._ranks, self._timeout, str(call), False)
             elif self._channel is Channel.AGREED:
                 self._watchdog.check_deadlock(self._ranks)
         try:
             work.wait()
         except RuntimeError:
-            time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watch does
+            time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watchdog does.
             if self._watchdog.has_news(self._ranks):
                 self._watchdog.raise_news(call)
             raise

@@ -34,7 +34,7 @@ _DEVICE_GRACE_SECONDS = 3.0  # for a device to finish what a rank sent it before
 
 
 class _Expected(NamedTuple):
-    """The latest collective of a channel that was left to the device."""
+    """The latest collective on a connection that was queued on the device."""
 
     ranks: Sequence[int]
     seconds: float
@@ -46,8 +46,9 @@ class _Expected(NamedTuple):
 class Watchdog:
     def __init__(self, control: dist.ProcessGroup) -> None:
         self.rank = dist.get_rank()
-        self.entered: dict[str, int] = {}  # collectives begun, by channel
-        self.waiting = "", 0, ""  # the last slow collective: its channel, number and description
+        self.entered: dict[str, int] = {}  # collectives begun, by connection
+        # The last slow collective: its connection, number and description.
+        self.waiting = "", 0, ""
         self._expected: dict[str, _Expected] = {}
         self._gone: list[int] = []
         self._alarm: str | None = None
@@ -63,7 +64,7 @@ class Watchdog:
             peer.close()
 
     def has_news(self, ranks: Sequence[int]) -> bool:
-        """Is it hopeless to go on waiting for `ranks`?"""
+        """Whether waiting is pointless: one of `ranks` has died, or a rank raised an alarm."""
         return self._alarm is not None or any(rank in self._gone for rank in ranks)
 
     def raise_news(self, doing: object) -> NoReturn:
@@ -100,7 +101,7 @@ class Watchdog:
         )
 
     def check_deadlock(self, ranks: Sequence[int]) -> None:
-        """Raises if a rank that this one is `waiting` for waits for it, on another channel."""
+        """Raises if this rank and another wait for each other on different connections."""
         connection, number, doing = self.waiting
         for rank, answer in list(self._answers.items()):
             theirs, their_number, their_doing = answer["waiting"]
@@ -122,7 +123,9 @@ class Watchdog:
         self._expected[connection] = _Expected(ranks, seconds, doing, event, time.monotonic())
 
     def _watch_device(self) -> None:
-        """Asks the device only when something is amiss: asking would spoil a graph's capture."""
+        """Queries the device only after a timeout or an alarm, as a query would break graph
+        capture.
+        """
         while True:
             time.sleep(POLL_SECONDS)
             for connection, (ranks, seconds, doing, event, since) in list(self._expected.items()):

@@ -1,4 +1,4 @@
-"""Stands in for a library's function, wherever it has been imported, for the span of a context."""
+"""Replaces a library's function, wherever it has been imported, for the span of a context."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ def _rebind(old: Any, new: Any) -> None:
 
 @contextmanager
 def substituting(function: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[None]:
-    """`stand_in` gets `function` as its first argument. Modules imported meanwhile are covered."""
+    """Calls `replacement(function, ...)` instead, also in modules imported meanwhile."""
 
     def substitute(*args: Any, **kwargs: Any) -> Any:
         return replacement(function, *args, **kwargs)

@@ -57,7 +57,7 @@ class DeferredTensor(torch.Tensor):
             return value.numpy(force=force)
 
     def untyped_storage(self) -> Any:
-        """Libraries find ties by comparing addresses. No memory can have this one."""
+        """Libraries find ties by comparing addresses, so this has one that no memory has."""
         cell = self.slot.cell
         return SimpleNamespace(data_ptr=lambda: (1 << 62) + id(cell), nbytes=lambda: cell.nbytes)
 

@@ -28,7 +28,7 @@ from spectp.zero.wrapper import Wrapper, unwrapped
 
 
 class _Scheduler(AcceleratedScheduler):
-    """accelerate's steps once for each process, and this one once for each data rank."""
+    """Steps once for each data rank, where accelerate's scheduler steps once for each process."""
 
     def __init__(self, steps: int, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options, split_batches=True)  # which means a single step
@@ -73,7 +73,7 @@ class Accelerator(accelerate.Accelerator):
         self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
         start_distributed()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
-            options["cpu"] = True  # or accelerate would take every rank for the only one
+            options["cpu"] = True  # Otherwise accelerate would treat each rank as a single process.
         super().__init__(*args, **options)
         state = self.state
         plugins = {"deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config"}
@@ -153,7 +153,7 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare_data_loader(data_loader)
 
     def _data_seed(self) -> int:
-        """By default torch's seed, and then the first rank's: data ranks are seeded apart."""
+        """The configured seed, else the first data rank's torch seed, since their seeds differ."""
         if (seed := self.dataloader_config.data_seed) is not None:
             return int(seed)
         return data_ranks.sizes_of(torch.initial_seed(), data_ranks.barrier(self.pg))[0]
@@ -270,8 +270,11 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def _without_weights(self) -> Iterator[tuple[nn.Module, Any, list[Any]]]:
-        """Leaves accelerate the rest of the state. Yields one model for all, the optimizer that a
-        checkpoint can hold beside it, and the other optimizers."""
+        """Hides models and optimizers from accelerate, which saves or loads the rest of the state.
+
+        Yields all models as one module, the optimizer that a checkpoint can hold beside it, and the
+        other optimizers.
+        """
         models, optimizers = self._models, self._optimizers
         inner = list(dict.fromkeys(map(unwrapped, models)))
         model = inner[0] if len(inner) == 1 else nn.ModuleList(inner)
@@ -310,4 +313,5 @@ class Accelerator(accelerate.Accelerator):
             loaded: list[dict[str, Any]] = []
             with self.register_load_state_pre_hook(load):
                 super().load_state(input_dir, *args, **options)
-        random_state.restore(loaded[0])  # accelerate's goes by process, whatever the mesh is now
+        # accelerate has restored a state by process index, which may not fit this mesh.
+        random_state.restore(loaded[0])

@@ -19,7 +19,10 @@ def refuse_unsupported(args: TrainingArguments) -> None:
 
 
 def see_all_ranks(args: TrainingArguments) -> TrainingArguments:
-    """accelerate overlooks srun, and torchrun too without a GPU. Every rank would log and save."""
+    """Makes `args` count all ranks, so that only the first one logs and saves.
+
+    accelerate does not detect srun, nor torchrun without a GPU.
+    """
     start_distributed()
     if args.world_size < int(os.environ.get("WORLD_SIZE", "1")):
         args.use_cpu = args.device.type == "cpu"

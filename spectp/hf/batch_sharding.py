@@ -15,7 +15,10 @@ from spectp.runtime.batch_sharding import BatchInfo, sharded_loader
 
 
 class ShardedLoader(DataLoader[Any]):
-    """Yields this rank's batches, and tells `accelerator` each one's Hand. Else it is `whole`."""
+    """Yields this rank's batches, and gives `accelerator` each one's BatchInfo.
+
+    Its other attributes are those of `whole`, the loader of one process.
+    """
 
     def __init__(self, whole: Any, infos: Any, accelerator: "TrainerAccelerator") -> None:
         vars(self).update(_whole=whole, _batches=infos, _accelerator=accelerator, samples_seen=0)

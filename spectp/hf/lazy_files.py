@@ -22,7 +22,8 @@ from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
 from spectp.tensor.redistribute import convert, owning
 
-_RESIDENT_SHARE = 1 / 32  # pages that were read count as memory until the file is unmapped
+# Pages that were read count as memory, so the file is unmapped after this share of it.
+_RESIDENT_SHARE = 1 / 32
 
 
 class _Mapped:

@@ -116,7 +116,8 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
             f"{min(report['unexpected_keys'])!r}: build that one, and call spectp.checkpoint.load"
         )
     model.name_or_path = model.config.name_or_path = name
-    vars(model).pop("_weight_conversions", None)  # none was needed, but saving it needs them all
+    # Loading needed no conversions, but saving needs them all, so the empty record is dropped.
+    vars(model).pop("_weight_conversions", None)
     if model.can_generate() and "generation_config" not in own:
         with suppress(OSError):  # many models have none
             model.generation_config = transformers.GenerationConfig.from_pretrained(

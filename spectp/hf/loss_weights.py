@@ -1,4 +1,4 @@
-"""What each data rank's batch is worth, so that their mean is the global batch's."""
+"""Weighs each data rank's loss, so that their mean is the loss of the global batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ _IGNORED = -100
 
 class LossWeight(NamedTuple):
     batch_info: BatchInfo | None
-    part: float  # this rank's, of the global batch's targets
+    part: float  # this rank's fraction of the global batch's targets
     # The size of the global batch's main input as one process would pad it, over this rank's.
     elements: float
 
 
 def _targets(batch: Any, batch_info: BatchInfo | None, shifts_labels: bool) -> int | None:
-    """Its labelled tokens or rows; None if it has no such labels."""
+    """The number of labelled tokens or rows in `batch`; None if it has no integer labels."""
     named = batch if isinstance(batch, Mapping) else {}
     labels = named.get("shift_labels", named.get("labels"))
     if not isinstance(labels, Tensor) or not labels.ndim or labels.is_floating_point():
@@ -30,7 +30,7 @@ def _targets(batch: Any, batch_info: BatchInfo | None, shifts_labels: bool) -> i
 
 
 def _elements(shapes: Sequence[list[int]], samples: Sequence[int]) -> int:
-    """Rows are padded to the longest; packed samples, which share a row, are not."""
+    """The size of the global batch. Rows are padded to the longest, unless samples are packed."""
     pairs = [pair for pair in zip(shapes, samples, strict=True) if all(pair)]
     is_packed = any(shape[0] < count for shape, count in pairs)
     widths = [shape[1] for shape, _ in pairs]

@@ -89,7 +89,9 @@ class _Beneath(Checkpointing):
         return int(self._train_batch_size * steps * self.pg.dp_world_size())
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """For bitsandbytes' optimizers, the stock method tells embeddings apart by address."""
+        """For bitsandbytes' optimizers, the stock method needs a distinct address for each
+        embedding.
+        """
         with ExitStack() as stack:
             for weight in (p for p in self.model.parameters() if isinstance(p, ShardedTensor)):
                 stack.enter_context(mock.patch.object(weight, "data_ptr", partial(id, weight)))
@@ -169,7 +171,8 @@ class _Around:
         self._loss_weight = share = self._loss_weights.popleft() if self._loss_weights else None
         if share is None:
             return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
-        # So it is right whether or not the loss divides by this, and other terms keep their weight.
+        # Scaling both the count and the loss is right whether or not the loss divides by the count,
+        # and auxiliary terms keep their weight.
         if num_items_in_batch is not None and share.part:
             num_items_in_batch = num_items_in_batch * share.part
         accelerator, weight = self.accelerator, share.part * self.pg.dp_world_size()
@@ -183,14 +186,14 @@ class _Around:
     def _track_num_input_tokens(self: Any, inputs: Any) -> None:
         self.accelerator.batch_info = (
             self._loss_weight and self._loss_weight.batch_info
-        )  # a filler's do not count
+        )  # a dummy batch's tokens do not count
         try:
             super()._track_num_input_tokens(inputs)  # type: ignore[misc]
         finally:
             self.accelerator.batch_info = None
 
     def floating_point_ops(self: Any, inputs: Any) -> float:
-        """The stock Trainer adds up all ranks' figures."""
+        """This rank's share of the batch's FLOPs, which the stock Trainer sums over ranks."""
         own = super().floating_point_ops(inputs)  # type: ignore[misc]
         return float(
             own * (self._loss_weight.elements if self._loss_weight else 1) / self.pg.world_size()

@@ -35,7 +35,7 @@ class _Part(nn.Module):
 
 
 def _what_trains(model: nn.Module) -> nn.Module:
-    """Of a peft model: its adapters, whatever else is not frozen, and its buffers."""
+    """The part of `model` to save. For a peft model, that leaves out the frozen base weights."""
     if not is_adapted(model):
         return model
     adapters = {f".{name}." for name in model.peft_config}  # type: ignore[union-attr]
@@ -55,13 +55,13 @@ def _what_is_saved(model: nn.Module, folder: str) -> nn.Module:
 
 
 def _is_stock(folder: str) -> bool:
-    """Was it written by the stock Trainer? A folder with no weights at all gets our message."""
+    """Whether the stock Trainer wrote `folder`. One without weights gets our loader's error."""
     names = os.listdir(folder) if os.path.isdir(folder) else []
     return MANIFEST not in names and any("model" in name and "-rank" not in name for name in names)
 
 
 class Checkpointing(transformers.Trainer):
-    """Stands right above the stock Trainer, so that a subclass's own methods come first."""
+    """Derives directly from the stock Trainer, so that a user's subclass overrides it."""
 
     model: Any
     optimizer: Any
@@ -119,7 +119,8 @@ class Checkpointing(transformers.Trainer):
             present, model = random_state.capture(), _what_is_saved(unwrapped(self.model), folder)
             extra = checkpoint.load(folder, model, self.optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
-            self._random_state = random_state.capture()  # due only once the data has been skipped
+            # The state is restored later, once the Trainer has skipped the batches already seen.
+            self._random_state = random_state.capture()
             random_state.restore(present)
 
     def _load_rng_state(self, folder: str | None) -> None:

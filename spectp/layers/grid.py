@@ -1,6 +1,6 @@
 """Layers for a 2.5D grid, for models that are written for one.
 
-Each is its torch.nn twin with specs on its parameters; the rules in `spectp.ops` do the work.
+Each is its torch.nn counterpart with specs on its parameters; `spectp.ops` does the work.
 They take plain or sharded inputs. Every rank must build them, and gets the first rank's values.
 """
 

@@ -15,7 +15,8 @@ from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.wrapper import is_lazy, layout_of
 
-_LARGEST_BATCH = 256  # a longer first dim is taken for the sequence. Either cut would be right
+# A longer first dim is taken for the sequence. A wrong guess costs only speed.
+_LARGEST_BATCH = 256
 
 
 def _cut(x: Tensor, pg: ProcessGroup) -> Tensor:
@@ -31,7 +32,7 @@ def _cut(x: Tensor, pg: ProcessGroup) -> Tensor:
     return redistribute(x, layout.split_evenly(CP, dim, x.shape[dim], pg.mesh.cp), pg)
 
 
-# The rank keeps one rank's graph from another in the compiler's disk cache.
+# The rank is an argument so that the compiler's disk cache keeps the ranks' graphs apart.
 _cut_in_graph = _torch.define_composite(
     "cut_sequence(Tensor x, str group, int rank) -> Tensor",
     lambda x, group, rank: _cut(x, GROUPS[group]),
@@ -59,7 +60,7 @@ class _Cutter:
 
 
 def cut_sequences(module: nn.Module, pg: ProcessGroup | None) -> None:
-    """With no group, `module` takes its input as it comes again."""
+    """Installs the hook that splits `module`'s input, or with no group removes it."""
     _torch.drop_hooks(module, lambda hook: isinstance(hook, _Cutter))
     shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
     is_by_token = shapes and all(len(shape) <= 2 for shape in shapes)

@@ -53,7 +53,8 @@ class OnMesh:
             is_metric = any(
                 kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__
             )
-            if is_metric and metric.process_group is None:  # it would count every tensor rank
+            # The default group would count each sample once for every tensor rank.
+            if is_metric and metric.process_group is None:
                 metric.process_group = self.pg.dp_process_group()
 
     def _barrier(self) -> None:

@@ -22,7 +22,7 @@ class FabricStrategy(OnMesh, DDPStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        """DDP's names stay DDP's."""
+        """Registers nothing, so that names such as "ddp" keep meaning Lightning's own strategy."""
 
     @property
     def distributed_sampler_kwargs(self) -> Any:

@@ -33,7 +33,7 @@ class Strategy(OnMesh, DDPStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        """DDP's names stay DDP's."""
+        """Registers nothing, so that names such as "ddp" keep meaning Lightning's own strategy."""
 
     @property
     def is_distributed(self) -> bool:

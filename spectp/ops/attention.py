@@ -32,7 +32,8 @@ def _attention(
     if enable_gqa and context_parallel.would_share_keys(layout_of(query), query, key):
         return _with_own_keys
     if dropout_p and (query.is_cpu or (isinstance(query, Sharded) and query._meta.is_traced)):
-        return None  # on the CPU, torch spells it out in ops that draw one process's mask
+        # On the CPU torch decomposes it into ops that draw the dropout mask of one process.
+        return None
     batch, heads = query.shape[:-2], query.ndim - 3
     grouped = enable_gqa and 1 < key.shape[heads] == value.shape[heads]
     shapes = [t.shape[:-2] for t in (query, key, value, attn_mask) if t is not None]

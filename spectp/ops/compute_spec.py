@@ -81,7 +81,7 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
 
 
 def as_its_weight_asks(op: Any, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
-    """The answer for a product that may have a split weight. With no rule, it goes through ATen."""
+    """Runs a product as its split weight's ComputeSpec says. With no rule it goes through ATen."""
     tensors = tensor_arguments(args, kwargs)
     if (weight := find_weight(*tensors)) is None or not on_tensor_axes(tensors):
         return rule

@@ -31,7 +31,8 @@ from spectp.tensor.redistribute import convert
 from spectp.tensor.wrapper import group_of, layout_of, order_of
 
 _attend: Any = F.scaled_dot_product_attention
-_MOST_IMBALANCE = 1.25  # beyond it, computing the forward pass twice costs less
+# Beyond this imbalance of heads, recomputing attention in backward is cheaper.
+_MOST_IMBALANCE = 1.25
 _BLOCK_ROWS = 512
 
 
@@ -130,7 +131,7 @@ def _by_keys(
 
 
 def _zigzag(length: int, parts: int) -> Cut:
-    """Each rank gets an early and a late stretch, so that causal work is even."""
+    """Gives each rank an early and a late chunk of queries, so that causal work is even."""
     owners = [*range(parts), *reversed(range(parts))]
     return Cut.from_runs(parts, zip(owners, even_sizes(length, 2 * parts), strict=True))
 

@@ -99,7 +99,7 @@ def _rule(
     if not (layout_of(weight).summed.on_tensor_axes and weight.ndim == 2):
         return None
     is_valid = padding_idx is None or -len(weight) <= padding_idx < len(weight)
-    return _embedding if is_valid else None  # else torch has the words for it
+    return _embedding if is_valid else None  # torch raises its own error for a bad padding_idx.
 
 
 def _embedding(

@@ -41,7 +41,7 @@ def _one_by_one(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
-    """Row by row, the first list leads: tensors of the same shape are brought to its layout."""
+    """Runs the op on shards. Each tensor takes the layout of its counterpart in the first list."""
     lists = [value for value in args if _is_tensor_list(value)]
     leaders, fused = args[0], _torch.op_name(op).startswith("_fused")
     if not _is_tensor_list(leaders) or any(len(tensors) != len(leaders) for tensors in lists):
@@ -76,7 +76,7 @@ def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
         for tensor, local, layout, order in changed:
             if id(tensor) in written:
                 tensor.copy_(assemble(local, layout, pg, order))
-        # What remembers a gathered copy goes by the shard's version, which these ops leave alone.
+        # Cached gathers compare the shard's version, which foreach ops do not bump.
         torch.autograd.graph.increment_version(t._local for t in written.values() if layout_of(t))
         return None
 

@@ -35,7 +35,7 @@ def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, _: Any) -
 
 @rule_for(_torch.weight_norm)
 def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """What comes of a weight is a weight, and computes as that one does."""
+    """The normalised weight keeps the ComputeSpec of `v`."""
 
     def spelled_out(v: Any, g: Tensor, dim: int) -> Tensor:
         others = [other for other in range(v.ndim) if other != dim]
@@ -50,7 +50,8 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
     v, g, _ = args
     if isinstance(v, Sharded) or isinstance(g, Sharded):
         return spelled_out if layout_of(v).on_tensor_axes else None
-    return Rule([range(v.ndim), broadcast_dims(g.shape, v.shape)], [range(v.ndim)])  # the planner's
+    # Only the planner gets here, with plain tensors.
+    return Rule([range(v.ndim), broadcast_dims(g.shape, v.shape)], [range(v.ndim)])
 
 
 def normalized_dims(x: Tensor, shape: Sequence[int]) -> list[int]:
@@ -118,5 +119,6 @@ def _layer_norm_gradients(
 
 @rule_for(aten.native_layer_norm_backward)
 def _layer_norm_backward(op: Any, grad: Tensor, x: Tensor, *_: Any) -> Any:
-    # The kernel's weight gradients would be partial sums beside an input gradient that is not.
+    # The fused kernel is decomposed, because its weight gradients are partial sums and its input
+    # gradient is not.
     return _layer_norm_gradients if isinstance(x, Sharded) else None

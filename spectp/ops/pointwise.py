@@ -53,7 +53,8 @@ def _result_order(
 def _is_linear(op: _torch.Op, args: Args, kwargs: Kwargs) -> bool:
     name = _torch.op_name(op).removesuffix("_")
     if name == "_to_copy":
-        dtype = kwargs.get("dtype") or args[0].dtype  # a narrower one would round each rank's part
+        # A narrowing cast is not linear: it would round each rank's partial sum.
+        dtype = kwargs.get("dtype") or args[0].dtype
         return bool(dtype.is_floating_point and dtype.itemsize >= args[0].dtype.itemsize)
     return name in ("clone", "neg") or (name == "add" and isinstance(args[1], torch.Tensor))
 
@@ -94,7 +95,7 @@ def _common(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
         return None
     is_large = any(backends.is_large(t.shape, stored(t)) for t in tensor_arguments(args, kwargs))
     if is_large and not written_tensors(op, args, kwargs):
-        return None  # the ATen op can be given its memory
+        return None  # Only the ATen op accepts the preallocated memory for large results.
     return pointwise(op, *args, **kwargs)
 
 

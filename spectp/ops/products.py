@@ -76,7 +76,7 @@ def _grouped_on_shards(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwar
     inner, outer = (-size % (16 // x.itemsize) for size in weights.shape[1:])
     if not inner and not outer:
         return _torch.grouped_mm(x.contiguous(), weights, offs, **kwargs)
-    if not may_look_at(x):  # cutting the rows where the data says would take a look at it
+    if not may_look_at(x):  # Splitting the rows at `offs` would make the host wait for the device.
         padded = F.pad(x, (0, inner)), F.pad(weights, (0, outer, 0, inner))
         return _torch.grouped_mm(*padded, offs, **kwargs)[:, : weights.shape[-1]]
     *groups, unused = x.tensor_split(offs.tolist())
@@ -107,7 +107,7 @@ def _grouped(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def register_optional_ops() -> None:
-    """Those of libraries that are loaded by now. Compiled expert layers use this one."""
+    """Registers rules for imported libraries' ops, such as the one that compiled experts use."""
     op = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     if op is not None and op not in RULES:
         RULES[op] = RULES[op.default] = Entry(_grouped, Level.FUNCTION)

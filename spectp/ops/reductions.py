@@ -62,7 +62,7 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 def _sum_or_mean(
     op: Any, tensor: torch.Tensor, dim: DimList = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    """Over a split dim in half precision, a rank's share could overflow or round too early."""
+    """Sums half precision in float32, as a rank's partial sum could overflow or round too early."""
     kind, is_mean = dtype or tensor.dtype, op.overloadpacket is aten.mean
     if not reduces_a_split(tensor, dim) or (not is_mean and accumulating_dtype(kind) == kind):
         return reduction("sum", op, tensor, dim, keepdim, dtype=dtype)

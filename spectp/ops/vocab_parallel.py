@@ -1,4 +1,4 @@
-"""What scripts do to logits along their cut. A few numbers a row travel, and never the rows."""
+"""Ops on logits that are split by vocabulary. Only a few numbers for each row are sent."""
 
 from typing import Any
 

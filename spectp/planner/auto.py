@@ -77,7 +77,7 @@ def plan_by_dataflow(
 
 
 def _serves_a_region(analysis: Analysis, name: str) -> bool:
-    """Shared key/value heads and adapters: narrow, and gathering them would cost every layer."""
+    """Whether a narrow weight, such as an adapter, feeds a region and should be split with it."""
     inner, outer = analysis.matrices.get(name, (0, 0))
     shape = analysis.shapes[name]
     return (

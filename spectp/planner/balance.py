@@ -1,7 +1,7 @@
-"""Deals each region's units out to the ranks, and cuts its parameters to match.
+"""Assigns each region's units to the ranks, and cuts its parameters to match.
 
-Heads that do not divide go to the ranks that hold least so far, so the layers take turns. What is
-still uneven after that is made up by the regions that can be cut anywhere, such as MLPs.
+Heads that do not divide go to the ranks that hold least so far, so the remainder rotates from layer
+to layer. Regions that can be cut anywhere, such as MLPs, then even out the remaining imbalance.
 """
 
 from collections import defaultdict
@@ -47,7 +47,7 @@ class _UnitGroup(NamedTuple):
 
 
 def _unit_groups(region: _Region, analysis: Analysis) -> Iterator[_UnitGroup]:
-    """A unit's kind is the first source that it has atoms in, and how many."""
+    """Groups units by the first source in which they have atoms, and by their width there."""
     found = [analysis.units.find(analysis.sources[source]) for source in region.sources]
     every, left = torch.cat(found), region.units
     for of_source in found:
@@ -94,7 +94,7 @@ def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_R
 
 
 def _assign(groups: list[_UnitGroup], parts: int) -> list[list[int]]:
-    """For each lot, how many of its units each rank gets."""
+    """For each group, how many of its units each rank gets."""
     counts, load = [list(even_sizes(len(group.units), parts)) for group in groups], [0.0] * parts
     for group, count in zip(groups, counts, strict=True):
         if not group.is_fine:

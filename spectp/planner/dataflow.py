@@ -171,7 +171,7 @@ class Analysis:
         operands = [flow for index, flow in enumerate(flows) if index != rule.addend]
         weights = [flow for flow in operands if flow.is_weight and flow.indices]
         if rule.product and weights and len(operands) > 1:
-            # Of two, the left one is data that happens to be learned, such as position vectors.
+            # If both operands are weights, the left one is learned data, such as position vectors.
             result = self._weighted(space, flows, weights[-1], plain)
         else:
             result = self._combined(space, flows, plain, name)
@@ -315,7 +315,7 @@ class Analysis:
         )
 
     def _without_residuals(self, event: Event, flows: list[Flow]) -> list[Flow]:
-        """A stream that blocks add their results to stays whole: regions end where they meet it."""
+        """Keeps the residual stream whole: a region ends where its result is added to it."""
         if len(flows) != 2 or event.inputs[0].shape != event.inputs[1].shape:
             return flows
         flows = [*flows]
@@ -334,7 +334,9 @@ class Analysis:
         return flows
 
     def _without_modulations(self, event: Event, flows: list[Flow]) -> list[Flow]:
-        """What scales or shifts a whole tensor's features is gathered, and not that tensor cut."""
+        """Gathers a per-feature scale or shift, rather than splitting the whole tensor that it acts
+        on.
+        """
         full = event.outputs[0].shape
         pairs = list(zip(flows, event.inputs, strict=True))
         if not any(

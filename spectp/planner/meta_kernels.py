@@ -68,7 +68,10 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """The fused kernels keep no scores. The CPU's does without dropout and narrower values."""
+    """Attention that allocates as the fused kernels do, which keep no scores.
+
+    The CPU's fused kernel supports neither dropout nor values narrower than the keys.
+    """
     lacking = query.shape[-1] - value.shape[-1]
     is_fused = query.ndim == 4 and (lacking >= 0 if on_gpu else not (dropout_p or lacking))
     if not is_fused or (attn_mask is not None and attn_mask.requires_grad):

@@ -25,7 +25,7 @@ _ABSENT, _UNKNOWN, _TOKENS = object(), -1, 16
 
 
 class _Noise(tuple[int, ...]):
-    """A shape."""
+    """The shape of a random input."""
 
 
 def _noise(*shape: int) -> _Noise:
@@ -171,7 +171,7 @@ class _Search:
                     yield _Guess(guess.forms | {name: form}, widths)
 
     def _solve_widths(self, guess: _Guess) -> tuple[_Guess, Any]:
-        """`guess` with as many widths worked out as will get it further, and how that ends."""
+        """Infers the widths that let the module run further. Returns a guess and its outcome."""
         outcome = self._try(guess)
         if isinstance(outcome, _Failure):
             for repaired in (

@@ -60,7 +60,7 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
 
 
 def bulks(found: Sequence[Found], parameters: Mapping[str, Tensor]) -> dict[str, float]:
-    """Each weight's bytes, as a share of its stand-in's."""
+    """Each quantised weight's bytes, as a fraction of its float placeholder's."""
     floats = {name: max(placeholder.nbytes, 1) for name, placeholder in parameters.items()}
     return {one.name: _stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
 

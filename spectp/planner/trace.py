@@ -303,7 +303,7 @@ class Tracer:
 
 @contextmanager
 def tracing(root: nn.Module) -> Iterator[Tracer]:
-    """Inside, `root` is in eval mode, and has stand-ins for its weights, which may be missing."""
+    """Within the context, `root` is in eval mode, and placeholders replace its weights."""
     tracer = Tracer(any(map(_is_missing, root.parameters())))
     recorder = tracer.recorder
     with restoring(root), _torch.compiler_off(), torch.inference_mode(False), torch.no_grad():

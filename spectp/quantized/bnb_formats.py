@@ -155,7 +155,7 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         )
 
     def _scales(self, parts: Parts, ranges: Ranges) -> Tensor:
-        """A shard's own, as floats: it has no whole run of doubly quantised ones."""
+        """The shard's scales as floats, as it holds no whole block of double-quantised ones."""
         step = self.blocksize // gcd(self.shape[1], self.blocksize)
         codes, size = parts["absmax"], self.blocksize
 

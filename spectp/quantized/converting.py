@@ -36,12 +36,12 @@ def _frozen(part: Tensor) -> Tensor:
 def convert(
     found: Found, pg: ProcessGroup, layout: Layout, compute: ComputeSpec | None
 ) -> Placements:
-    """Returns where its parts must now be put."""
+    """Converts one weight in place, and returns the placements of its parts."""
     weight, format = found.weight, found.format
     assert format is not None
     steps = steps_of(format, found.parts)
     layout, compute, _ = fit(format.shape, steps, layout, compute, pg.mesh)
-    if isinstance(weight, SpecParameter):  # ours already: its ties have the same parts
+    if isinstance(weight, SpecParameter):  # A tied weight may be converted already.
         parts = weight._parts()  # type: ignore[attr-defined]
     else:
         parts = {name: _frozen(part) for name, part in found.parts.items()}
@@ -73,7 +73,7 @@ def with_parts(
 
 
 def _on_new_parameter(module: nn.Module, name: str, new: Any) -> None:
-    """A quantised weight takes the place of the one that it replaces, or was made from."""
+    """Gives a new quantised weight the placement of the weight that it replaces or came from."""
     if isinstance(new, SpecParameter):
         return
     sources = _torch.tensor_tables(module)[0].get(name), *inner_tensors(new).values()

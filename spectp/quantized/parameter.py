@@ -119,7 +119,7 @@ class QuantizedParameter(Composite, SpecParameter):
         return self._held
 
     def _local_parts(self) -> Parts:
-        """As the tensor axes cut them: ZeRO-3 gathers here."""
+        """This tensor rank's shard of each part. Under ZeRO-3, this gathers them."""
         with _torch.no_torch_function():
             return {
                 name: shard_of(part, layout_of(part).without(DP), self._place.pg).detach()
@@ -154,7 +154,8 @@ class QuantizedParameter(Composite, SpecParameter):
     def _multiply(self, x: Tensor, bias: Tensor | None, is_inference: bool) -> Tensor:
         format, dtype = self._place.format, self._place.dtype
         is_lowered = any(vars(part).get("_compute_dtype") for part in self._held.values())
-        if is_lowered and dtype.is_floating_point:  # by ZeRO-3, which cannot cast this weight
+        # A quantised weight cannot be cast to the compute dtype, so the input is cast instead.
+        if is_lowered and dtype.is_floating_point:
             bias = None if bias is None else bias.to(dtype)
             return format.linear(x.to(dtype), self._shard(), bias, is_inference).to(x.dtype)
         return format.linear(x, self._shard(), bias, is_inference)
@@ -171,7 +172,7 @@ class QuantizedParameter(Composite, SpecParameter):
         return wrap(self._place, {k: shown(v) for k, v in self._parts().items()}, self.shape)
 
     def _cast(self, dtype: torch.dtype) -> Any:
-        """As the library sees fit: it may cast the scales, or nothing."""
+        """Casts as the library does, which may change the scales or nothing."""
         cast = aten._to_copy.default(self._operand(), dtype=dtype)
         if not self._place.dtype.is_floating_point:
             return cast
@@ -220,7 +221,7 @@ class QuantizedParameter(Composite, SpecParameter):
 
     @_torch.hidden_from_compiler
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Place, bool]]:
-        """Bare shards, unless ZeRO-3 has cut them: a graph checks each wrapper on every call."""
+        """Gives the compiler bare shards unless ZeRO-3 splits them, as wrappers guard slowly."""
         for part in self._parts().values():
             if isinstance(part, ShardedTensor) and DP in part._meta.layout.axes:
                 return self._place.attributes[False], (self._place, False)
@@ -252,7 +253,7 @@ class QuantizedParameter(Composite, SpecParameter):
             _torch.set_data(self, value)
         self._place = value._place
 
-    # The libraries' own would make a tensor of their class around this one.
+    # The libraries' own methods would wrap this tensor in their class.
     to, cpu, cuda, xpu = Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.xpu
 
     def set_tensor_spec(self, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from spectp.tensor.recipes import KEEP_PARTIALS
 
 
 class _Frozen(torch.autograd.Function):
-    """Backward dequantises again. A library's own graph would keep the floats until then."""
+    """Dequantises again in backward, where a library's own graph would have kept the floats."""
 
     @staticmethod
     def forward(

@@ -98,5 +98,5 @@ def _flatten_deferred(flatten: Any, state: dict[str, Any]) -> Any:
 
 
 def saving_deferred() -> AbstractContextManager[None]:
-    """torchao's way into safetensors files takes no tensor class but its own and torch's."""
+    """Lets torchao flatten deferred tensors for safetensors, which it otherwise refuses."""
     return substituting(flatten_tensor_state_dict, _flatten_deferred)

@@ -1,7 +1,7 @@
-"""Deals one process's batches out to the data ranks, before they are loaded and collated.
+"""Shards one process's batches over the data ranks, before they are loaded and collated.
 
 In each step, data rank r gets the r-th of the next batches. No sample is lost or counted twice:
-where batches run out, a rank gets a *filler* to run the model on, and knows that it does not count.
+where batches run out, a rank runs the model on a *dummy batch*, which does not count.
 """
 
 import pickle
@@ -23,11 +23,11 @@ _LOADER_OPTIONS = (
 
 
 class BatchInfo(NamedTuple):
-    """What a rank has been dealt in one step."""
+    """Describes the batch that a rank got in one step."""
 
-    samples: int  # of those in its batch, how many count
+    samples: int  # the real samples in this rank's batch; 0 for a dummy batch
     is_full: bool
-    everyone: int  # how many count on all ranks together
+    everyone: int  # the real samples on all ranks together
 
 
 class _BatchSharder:
@@ -57,7 +57,7 @@ class _BatchSharder:
             yield own or step[0], batch_info
 
     def _drawn_alike(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A sampler may shuffle with the default generators, which differ between data ranks."""
+        """Iterates under one random state, since the data ranks' default generators differ."""
         if self.ranks == 1 or get_worker_info() is not None:
             yield from batches
             return
@@ -79,7 +79,7 @@ class _BatchSharder:
 
 
 class _ShardedBatchSampler:
-    """A batch sampler. Each of its batches is one item of `_Batches`: (indices, hand)."""
+    """A batch sampler. Each of its batches is one item of `_Batches`: (indices, BatchInfo)."""
 
     def __init__(self, loader: DataLoader[Any], sharder: _BatchSharder, drops_steps: bool) -> None:
         self._is_batched = loader.batch_sampler is not None
@@ -143,9 +143,10 @@ class _SizedStream(_Stream):
 def sharded_loader(
     loader: DataLoader[Any], pg: ProcessGroup, *, is_training: bool, pads: bool = False
 ) -> DataLoader[Any]:
-    """A loader of (batch, Hand). With `pads`, short batches are filled up with the first samples.
+    """A loader of (batch, BatchInfo). With `pads`, the first samples fill up short batches.
 
-    In training, `drop_last` drops a step that lacks some batch, as it does a short global batch.
+    In training, `drop_last` drops a step in which some rank has no batch, as it would drop a short
+    global batch.
     """
     sharder = _BatchSharder(loader, pg, pads)
     drops_steps = is_training and sharder.drops

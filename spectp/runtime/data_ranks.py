@@ -19,7 +19,7 @@ from spectp.zero.coordinator import Need, Vote, negotiator_for
 
 
 def barrier(pg: ProcessGroup) -> Axis:
-    """Waits for the data ranks, and lends ZeRO-3 weights to those that are still generating."""
+    """Waits for the data ranks, while serving ZeRO-3 weights to those still generating."""
     if pg.mesh.dp > 1:
         negotiator_for(pg).obtain(Vote(Need.MEETING, False))
     return pg.axis(DP)
@@ -50,7 +50,7 @@ def reduce(tensor: Tensor, pg: ProcessGroup, how: str) -> Tensor:
 
 
 def seed_apart(pg: ProcessGroup) -> None:
-    """Gives each tensor group one random state, and reseeds one that has an earlier group's."""
+    """Gives each tensor group one random state, different from the other groups'."""
     barrier(pg)
     state = random_state.fingerprint()
     if len(set(sizes_of(state, pg.replica))) > 1:

@@ -30,7 +30,7 @@ _SPLIT = b"a sharded tensor"
 
 
 def fingerprint(value: Any, left_out: list[Tensor] | None = None) -> int:
-    """Given a list, the tensors that are on a GPU go there instead of being read."""
+    """A checksum of `value`. If a list is given, GPU tensors are appended to it and not read."""
     crc = 0
     for part in _Reader().parts(value, 0, objects=0, only_arrays=False):
         if not isinstance(part, Tensor):

@@ -117,7 +117,8 @@ def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis:
         _refuse_inputs({}, f"in an earlier pass, {others} and {first}", axis)
     if differing("random"):
         random_state.share(axis)
-    # Without gradients the search is spared, unless the ranks may have drawn different weights.
+    # Passes without gradients skip the search for new parameters, unless the random states
+    # differed.
     if differing("random") or any(start.has_new_parameters for start in starts):
         new = agreed_new_parameters(model, axis)
         for parameter in new:
@@ -149,7 +150,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
 
 @_torch.never_compiled_alone
 def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    """Without gradients nothing is gained by leaving results split. Caches are not looked into."""
+    """Gathers the outputs of a pass without gradients. Tensors inside caches stay split."""
     if torch.is_grad_enabled() or (not is_dynamo_compiling() and _torch.in_function_forward()):
         return None
     if not any(isinstance(leaf, ShardedTensor) for leaf in _torch.tree_leaves(output)):

@@ -1,4 +1,4 @@
-"""Deals a dataset out to the data ranks."""
+"""Shards a dataset over the data ranks."""
 
 from typing import Any
 

@@ -44,7 +44,7 @@ class _Lister:
 
 
 def stop_together(module: nn.Module, pg: ProcessGroup | None) -> None:
-    """With no group, each rank decides for itself again."""
+    """Installs the shared stopping criteria, or with no group removes them."""
     if isinstance(vars(module).get(_LISTER), _Lister):
         del vars(module)[_LISTER]
     if pg is not None and hasattr(type(module), _LISTER):

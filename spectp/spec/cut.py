@@ -153,7 +153,7 @@ class Cut:
         return Cut.from_runs(self.parts, kept)
 
     def subdivided(self, parts: int) -> "Cut":
-        """The cut along another axis that deals each owner's indices evenly to `parts` ranks."""
+        """The cut along another axis that splits each owner's indices evenly over `parts` ranks."""
         runs: list[Run] = []
         seen = [0] * self.parts
         for owner, length in self.all_runs:

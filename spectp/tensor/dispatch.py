@@ -222,7 +222,7 @@ def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None
     try:
         return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     except (IndexError, RuntimeError, TypeError, ValueError):
-        return None  # bad arguments, for which torch has the words
+        return None  # torch raises its own error for bad arguments
 
 
 def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:

@@ -108,12 +108,12 @@ def _coercible(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _wrapped(local: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
-    """Also where `layout` splits nothing: torch expects a wrapper's gradient to be a wrapper."""
+    """Wraps even an unsplit `local`, since torch expects a wrapper's gradient to be a wrapper."""
     return wrap(local, meta_for(local, layout, pg))
 
 
 def expected_gradient(result: Sharded) -> torch.Tensor:
-    """A stand-in for `result`'s gradient, to trace backward with."""
+    """A fake gradient for `result`, with which the compiler traces backward."""
     layout, pg = gradient_layout(result), result._meta.pg
     if layout == result._meta.layout and not result._meta.is_lazy:
         return result
@@ -137,7 +137,7 @@ def source_checksum() -> int:
 
 
 def cache_key(tensor: Any) -> str:
-    """For the compiler's disk cache, which all ranks share: whatever shapes this rank's graph."""
+    """The key in the compiler's shared disk cache. It covers all that shapes this rank's graph."""
     meta, shard = tensor._meta, stored(tensor)
     own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
     kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()

@@ -1,7 +1,7 @@
-"""Stops a framework that would spread a split model over the processes in its own way.
+"""Refuses a split model to wrappers, such as DDP and FSDP, that would parallelise it again.
 
-None of them has a hook for a model to object in. But as each takes a model, it asks where the
-parameters are, or moves them, and a split parameter then looks who is asking.
+None of them has a hook through which a model could refuse. But each reads or moves the parameters'
+device, and a split parameter then inspects the stack to see who is calling.
 """
 
 from spectp import _torch

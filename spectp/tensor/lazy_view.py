@@ -34,7 +34,8 @@ class Source:
     """The sharded data behind some lazy views."""
 
     def __init__(self, tensor: Sharded) -> None:
-        self.tensor = wrap(tensor._local, tensor._meta)  # `tensor` itself may be reshaped in place
+        # A new wrapper is kept, because `tensor` itself may be reshaped in place.
+        self.tensor = wrap(tensor._local, tensor._meta)
 
     def read(self) -> torch.Tensor:
         return gathered(self.tensor)

@@ -1,7 +1,7 @@
 """A recipe is an op worked out for one key: how its inputs move, what runs, and what comes out.
 
 Eager mode keeps recipes and runs them again. The compiler runs the same code once, on its
-stand-ins, and its graph is left with the ops on the shards and the collectives.
+fake tensors, and its graph is left with the ops on the shards and the collectives.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from spectp.tensor.wrapper import Sharded, layout_of, link_view, meta_for, store
 
 
 class Recipe:
-    """As it is, a decomposition: the op in other ops, on the whole tensors."""
+    """The base recipe is a decomposition: it calls other ops on the whole tensors."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -81,7 +81,7 @@ class OnShards(Recipe):
         self._widens = is_half and is_product and bool(solution.summed)
         self.stays = self.moves.count(None) == len(pairs)
         self._is_direct = self.stays and solution.adds and not self._widens
-        # Autocast's copy of a weight is still that weight.
+        # Autocast's copy of a weight keeps the weight's ComputeSpec.
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
         self._samples = next(
             (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
@@ -220,7 +220,8 @@ class ViewShortcut(Views):
         base, metas = args[0], self._metas
         if not metas:
             return base
-        if base.requires_grad:  # then so must the view
+        # The view must require gradients too, so autograd has to see the op.
+        if base.requires_grad:
             return self.record(args, kwargs)
         local = self._local(*shards, **named)
         is_single = isinstance(local, Tensor)

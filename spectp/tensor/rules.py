@@ -126,7 +126,7 @@ def entry_for(op: Any) -> Entry | None:
 
 
 def users_rule_aten() -> bool:
-    """If so, whatever stands for ATen ops must leave them to torch, or it might pass theirs by."""
+    """Whether users have rules for ATen ops. Shortcuts would bypass those, so they are skipped."""
     return any(getattr(op, "namespace", None) == "aten" for op in USER_RULES)
 
 

@@ -35,7 +35,7 @@ class _SumGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        ctx.copies.clear()  # every use has had its turn
+        ctx.copies.clear()  # All uses have run their backward.
         grad = redistribute(grad, ctx.layout, ctx.pg)
         return grad if ctx.order is None else in_order(grad, ctx.order), None
 
@@ -44,7 +44,7 @@ _sum_gradients, _NODE = _torch.applier(_SumGradients), _torch.node_class(_SumGra
 
 
 class _Uses:
-    """Owned by the input, which autograd does not save: forward's copies go when the input does."""
+    """Holds the gathered copies of forward. The input owns it, so they are freed with the input."""
 
     def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: Any) -> None:
         self.alias, self.state = _sum_gradients(tensor, pg), state
@@ -56,12 +56,13 @@ class _Uses:
 
 
 def shared_input(tensor: Any, pg: ProcessGroup) -> torch.Tensor:
-    """`tensor`, about to meet sharded ones. Call it with `__torch_function__` off."""
+    """`tensor` behind its identity node, for use with sharded ones. `__torch_function__` is off."""
     if not needs_grad(tensor) or type(node := tensor.grad_fn) is _NODE:
         return tensor
     data = stored(tensor)
     is_traced = _torch.is_traced(data)
-    if node is None and not is_traced:  # a node that it owned would keep it alive for ever
+    # A leaf gets a hook instead, because a node that it owned would form a reference cycle.
+    if node is None and not is_traced:
         hook_leaf(tensor, pg)
         return tensor
     memory = is_traced or (data.data_ptr(), data.shape, data.stride(), data.dtype)
@@ -82,7 +83,7 @@ def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Ten
             return shard_of(tensor, layout, pg)
     meta = tensor._meta
     key = meta.shape, meta.strides, layout, _torch.version(tensor._local)
-    # By backward, the input may be alive on some ranks only.
+    # In backward the node owns the copies, since the input may be alive on some ranks only.
     owner = node if _torch.in_backward() else node.uses()
     if not owner.copies or owner.copies[0] != key or has_changed(tensor._local, owner.copies[2]):
         seen = tensor._local.clone() if may_look_at(tensor._local) else None

@@ -87,7 +87,7 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
 
 
 def _factor_sizes(rule: Rule, tensors: Sequence[Tensor]) -> dict[Hashable, int]:
-    """The factors that can be split. Where sizes disagree, the op gets whole dims and objects."""
+    """The sizes of the factors that can be split. Mismatched dims stay whole, so the op raises."""
     seen: dict[Hashable, list[int]] = {}
     for dims, tensor in zip(rule.inputs, tensors, strict=True):
         for factor, size in zip(dims, tensor.shape, strict=True):
@@ -129,7 +129,7 @@ def _repeated(layout: Layout, repeats: Sequence[int], new_dims: int) -> Solution
 
 
 def _joined(tensors: Sequence[Any], dim: int) -> Solution | None:
-    """Along a split dim, every piece stays where it is: the result has segment after segment."""
+    """Concatenates along a split dim without moving data: each input is a segment of the cut."""
     along = [tensor for tensor in tensors if dim in layout_of(tensor).dims]
     if not along:
         return None

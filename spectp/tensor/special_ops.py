@@ -111,7 +111,7 @@ def call_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def note_slices(source: torch.Tensor, results: Any) -> None:
-    """Leaves `source`'s layout with the nodes of its slices, whose gradients must return to it."""
+    """Records `source`'s layout on its slices' autograd nodes, for their gradients to return to."""
     layout = layout_of(source)
     for result in tensors_in([results]):
         node = None if layout_of(result) is layout else result.grad_fn

@@ -57,8 +57,11 @@ def wrap(local: Any, meta: Meta, cls: type | None = None) -> Any:
 
 
 def link_view(tensor: Any) -> None:
-    """torch is not told of a shortcut's views. Before one is written to, or autograd can save it,
-    it gets its base's version counter, so that "modified in place" is still an error."""
+    """Gives a shortcut's view, which torch does not know of, the version counter of its base.
+
+    This happens before the view is written to or saved, so that autograd still detects in-place
+    changes.
+    """
     if (base := vars(tensor).pop("_viewed", None)) is not None:
         _torch.share_version(tensor, base)
 

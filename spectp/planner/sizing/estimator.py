@@ -62,7 +62,7 @@ class Estimator:
     inputs: dict[str, Any]
     trains: bool
     on_gpu: bool
-    packed: dict[int, float]  # by id of a quantised weight's stand-in: its size against the floats'
+    packed: dict[int, float]  # by placeholder id: quantised size over float size
     plan_options: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ class Estimator:
         return make_plan(self.model, tensor, **self.plan_options)
 
     def _weigh(self, tensor: int) -> _Weights:
-        """The layers that are left out take turns at the larger shares."""
+        """Omitted layers count with the mean share, as uneven shares rotate over the ranks."""
         plan, more, largest = self._plan(tensor), by_parameter(self.more), [0] * 3
         stored = trained = torch.zeros(tensor).double()
         for name, parameter in self.model.named_parameters():
@@ -146,13 +146,13 @@ class Estimator:
 
 
 def _loss(output: Any) -> Tensor:
-    """The model's own if it has made one, since that comes first."""
+    """The first output that needs gradients, as a scalar. A model's own loss comes first."""
     leaves = _torch.tree_leaves(output)
     first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)
     return first.square().mean() if first.ndim else first
 
 
 def cost(estimate: Estimate) -> tuple[float, int, int]:
-    """All layouts share the same work out, so the best is that with least traffic for a sample."""
+    """The sort key of a layout. All do the same work, so least traffic for a sample is best."""
     layout = estimate.layout
     return round(estimate.traffic / layout.data, -3), layout.zero_stage, estimate.peak

@@ -27,5 +27,5 @@ def sample_layers(module: nn.Module) -> dict[nn.Module, int]:
 
 
 def by_parameter(more: Mapping[nn.Module, int]) -> dict[int, int]:
-    """What `abridge` has returned, by the ids of the layers' parameters."""
+    """The result of `sample_layers`, keyed by the ids of the layers' parameters."""
     return {id(p): count for layer, count in more.items() for p in layer.parameters()}

@@ -1,4 +1,4 @@
-"""What would make a job fit, when no layout does. Each remedy starts from the smallest layout."""
+"""Suggests changes that would make a job fit. Each starts from the layout that needs least."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +18,7 @@ _SWITCHES = (
 def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Estimate | None:
     for _ in range(_MOST_DOUBLINGS):
         tensor, context, data, _ = least.layout
-        # A longer data axis shrinks all but the activations, and needs no new trace.
+        # More data ranks shrink everything but the activations, and need no new trace.
         is_by_data = 2 * least.activations < min(memory, least.peak)
         layout = Degrees(tensor, context, 2 * data, 3)
         if not is_by_data:
@@ -45,7 +45,7 @@ def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int)
 def suggestions(
     estimator: Estimator, least: Estimate, memory: int, tokens: int, may_checkpoint: bool
 ) -> Iterator[str]:
-    """As options of the command. `tokens` is 0 for a model that reads no text."""
+    """Yields each suggestion as options of the command. `tokens` is 0 for a model without text."""
     yield f"--memory {human_bytes(1.005 * least.peak).replace(' ', '')}"
     yield from _one_change(estimator, least, memory, tokens)
     if may_checkpoint and turn_on_checkpointing(estimator.model):

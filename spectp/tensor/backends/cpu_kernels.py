@@ -32,7 +32,7 @@ _choice: Choice | None = None
 def choose_kernels(
     tensors: Iterable[Tensor], shards: Iterable[Tensor], exchange: Callable[[Any], list[Any]]
 ) -> bool:
-    """Once, when all ranks have a model that it matters for. Returns whether that was now."""
+    """Times the kernels once a process, for the first large model. Returns True if it did now."""
     global _choice
     floats = (t for t in tensors if t.device.type == "cpu" and t.dtype in FLOATS)
     if is_due := _choice is None and any(t.numel() >= _LEAST_ELEMENTS for t in floats):
@@ -213,5 +213,5 @@ def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
 
 
 def settings() -> tuple[Choice | None, bool]:
-    """All that the choices depend on, besides the operands."""
+    """The state that the choice of a kernel depends on, besides the operands."""
     return _choice, _torch.onednn_enabled()

@@ -54,7 +54,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ())
     strides = strides or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     try:
         block = _block(nbytes)
-    except OSError:  # torch has the words for running out of memory
+    except OSError:  # torch raises its own out-of-memory error.
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     memory = memoryview(block)[:nbytes]  # lives as long as the storage does
     if len(block) <= _MOST_KEPT_BYTES:
@@ -71,7 +71,7 @@ def out_for(shape: Sequence[int], like: Tensor) -> Tensor | None:
 
 
 def pointwise_kernel(op: _torch.Op) -> Callable[..., Tensor] | None:
-    """`op` with such memory, for calls that are alike. The first shows what they give."""
+    """`op`, writing to large-result memory. The first call shows the result's shape and dtype."""
     variant = _torch.out_overload(op) if torch.Tag.pointwise in op.tags else None
     if variant is None:
         return None

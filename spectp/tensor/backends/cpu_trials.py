@@ -1,7 +1,7 @@
-"""Times the kernels that torch ships for products, to learn which this processor likes.
+"""Times the kernels that torch ships for products, to find the fastest on this processor.
 
 In float32 the default, MKL, is the fastest on some processors and takes twice as long on others.
-Another kernel is taken only if it wins on every rank, and clearly on average. So all round alike.
+Another kernel is taken only if it wins on every rank, and clearly on average.
 """
 
 import math
@@ -40,7 +40,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 
 def _lead(other: Callable[[], object], default: Callable[[], object]) -> float:
-    """How many times as fast `other` is, turn by turn: a shared core's speed drifts."""
+    """The speedup of `other`, from paired runs, because the speed of a shared core drifts."""
     return statistics.median(_seconds(default) / _seconds(other) for _ in range(_ROUNDS))
 
 
@@ -57,7 +57,7 @@ def _matrices_in(shards: Iterable[Tensor]) -> Iterator[Tensor]:
 def leads(
     kernel_for_rows: Callable[[tuple[int, ...]], Callable[..., Tensor]], shards: Iterable[Tensor]
 ) -> list[float]:
-    """One for each field of a `Choice`. It takes about half a second."""
+    """A speedup for each field of `Choice`. Measuring takes about half a second."""
     if not torch.backends.mkldnn.is_available():
         return [0.0] * len(Choice())
     with _torch.no_dispatch_modes(), torch.autocast("cpu", enabled=False):
