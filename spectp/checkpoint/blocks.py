@@ -48,12 +48,11 @@ class ParamDistMeta:
     def of(cls, tensor: Tensor, pg: ProcessGroup) -> "ParamDistMeta":
         own, layout, _ = placement(tensor)
         pg, layout = own or pg, layout.effective
-        tp = [split for split in layout.splits if split.axis != DP]
-        zero = layout.on(DP) is not None
-        shard_shape = layout.without(DP).local_shape(tensor.shape, pg.mesh, pg.rank())
+        tp, zero = layout.unsharded.splits, layout.zero_split
+        shard_shape = layout.unsharded.local_shape(tensor.shape, pg.mesh, pg.rank())
         return cls(
-            pg.dp_local_rank(),
-            pg.dp_world_size(),
+            pg.coordinate(zero.axis if zero else DP),
+            pg.mesh.degree(zero.axis if zero else DP),
             pg.tp_local_rank(),
             pg.tp_world_size(),
             [split.dim for split in tp] or None,

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,7 +23,7 @@ from spectp.checkpoint.files import (
 from spectp.checkpoint.folder import DATA_FILE, reading
 from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import MAX_RANKS, Mesh
+from spectp.spec.mesh import DP, MAX_RANKS, Mesh
 from spectp.spec.specs import ShardSpec, spec_of
 
 ALONE = Mesh(1)
@@ -40,6 +40,20 @@ class Record:
     layout: Layout
     mesh: Mesh
     pieces: list[dict[str, Any]]  # each: rank, file, offset, checksums
+
+    def in_saved_axes(self) -> "Record":
+        """The same pieces, on the format's mesh: tensor ranks, and ZeRO's shards as "dp"."""
+        mesh, zero = self.mesh, self.layout.zero_split
+        if zero is None:
+            return replace(self, mesh=Mesh(mesh.tp, mesh.dp, mesh.depth))
+        pieces = [
+            piece | {"rank": mesh.coordinate(zero.axis, rank) * mesh.tp + rank % mesh.tp}
+            for piece in self.pieces
+            for rank in [piece["rank"]]
+        ]
+        layout = self.layout.unsharded.plus(zero._replace(axis=DP))
+        saved = Mesh(mesh.tp, zero.cut.parts, mesh.depth)
+        return replace(self, layout=layout, mesh=saved, pieces=pieces)
 
     def to_json(self, key: str) -> dict[str, Any]:
         holders = [piece["rank"] for piece in self.pieces]

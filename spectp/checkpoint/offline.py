@@ -20,7 +20,7 @@ from spectp.errors import CheckpointError, ShardError
 from spectp.planner.plan import Plan
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
-from spectp.spec.mesh import COL, DP, MAX_RANKS, TP, Mesh
+from spectp.spec.mesh import COL, MAX_RANKS, TP, Mesh
 
 _TRAINING_FILE = re.compile(
     rf"{folder.DATA_FILE.pattern}|\..*|manifest\.json|trainer_state\.json|training_args\.bin|.*\.pt"
@@ -195,7 +195,7 @@ def _files(
 
 def _evened(record: Record, parts: int) -> Layout:
     old = record.layout
-    split = old.on(TP) or old.on(COL) or old.on(DP) or next(iter(old.splits), None)
+    split = old.on(TP) or old.on(COL) or old.zero_split or next(iter(old.splits), None)
     if split is None:
         return WHOLE
     return Layout.of(

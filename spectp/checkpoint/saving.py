@@ -6,7 +6,6 @@ import sys
 import warnings
 from concurrent import futures
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -71,18 +70,16 @@ def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
 
 
 def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
-    """Ranks are numbered as if there were no context axis."""
-    reports, files = [report for report in reports if report[1] is not None], dict[str, Any]()
-    records = {k: replace(r, mesh=replace(r.mesh, cp=1)) for k, r in snapshot.records.items()}
+    records, files = dict(snapshot.records), dict[str, Any]()
     for rank, (written, _, described) in enumerate(reports):
         records |= {
             k: Record(tuple(shape), DTYPES[name], WHOLE, ALONE, [])
             for k, (shape, name) in described.items()
         }
         add_pieces(records, files, rank, written)
-    tensors = {key: record.to_json(key) for key, record in records.items()}
+    tensors = {key: record.in_saved_axes().to_json(key) for key, record in records.items()}
     return snapshot.contents | {
-        "random": [report[1] for report in reports],
+        "random": [report[1] for report in reports if report[1] is not None],
         "files": files,
         "tensors": tensors,
     }

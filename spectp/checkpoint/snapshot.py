@@ -124,6 +124,6 @@ def take_snapshot(
         and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
     }
     own: dict[str, Tensor] = {}
-    is_first = pg.coordinate(CP) == 0  # the others have its state, and nothing else of their own
+    is_first = pg.coordinate(CP) == 0  # the other context ranks have the same random state
     random = encode(random_state.capture(), f"random/{pg.rank()}", own) if is_first else None
     return Snapshot(contents, records, shards | {"state": [rest | own]}, random, list(own))

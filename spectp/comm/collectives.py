@@ -141,7 +141,7 @@ def all_reduce_over(x: Tensor, pg: ProcessGroup, axes: Sequence[str], op: str = 
 
 def stack_over(x: Tensor, pg: ProcessGroup, axis: str) -> Tensor:
     """Every rank's `x`, along a new first dim."""
-    count = pg.mesh.span(axis)[1]
+    count = pg.mesh.degree(axis)
     return collective("all_gather", x.unsqueeze(0), Along(pg, axis, 0, Cut.even(count, count)))
 
 

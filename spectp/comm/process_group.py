@@ -1,29 +1,44 @@
 """The mesh of ranks, with its tensor, context and data axes."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from spectp import _torch, settings
 from spectp.comm.axis import Axis
+from spectp.comm.device_mesh import read_device_mesh
 from spectp.comm.torch_transport import Channel
 from spectp.comm.world import World
 from spectp.errors import ShardError
-from spectp.spec.mesh import CP, DP, GRID, TP, Mesh
+from spectp.spec.mesh import CP, DP, GRID, TP, Mesh, Role, role_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _WORLD = "world"
 GROUPS: dict[str, "ProcessGroup"] = {}  # by `key`
 
 
 class ProcessGroup:
-    """All ranks, as `dp_degree` replicas of `cp_degree` groups of `tp_degree` tensor ranks.
+    """Arranges all ranks as a mesh of data x context x tensor ranks. Every rank must create it.
 
-    Tensor ranks split the weights, and context ranks the sequence. By default the tensor axis takes
-    all ranks that are left. `depth` arranges it as depth x q x q, for 2.5D. `transport="torch"`
-    turns shared memory off. `timeout` is how many seconds to wait for a stalled rank (default:
-    SPECTP_TIMEOUT, or 600). Every rank must create the group.
+    Args:
+        tp_degree: How many neighbouring ranks split each weight. By default, all that the other
+            degrees leave, or 1 if `dp_replicate_degree` is given without `dp_degree`.
+        dp_degree: How many replicas compute batches of their own. By default, all that are left.
+        depth: Arranges the tensor ranks as depth x q x q, for 2.5D.
+        transport: "auto", or "torch" to do without shared memory.
+        timeout: How many seconds to wait for a stalled rank. By default SPECTP_TIMEOUT, or 600.
+        cp_degree: How many tensor groups split each sequence.
+        dp_replicate_degree: How many copies of the ZeRO state there are (hybrid sharding). It
+            divides `dp_degree`, and adds no ranks.
+
+    Raises:
+        ShardError: The degrees do not fit the number of ranks.
+
+    Example:
+        >>> pg = spectp.ProcessGroup(tp_degree=2, cp_degree=2)  # on 8 ranks, dp_degree is 2
     """
 
     def __init__(
@@ -35,28 +50,41 @@ class ProcessGroup:
         *,
         timeout: float | None = None,
         cp_degree: int = 1,
+        dp_replicate_degree: int = 1,
     ) -> None:
-        if transport not in ("auto", "torch"):
-            raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
-        self._transport, self._timeout = transport, settings.timeout_seconds(timeout)
+        _check_transport(transport)
+        timeout = settings.timeout_seconds(timeout)
+        with _torch.no_dispatch_modes():
+            size = World.current().size
+        mesh = _mesh(size, tp_degree, dp_degree, depth, cp_degree, dp_replicate_degree)
+        self._start(mesh, transport, timeout)
+
+    def _start(self, mesh: Mesh, transport: str, timeout: float) -> None:
+        self.mesh, self._transport, self._timeout = mesh, transport, timeout
         self._axes: dict[str, Axis] = {}
         with _torch.no_dispatch_modes():  # connecting needs real tensors, even in a lazy context
-            world = World.current()
+            world = World.current(mesh.members)
             self._world: World | None = world
             self._rank = world.rank
-            self.mesh = _mesh(world.size, tp_degree, dp_degree, depth, cp_degree)
-            for name in (_WORLD, TP, DP, CP, self.mesh.replica_axis, *(GRID if depth else ())):
+            for name in (_WORLD, TP, DP, CP, mesh.replica_axis, *(GRID if mesh.depth else ())):
                 self.axis(name)
-            self.agreed_axis(DP)
+            for name in mesh.data_axes:
+                self.axis(name), self.axis(name, Channel.AGREED)
         GROUPS[self.key] = self
+
+    @classmethod
+    def on_mesh(
+        cls, mesh: Mesh, transport: str = "auto", timeout: float | None = None
+    ) -> "ProcessGroup":
+        _check_transport(transport)
+        group = cls.__new__(cls)
+        group._start(mesh, transport, settings.timeout_seconds(timeout))
+        return group
 
     @property
     def key(self) -> str:
-        """The group's name in compiled graphs. It is the same in every process and every run."""
-        mesh = self.mesh
-        return (
-            f"{mesh.tp}x{mesh.cp}x{mesh.dp} depth={mesh.depth} {self._transport} {self._timeout:g}s"
-        )
+        """The group's name in compiled graphs. It is the same on all its ranks, in every run."""
+        return f"{self.mesh} {self._transport} {self._timeout:g}s"
 
     @classmethod
     def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":
@@ -67,45 +95,46 @@ class ProcessGroup:
         return group
 
     @classmethod
-    def from_device_mesh(cls, device_mesh: Any, transport: str = "auto") -> "ProcessGroup":
-        """The group for a DeviceMesh of shape (tensor,) or (data, tensor), ranks in order."""
-        ranks = device_mesh.mesh
-        if ranks.ndim > 2 or ranks.flatten().tolist() != list(range(dist.get_world_size())):
-            raise ShardError(
-                "the DeviceMesh must hold every rank, in order, with shape (tensor,) or "
-                f"(data, tensor); this one is {ranks.tolist()}"
-            )
-        return cls(tp_degree=ranks.shape[-1], transport=transport)
+    def from_device_mesh(cls, device_mesh: "DeviceMesh", transport: str = "auto") -> "ProcessGroup":
+        """Makes the group that a torch DeviceMesh describes. Every rank in it must call this.
+
+        Args:
+            device_mesh: Its dims are named from "dp" (or "dp_replicate" and "dp_shard"), "cp" and
+                "tp", in that order. Without names its shape is (tensor,) or (data, tensor). It
+                may hold only some ranks; `rank()` and `world_size()` then count those.
+            transport: As for `ProcessGroup`.
+
+        Raises:
+            ShardError: A dim has another name, or the dims or ranks are in another order.
+
+        Example:
+            >>> mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "tp"))
+            >>> pg = spectp.ProcessGroup.from_device_mesh(mesh)
+        """
+        return cls.on_mesh(read_device_mesh(device_mesh), transport)
 
     def with_depth(self, depth: int) -> "ProcessGroup":
         """The same ranks, arranged for 2.5D."""
+        mesh = replace(self.mesh, depth=depth)
         if self._world is None:
-            return self.simulated(replace(self.mesh, depth=depth), self._rank)
-        options: Any = {"timeout": self._timeout, "cp_degree": self.mesh.cp}
-        return ProcessGroup(self.mesh.tp, None, depth, self._transport, **options)
+            return self.simulated(mesh, self._rank)
+        return self.on_mesh(mesh, self._transport, self._timeout)
 
-    def axis(self, name: str) -> Axis:
-        if name not in self._axes:
-            self._axes[name] = self._connect(name, Channel.MAIN)
-        return self._axes[name]
-
-    def agreed_axis(self, name: str) -> Axis:
-        """For collectives whose order and sizes the ranks have settled, and so do not compare."""
-        if (key := f"{name}, agreed") not in self._axes:
-            self._axes[key] = self._connect(name, Channel.AGREED)
+    def axis(self, name: str, channel: Channel | None = None) -> Axis:
+        """The collectives along one axis, on the main channel unless another is given."""
+        key = name if channel in (None, Channel.MAIN) else f"{name}, {channel}"
+        if key not in self._axes:
+            self._axes[key] = self._connect(name, channel or Channel.MAIN)
         return self._axes[key]
 
     def _connect(self, name: str, channel: Channel) -> Axis:
-        everyone = tuple(range(self.mesh.size))
-
-        def line(rank: int) -> tuple[int, ...]:
-            return everyone if name == _WORLD else self.mesh.peers(name, rank)
-
+        mesh = self.mesh
+        lines = [tuple(range(mesh.size))] if name == _WORLD else mesh.lines(name)
         if self._world is None:
-            return Axis(name, line(self._rank), self._rank)
+            return Axis(name, next(line for line in lines if self._rank in line), self._rank)
         transport = "torch" if channel is Channel.BACKGROUND else self._transport
-        lines = sorted({line(rank) for rank in everyone})
-        return self._world.axis(name, lines, transport, self._timeout, channel)
+        may_diverge = role_of(name) is Role.DATA and mesh.dp > 1
+        return self._world.axis(name, lines, transport, self._timeout, channel, may_diverge)
 
     @property
     def everyone(self) -> Axis:
@@ -123,11 +152,11 @@ class ProcessGroup:
         return {name: axis.group.group_name for name, axis in axes if axis.group is not None}
 
     def background(self) -> Axis:
-        """All ranks again, for a second thread to talk over while the first goes on."""
+        """All ranks, over a connection that a second thread can use while the first goes on."""
         return self._connect(_WORLD, Channel.BACKGROUND)
 
     def spare(self) -> Axis:
-        """All ranks again, for when they were interrupted, each in a different place."""
+        """All ranks, over an idle connection, for use after an interruption in unknown places."""
         is_alone = self._world is None or self.mesh.size == 1
         return self.everyone if is_alone else self._world.spare_axis(_WORLD, self._timeout)  # type: ignore[union-attr]
 
@@ -189,16 +218,26 @@ class ProcessGroup:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make = partial(ProcessGroup, cp_degree=self.mesh.cp)
-        return make, (self.mesh.tp, self.mesh.dp, self.mesh.depth, self._transport)
+        return ProcessGroup.on_mesh, (self.mesh, self._transport)
 
     def __repr__(self) -> str:
-        depth = f", depth={self.mesh.depth}" if self.mesh.depth else ""
-        context = f", cp_degree={self.mesh.cp}" if self.mesh.cp > 1 else ""
-        return f"ProcessGroup(tp_degree={self.mesh.tp}, dp_degree={self.mesh.dp}{depth}{context})"
+        mesh = self.mesh
+        shown = f"tp_degree={mesh.tp}, dp_degree={mesh.dp}"
+        shown += f", depth={mesh.depth}" * bool(mesh.depth)
+        shown += f", cp_degree={mesh.cp}" * (mesh.cp > 1)
+        shown += f", dp_replicate_degree={mesh.dp_replicate}" * (mesh.dp_replicate > 1)
+        return f"ProcessGroup({shown})" + (f" on ranks {mesh.members}" if mesh.members else "")
 
 
-def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None, cp: int) -> Mesh:
+def _check_transport(transport: str) -> None:
+    if transport not in ("auto", "torch"):
+        raise ShardError(f"transport must be 'auto' or 'torch', not {transport!r}")
+
+
+def _mesh(
+    size: int, tp: int | None, dp: int | None, depth: int | None, cp: int, copies: int
+) -> Mesh:
+    tp = 1 if tp is None and dp is None and copies != 1 else tp
     given = Mesh(1 if tp is None else tp, 1 if dp is None else dp, cp=cp)
     if size % given.size or (tp and dp and given.size != size):
         names = (("tp_degree", tp), ("cp_degree", cp > 1 and cp), ("dp_degree", dp))
@@ -210,4 +249,4 @@ def _mesh(size: int, tp: int | None, dp: int | None, depth: int | None, cp: int)
             "torchrun --nproc-per-node"
         )
     tp = tp or size // given.size
-    return Mesh(tp, size // (tp * cp), depth, cp)
+    return Mesh(tp, size // (tp * cp), depth, cp, copies)

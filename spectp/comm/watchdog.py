@@ -204,7 +204,7 @@ def _own_address() -> tuple[socket.AddressFamily, str]:
 
 def _connect_all(control: dist.ProcessGroup) -> dict[int, socket.socket]:
     """Each rank calls those below it. The port closes as soon as all have called."""
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank, world = control.rank(), control.size()
     family, address = _own_address()
     token = secrets.token_hex(16)
     peers: dict[int, socket.socket] = {}
@@ -232,4 +232,4 @@ def _connect_all(control: dist.ProcessGroup) -> dict[int, socket.socket]:
                 peer.close()
     if len(peers) < world - 1:
         warnings.warn("spectp cannot reach every rank: a dead one may go unnamed", stacklevel=2)
-    return peers
+    return {dist.get_global_rank(control, other): peer for other, peer in peers.items()}

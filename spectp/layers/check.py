@@ -7,7 +7,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum
 from spectp.errors import RankError, ShardError
 from spectp.layers.modes import modes_of
-from spectp.spec.mesh import DP, TP
+from spectp.spec.mesh import TP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.placement import group_of_tensors, placement
 
@@ -60,7 +60,7 @@ def _check_specs(module: nn.Module, pg: ProcessGroup | None, names: dict[int, st
         group, layout, _ = placement(parameter)
         if pg is not None and group is not None and layout and group.mesh.tp != pg.mesh.tp:
             raise complain(name, f"it is on {group}", f"it on {pg}", "init_module(module, pg=pg)")
-    if any(placement(parameter)[1].axes - {TP, DP} for parameter in own.values()):
+    if any(placement(parameter)[1].unsharded.axes - {TP} for parameter in own.values()):
         return  # on a grid, any blocks will do
     modes = modes_of(module)
     if not modes:
@@ -96,6 +96,6 @@ def _check_replicas(parameters: dict[str, nn.Parameter], pg: ProcessGroup) -> No
             if sums[first.setdefault(shard, rank)][index] != row[index]:
                 raise RankError(
                     f"replicas of {name!r} differ between rank {first[shard]} and rank {rank}. "
-                    "Give the ranks of a tensor group the same inputs, and average gradients over "
-                    "data ranks (spectp.zero.data_parallel)"
+                    "Give the ranks of a tensor group the same inputs, and change weights in the "
+                    "same way on all ranks"
                 )

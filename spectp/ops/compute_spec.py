@@ -9,11 +9,11 @@ import torch
 
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
-from spectp.spec.mesh import COL, CP, DP, TP, Mesh
+from spectp.spec.mesh import COL, CP, TP, Mesh
 from spectp.spec.specs import ComputePattern
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
 from spectp.tensor.boundaries import redistribute
-from spectp.tensor.dispatch import on_tensor_axes, through_aten
+from spectp.tensor.dispatch import are_model_parallel, through_aten
 from spectp.tensor.meta import Meta
 from spectp.tensor.recipes import KEEP_PARTIALS, OnShards
 from spectp.tensor.rules import Rule
@@ -24,7 +24,7 @@ def find_weight(*operands: Any) -> Any:
     """The operand that is a split weight, or a view of one."""
     for operand in operands:
         meta = operand._meta if isinstance(operand, Sharded) else None
-        if meta is not None and meta.compute is not None and meta.layout.on_tensor_axes:
+        if meta is not None and meta.compute is not None and meta.layout.is_model_parallel:
             return operand
     return None
 
@@ -45,7 +45,7 @@ def with_sequence_cut(layout: Layout, like: torch.Tensor) -> Layout:
 
 def grid_layout(tensor: torch.Tensor, features: Cut, mesh: Mesh) -> Layout:
     """The layout of an activation in 2.5D. One that is cut along the batch already stays so."""
-    batch = layout_of(tensor).summed.without(COL, TP, DP, CP)
+    batch = layout_of(tensor).summed.unsharded.without(COL, TP, CP)
     wanted = batch_splits(tensor.shape[0], mesh) if tensor.ndim > 1 else WHOLE
     if batch.axes != wanted.axes or tensor.ndim - 1 in batch.dims:
         batch = wanted
@@ -83,7 +83,7 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
 def as_its_weight_asks(op: Any, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
     """Runs a product as its split weight's ComputeSpec says. With no rule it goes through ATen."""
     tensors = tensor_arguments(args, kwargs)
-    if (weight := find_weight(*tensors)) is None or not on_tensor_axes(tensors):
+    if (weight := find_weight(*tensors)) is None or not are_model_parallel(tensors):
         return rule
     run = OnShards(op, rule, tensors, None, False).record if rule else partial(through_aten, op)
     meta = weight._meta

@@ -13,7 +13,6 @@ from spectp.ops.embedding import local_positions
 from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP
 from spectp.tensor import backends, dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
@@ -87,7 +86,9 @@ def _log_likelihoods(
 
 @rule_for(F.cross_entropy)
 def _rule(op: Any, input: Tensor, *_: Any, **__: Any) -> Any:
-    is_split = isinstance(input, Sharded) and not is_lazy(input) and not input._meta.layout.on(DP)
+    is_split = (
+        isinstance(input, Sharded) and not is_lazy(input) and not input._meta.layout.zero_split
+    )
     return _cross_entropy if is_split and input.ndim >= 2 else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from spectp.ops.compute_spec import finish, grid_layout, on_grid
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, batch_splits, count_before, intersect
-from spectp.spec.mesh import DEPTH, DP, ROW
+from spectp.spec.mesh import DEPTH, ROW
 from spectp.tensor import backends
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor, redistribute
@@ -44,7 +44,7 @@ def local_positions(meta: Meta, dim: int) -> Tensor:
 
 def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
     meta = weight._meta
-    pg, layout, (rows, _) = meta.pg, meta.layout.summed.without(DP), meta.shape
+    pg, layout, (rows, _) = meta.pg, meta.layout.summed.unsharded, meta.shape
     # Every rank looks every id up here, so one that is out of range raises on all of them.
     found = F.embedding(ids, local_positions(meta, 0).unsqueeze(1)).squeeze(-1)
     batch = WHOLE
@@ -96,7 +96,7 @@ class _SparseGradient(torch.autograd.Function):
 def _rule(
     op: Any, input: Tensor, weight: Tensor, padding_idx: Any = None, *_: Any, **__: Any
 ) -> Any:
-    if not (layout_of(weight).summed.on_tensor_axes and weight.ndim == 2):
+    if not (layout_of(weight).summed.is_model_parallel and weight.ndim == 2):
         return None
     is_valid = padding_idx is None or -len(weight) <= padding_idx < len(weight)
     return _embedding if is_valid else None  # torch raises its own error for a bad padding_idx.

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP
 from spectp.tensor.arguments import map_tensors, tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.rules import Rule, rule_for
@@ -29,7 +28,7 @@ def _on_own_heads(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, *rest: Any
 ) -> Any:
     pg, heads = group_of(*tensor_arguments((query, key, value, mask, *rest), {})), query.shape[1]
-    split = next((s for s in layout_of(query).without(DP).splits if s.dim == 1), None)
+    split = next((s for s in layout_of(query).unsharded.splits if s.dim == 1), None)
     is_one_run_each = split and sorted(r for r, _ in split.cut.all_runs) == [
         *range(split.cut.parts)
     ]

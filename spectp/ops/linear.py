@@ -51,7 +51,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
     if (
         (weight._meta.compute != _PLAIN_1D if is_split else isinstance(weight, Sharded))
         or users_rule_aten()
-        or not dispatch.on_tensor_axes(operands)
+        or not dispatch.are_model_parallel(operands)
         or not all(dispatch.holds_its_value(t) and t.dtype == weight.dtype for t in operands)
         or not (x.ndim > 1 and weight.dtype.is_floating_point)
         or any(_torch.guard_or_false(size == 0) for size in x.shape)

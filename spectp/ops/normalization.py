@@ -49,7 +49,7 @@ def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     v, g, _ = args
     if isinstance(v, Sharded) or isinstance(g, Sharded):
-        return spelled_out if layout_of(v).on_tensor_axes else None
+        return spelled_out if layout_of(v).is_model_parallel else None
     # Only the planner gets here, with plain tensors.
     return Rule([range(v.ndim), broadcast_dims(g.shape, v.shape)], [range(v.ndim)])
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spectp.quantized.formats import Parts, QuantizedFormat
 from spectp.spec.cut import Cut, even_sizes
 from spectp.spec.layout import WHOLE, Layout, Split
-from spectp.spec.mesh import DP, TP, Mesh
+from spectp.spec.mesh import TP, Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
 
 Steps = tuple[int | None, ...]  # for rows and for columns; None where no cut is possible
@@ -60,7 +60,7 @@ def fit(
 
     Rank `turn` is the first to get a block that is left over.
     """
-    layout = layout.without(DP).effective
+    layout = layout.unsharded.effective
     of_columns = [split.cut for split in layout.splits if split.dim == 1]
     is_served = len(of_columns) < 2 and not any(0 in cut.sizes for cut in of_columns)
     if is_served and all(_keeps_blocks(split.cut, steps[split.dim]) for split in layout.splits):

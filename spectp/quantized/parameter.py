@@ -21,7 +21,6 @@ from spectp.quantized import product
 from spectp.quantized.cutting import Steps, blocks_of, part_layout
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.arguments import map_tensors
 from spectp.tensor.bare_shards import from_shard
@@ -122,7 +121,7 @@ class QuantizedParameter(Composite, SpecParameter):
         """This tensor rank's shard of each part. Under ZeRO-3, this gathers them."""
         with _torch.no_torch_function():
             return {
-                name: shard_of(part, layout_of(part).without(DP), self._place.pg).detach()
+                name: shard_of(part, layout_of(part).unsharded, self._place.pg).detach()
                 for name, part in self._parts().items()
             }
 
@@ -223,7 +222,7 @@ class QuantizedParameter(Composite, SpecParameter):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Place, bool]]:
         """Gives the compiler bare shards unless ZeRO-3 splits them, as wrappers guard slowly."""
         for part in self._parts().values():
-            if isinstance(part, ShardedTensor) and DP in part._meta.layout.axes:
+            if isinstance(part, ShardedTensor) and part._meta.layout.zero_split:
                 return self._place.attributes[False], (self._place, False)
         return self._place.attributes[True], (self._place, True)
 

@@ -17,7 +17,6 @@ from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import stored_tensors
 from spectp.runtime.guards import install_hooks
 from spectp.settings import guards_enabled
-from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import group_of_tensors
@@ -87,7 +86,7 @@ def init_module(
 
 def _refuse_data_split(parameters: dict[str, nn.Parameter]) -> None:
     for name, parameter in parameters.items():
-        if any(layout_of(tensor).on(DP) for tensor in stored_tensors([parameter])):
+        if any(layout_of(tensor).zero_split for tensor in stored_tensors([parameter])):
             raise ShardError(
                 f"{name!r} is split on the data axis: call init_module before ShardedModel"
             )

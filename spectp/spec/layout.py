@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from spectp.spec.cut import Cut, even_sizes
-from spectp.spec.mesh import DEPTH, DP, ROW, Mesh
+from spectp.spec.mesh import DEPTH, DP, DP_REPLICATE, LOCAL, ROW, Mesh, Role, role_of
 
 
 class Split(NamedTuple):
@@ -46,8 +46,26 @@ class Layout:
         return bool(self.splits or self.partial)
 
     @cached_property
-    def on_tensor_axes(self) -> bool:
-        return bool(self.axes - {DP})
+    def is_model_parallel(self) -> bool:
+        """Whether ops compute on its shards: it involves tensor or context ranks."""
+        return any(role_of(axis) is Role.MODEL for axis in self.axes)
+
+    @cached_property
+    def zero_split(self) -> Split | None:
+        """The split that is only for storage, as ZeRO makes."""
+        return next((split for split in self.splits if role_of(split.axis) is Role.DATA), None)
+
+    @cached_property
+    def unsharded(self) -> "Layout":
+        """The layout once ZeRO has gathered the tensor. Tensor ranks still split it."""
+        return self.without(*(axis for axis in self.axes if role_of(axis) is Role.DATA))
+
+    @property
+    def copy_axis(self) -> str:
+        """The data axis along which ranks store the same piece."""
+        if self.zero_split is None or self.zero_split.axis == LOCAL:
+            return DP
+        return LOCAL if self.zero_split.axis == DP else DP_REPLICATE
 
     @cached_property
     def axes(self) -> frozenset[str]:

@@ -1,36 +1,78 @@
-"""The arithmetic of the mesh: which ranks lie along each named axis.
+"""The mesh: named axes, each with a role, and the arithmetic of which ranks lie along each.
 
-`dp` is the data axis, `cp` the context axis and `tp` the tensor axis, whose ranks are neighbours.
-The tensor axis may be factored: into `depth`, `row` and `col` for 2.5D, or into
-`tp/<stride>x<size>` axes when one spec splits several dims. The tensor and context ranks that
-compute one batch together are a *replica*.
+Four axes span the mesh. From the outermost to the innermost, whose ranks are neighbours:
+
+    dp_replicate  x  dp_shard  x  cp  x  tp
+
+The other axes are products or factors of these:
+
+    dp           dp_replicate x dp_shard: the ranks with different batches
+    dp_cp        dp x cp: the ranks whose gradients are reduced together
+    dp_shard_cp  dp_shard x cp: the ranks that share one copy of the ZeRO state
+    tp+cp        the ranks that compute one batch together, called a *replica*
+    depth, row, col     the factors of tp under 2.5D
+    tp/<stride>x<size>  the factors of tp when one spec splits several dims
+    local        this rank alone
 """
 
+import enum
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from math import isqrt
+from typing import NamedTuple
 
 from spectp.errors import ShardError
 
 DP, CP, TP, DEPTH, ROW, COL = "dp", "cp", "tp", "depth", "row", "col"
-_BOTH = "tp+cp"
+DP_REPLICATE, DP_SHARD, DP_CP, DP_SHARD_CP = "dp_replicate", "dp_shard", "dp_cp", "dp_shard_cp"
+TP_CP, LOCAL = "tp+cp", "local"
 GRID = (DEPTH, ROW, COL)
 MAX_RANKS = 1 << 16  # in a file or on the command line
 
 
+class Role(enum.Enum):
+    """What it means for a tensor to be split along an axis."""
+
+    MODEL = enum.auto()  # the ranks hold one batch, and ops compute on the shards
+    DATA = enum.auto()  # the split is only for storage, and ops in a model gather the tensor
+
+
+def role_of(axis: str) -> Role:
+    is_data = axis in (DP, DP_REPLICATE, DP_SHARD, DP_CP, DP_SHARD_CP, LOCAL)
+    return Role.DATA if is_data else Role.MODEL
+
+
+class DataAxes(NamedTuple):
+    """The axes over which the data-parallel engine stores a parameter and reduces its gradient."""
+
+    shard: str  # ZeRO splits the parameter, its gradient and its optimizer state along this
+    replicate: str  # hybrid sharding keeps a copy of each shard along this
+    reduce: str  # the product of the two
+
+
 @dataclass(frozen=True)
 class Mesh:
+    """Ranks are numbered from 0. `members` gives their global ranks, if the world has others."""
+
     tp: int
     dp: int = 1
     depth: int | None = None
     cp: int = 1
+    dp_replicate: int = 1
+    members: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        degrees = {"tp_degree": self.tp, "dp_degree": self.dp, "cp_degree": self.cp}
+        degrees = {f"{axis}_degree": getattr(self, axis) for axis in (TP, DP, CP, DP_REPLICATE)}
         for name, degree in (degrees | {"depth": self.depth}).items():
             if (type(degree) is not int or degree < 1) and (name, degree) != ("depth", None):
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
+        if self.dp % self.dp_replicate:
+            raise ShardError(
+                f"dp_replicate_degree={self.dp_replicate} does not divide the {self.dp} data "
+                "rank(s). It is the number of copies of the ZeRO state, and adds no ranks: choose "
+                "a divisor of dp_degree"
+            )
         if self.depth is not None and self.depth * self.side**2 != self.tp:
             sizes = ", ".join(str(self.depth * q * q) for q in range(1, 6))
             depths = [d for d in range(1, self.tp + 1) if d * isqrt(self.tp // d) ** 2 == self.tp]
@@ -46,14 +88,20 @@ class Mesh:
 
     @property
     def replica_axis(self) -> str:
-        return TP if self.cp == 1 else _BOTH
+        return TP if self.cp == 1 else TP_CP
+
+    @property
+    def data_axes(self) -> DataAxes:
+        """Each axis has the simplest name that its ranks have, which is often "dp"."""
+        reduce, shard = (DP, DP_SHARD) if self.cp == 1 else (DP_CP, DP_SHARD_CP)
+        return DataAxes(reduce if self.dp_replicate == 1 else shard, DP_REPLICATE, reduce)
 
     def has_replicas_like(self, other: "Mesh") -> bool:
-        """Whether or not either arranges its tensor ranks as a grid."""
-        return (self.tp, self.cp) == (other.tp, other.cp)
+        """Whether both have the same tensor and context ranks, arranged as a grid or not."""
+        return (self.tp, self.cp, self.members) == (other.tp, other.cp, other.members)
 
     def as_saved(self) -> dict[str, int | None]:
-        """Nothing that is saved is split along the context axis, so files leave it out."""
+        """The axes that a checkpoint's format has."""
         return {"tp": self.tp, "dp": self.dp, "depth": self.depth}
 
     @property
@@ -65,6 +113,9 @@ class Mesh:
         """The distance between neighbouring ranks of `axis`, and their number."""
         return _span(self, axis)
 
+    def degree(self, axis: str) -> int:
+        return _span(self, axis)[1]
+
     def coordinate(self, axis: str, rank: int) -> int:
         stride, size = self.span(axis)
         return rank // stride % size
@@ -74,6 +125,11 @@ class Mesh:
         stride, size = self.span(axis)
         first = rank - self.coordinate(axis, rank) * stride
         return tuple(range(first, first + size * stride, stride))
+
+    def lines(self, axis: str) -> list[tuple[int, ...]]:
+        """Every group of peers along `axis`. Together they hold each rank once."""
+        firsts = (rank for rank in range(self.size) if not self.coordinate(axis, rank))
+        return [self.peers(axis, first) for first in firsts]
 
     def independent(self, first: str, second: str) -> bool:
         """Can one tensor be split along both axes?"""
@@ -93,14 +149,21 @@ class Mesh:
 
 @lru_cache(maxsize=1024)
 def _span(mesh: Mesh, axis: str) -> tuple[int, int]:
-    replica = mesh.tp * mesh.cp
+    replica, shards = mesh.tp * mesh.cp, mesh.dp // mesh.dp_replicate
     spans = {TP: (1, mesh.tp), DP: (replica, mesh.dp), CP: (mesh.tp, mesh.cp)}
-    spans[mesh.replica_axis] = 1, replica
     if mesh.depth:
         q = mesh.side
         spans |= {COL: (1, q), ROW: (q, q), DEPTH: (q * q, mesh.depth)}
-    if axis in spans:
-        return spans[axis]
+    derived = {
+        DP_SHARD: (replica, shards),
+        DP_REPLICATE: (replica * shards, mesh.dp_replicate),
+        DP_SHARD_CP: (mesh.tp, shards * mesh.cp),
+        DP_CP: (mesh.tp, mesh.dp * mesh.cp),
+        TP_CP: (1, replica),
+        LOCAL: (1, 1),
+    }
+    if span := spans.get(axis) or derived.get(axis):
+        return span
     factor = re.fullmatch(r"tp/([1-9]\d{0,8})x([1-9]\d{0,8})", axis)
     if factor and mesh.tp % (int(factor[1]) * int(factor[2])) == 0:
         return int(factor[1]), int(factor[2])

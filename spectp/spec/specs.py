@@ -89,7 +89,7 @@ class ShardSpec:
                 f"tensor ranks: num_partitions must multiply to {mesh.tp}"
             )
         axes = self.axes or mesh.factor_axes(self.num_partitions)
-        real_axes = [axis for axis in axes if mesh.span(axis)[1] > 1]
+        real_axes = [axis for axis in axes if mesh.degree(axis) > 1]
         if not all(mesh.independent(*pair) for pair in combinations(real_axes, 2)):
             raise ShardError(f"{self} names axes that share ranks; use each axis once")
         splits = []
@@ -97,8 +97,8 @@ class ShardSpec:
         for axis, dim, parts, sizes, repeat in entries:
             if not -len(shape) <= dim < len(shape):
                 raise ShardError(f"{self} splits dim {dim}, but the shape is {tuple(shape)}")
-            if mesh.span(axis)[1] != parts:
-                raise ShardError(f"{self}: axis {axis!r} has {mesh.span(axis)[1]} ranks")
+            if mesh.degree(axis) != parts:
+                raise ShardError(f"{self}: axis {axis!r} has {mesh.degree(axis)} ranks")
             cut = Cut.from_segments(sizes, repeat) if sizes else Cut.even(shape[dim], parts, repeat)
             if cut.size != shape[dim]:
                 raise ShardError(

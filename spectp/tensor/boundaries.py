@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP
 from spectp.tensor.redistribute import owning, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
@@ -23,8 +22,7 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 
 def gradient_layout(tensor: torch.Tensor) -> Layout:
     """Data ranks each have a gradient of their own, until `spectp.zero` averages them."""
-    layout = layout_of(tensor).summed
-    return layout.without(DP) if DP in layout.axes else layout
+    return layout_of(tensor).summed.unsharded
 
 
 def _moved(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor, is_grad_enabled
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.spec.mesh import DP
 from spectp.tensor import special_ops, unshard
 from spectp.tensor.arguments import (
     Args,
@@ -155,7 +154,7 @@ def through_aten(function: Any, args: Args, kwargs: Kwargs, tensors: Any = None)
 def _with_shared_inputs(
     function: Any, args: Args, kwargs: Kwargs, tensors: list[Any]
 ) -> tuple[Args, Kwargs]:
-    is_split = any(layout_of(tensor).on_tensor_axes for tensor in tensors)
+    is_split = any(layout_of(tensor).is_model_parallel for tensor in tensors)
     if not is_split or "out" in kwargs or _torch.under_functorch():
         return args, kwargs
     pg, first = group_of(*tensors), len(tensor_arguments(args[: _first_operand(function) or 0], {}))
@@ -163,17 +162,17 @@ def _with_shared_inputs(
     return with_tensors(args, kwargs, tensors[:first] + read)
 
 
-def on_tensor_axes(tensors: list[Any]) -> bool:
+def are_model_parallel(tensors: list[Any]) -> bool:
     """Are some of `tensors` split along the tensor axes of one mesh, and of no other mesh?"""
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
-    return len(meshes) == 1 and any(layout_of(tensor).on_tensor_axes for tensor in tensors)
+    return len(meshes) == 1 and any(layout_of(tensor).is_model_parallel for tensor in tensors)
 
 
 def holds_its_value(tensor: Tensor) -> bool:
     """Is it plain, or is its shard there to be used as it is?"""
     if not isinstance(tensor, Sharded):
         return tensor.layout is torch.strided and _torch.is_ordinary(tensor)
-    return not (tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).on(DP))
+    return not (tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).zero_split)
 
 
 def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
@@ -194,7 +193,7 @@ def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level)
     written = [] if level is _FUNCTION else written_tensors(op, args, kwargs)
     if not answer.fits([tensor.shape for tensor in tensors]) or len(written) > 1:
         return None
-    if not is_aten and not on_tensor_axes(tensors):
+    if not is_aten and not are_model_parallel(tensors):
         return None
     target = next(i for i, t in enumerate(tensors) if t is written[0]) if written else None
     recipe = OnShards(op, answer, tensors, target, is_aten)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spectp.comm.device_mesh import NAMES, names_by_position, read_device_mesh
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
-from spectp.spec.mesh import DP, TP
+from spectp.spec.mesh import DP, DP_SHARD
 from spectp.spec.specs import spec_of
 from spectp.tensor.bare_shards import to_shard
 from spectp.tensor.classes import SpecTensor
@@ -25,45 +26,44 @@ def _chunked(size: int, parts: int) -> Cut:
     return Cut.from_segments([[max(0, min(step, size - rank * step)) for rank in range(parts)]])
 
 
-def _axes(device_mesh: Any) -> tuple[str, ...]:
-    return (DP, TP)[-device_mesh.ndim :]
+def _read(device_mesh: Any) -> tuple[ProcessGroup, list[str]]:
+    """The group, and its axis for each dim. Dims with unknown names are read by position."""
+    names = device_mesh.mesh_dim_names
+    names = names if names and set(names) <= set(NAMES) else names_by_position(device_mesh)
+    pg = ProcessGroup.on_mesh(read_device_mesh(device_mesh, names))
+    return pg, [DP if name == DP_SHARD and pg.mesh.dp_replicate == 1 else name for name in names]
 
 
 def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     """The DTensor with the same value and split dims. Differentiable.
 
-    `device_mesh` has shape (tensor,) or (data, tensor); by default one is made. Uneven sizes are
-    recut the way DTensor has them. Segmented dims and grids have no DTensor form, and raise.
+    `device_mesh` is read as by `ProcessGroup.from_device_mesh`; by default one is made. Uneven
+    sizes are recut as DTensor has them. Segmented dims and grids have no DTensor form, and raise.
     """
     from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
     own, layout, _ = placement(tensor)
     if not dist.is_initialized() and device_mesh is None:
         raise ShardError("a DTensor needs torch.distributed: start the script with torchrun")
-    pg = own or (
-        ProcessGroup() if device_mesh is None else ProcessGroup.from_device_mesh(device_mesh)
-    )
-    if pg.mesh.cp > 1:
-        raise ShardError(f"{pg} has a context axis, for which spectp makes no DeviceMesh")
+    pg = own or (ProcessGroup() if device_mesh is None else _read(device_mesh)[0])
     if device_mesh is None:
+        if pg.mesh.cp > 1 or pg.mesh.members:
+            raise ShardError(f"spectp makes no DeviceMesh for {pg}: pass one as device_mesh=")
         key = pg, tensor.device.type
         if key not in _meshes:
             _meshes[key] = init_device_mesh(key[1], (pg.mesh.dp, pg.mesh.tp)[pg.mesh.dp == 1 :])
         device_mesh = _meshes[key]
-    if ProcessGroup.from_device_mesh(device_mesh).mesh.tp != pg.mesh.tp:
-        raise ShardError(
-            f"the DeviceMesh has shape {tuple(device_mesh.shape)}, but the tensor is on {pg}"
-        )
+    described, axes = _read(device_mesh)
+    if not described.mesh.has_replicas_like(pg.mesh):
+        raise ShardError(f"the DeviceMesh describes {described}, but the tensor is on {pg}")
     segmented = any(cut.repeat * len(cut.segments) > 1 for _, _, cut in layout.splits)
-    if segmented or layout.axes - {DP, TP} or len(layout.dims) < len(layout.splits):
+    if segmented or layout.effective.axes - {*axes} or len(layout.dims) < len(layout.splits):
         raise ShardError(
             f"DTensor cannot express {spec_of(layout, tensor.ndim, pg.mesh)}: redistribute "
             "the tensor to one plain split a mesh axis first"
         )
     layout = Layout.of(s._replace(cut=_chunked(s.cut.size, s.cut.parts)) for s in layout.splits)
-    placements = [
-        Shard(split.dim) if split else Replicate() for split in map(layout.on, _axes(device_mesh))
-    ]
+    placements = [Shard(split.dim) if split else Replicate() for split in map(layout.on, axes)]
     local = to_shard(tensor, layout.effective, pg)
     return DTensor.from_local(
         local.contiguous(),
@@ -79,13 +79,13 @@ def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     expect(dtensor, DTensor, "expected a DTensor")
-    own = ProcessGroup.from_device_mesh(dtensor.device_mesh)
-    if pg is not None and pg.mesh.tp != own.mesh.tp:
+    own, axes = _read(dtensor.device_mesh)
+    if pg is not None and not pg.mesh.has_replicas_like(own.mesh):
         raise ShardError(f"the DTensor's mesh is {own}, not {pg}")
     pg, placements = pg or own, [Replicate() if p.is_partial() else p for p in dtensor.placements]
     layout = Layout.of(
-        Split(axis, one.dim, _chunked(dtensor.shape[one.dim], pg.mesh.span(axis)[1]))
-        for axis, one in zip(_axes(dtensor.device_mesh), placements, strict=True)
+        Split(axis, one.dim, _chunked(dtensor.shape[one.dim], pg.mesh.degree(axis)))
+        for axis, one in zip(axes, placements, strict=True)
         if type(one) is Shard
     )
     if len(layout.dims) < len(layout.splits) or any(

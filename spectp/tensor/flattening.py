@@ -28,7 +28,7 @@ from spectp.tensor.wrapper import CLASSES, Sharded, layout_of, meta_for, stored,
 
 
 def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
-    cuts = {"even": Cut.even(size, mesh.span(axis)[1])}
+    cuts = {"even": Cut.even(size, mesh.degree(axis))}
     if axis in (DEPTH, ROW) and (split := batch_splits(size, mesh).on(axis)):
         cuts["batch"] = split.cut
     return cuts
@@ -64,7 +64,7 @@ def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
         if isinstance(how, str):
             cut = _by_name(shape[dim], axis, mesh)[how]
         else:
-            cut = Cut.from_runs(mesh.span(axis)[1], how[0])
+            cut = Cut.from_runs(mesh.degree(axis), how[0])
             cut = cut.tiled(shape[dim] // cut.size) if how[1] else cut
         _torch.require(cut.size == shape[dim])
         splits.append(Split(axis, dim, cut))

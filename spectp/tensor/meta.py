@@ -15,7 +15,6 @@ from spectp._torch import guard_or_false
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, ShardSpec
 
 Order = tuple[int, ...]  # dims from the outermost in memory to the innermost
@@ -66,7 +65,7 @@ class Meta:
 
     def owned(self, dim: int) -> list[tuple[int, int]]:
         """This rank's (start, length) pairs of `dim`, once ZeRO-3 has gathered the tensor."""
-        return self.layout.without(DP).ranges(dim, self.shape[dim], self.pg.mesh, self.pg.rank())
+        return self.layout.unsharded.ranges(dim, self.shape[dim], self.pg.mesh, self.pg.rank())
 
     def replace(self, **changes: Any) -> "Meta":
         return describe(*(changes.get(name, vars(self)[name]) for name in self.__match_args__))

@@ -11,7 +11,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP, ROW
+from spectp.spec.mesh import ROW
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor import bare_shards, boundaries
 from spectp.tensor.meta import TensorSpec, in_order
@@ -29,7 +29,7 @@ def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
     On a grid with q = 1 they split the batch over depth, and ZeRO-3 may have to cast the weight.
     """
     lone_block = pg.mesh.tp > 1 and ROW in layout.axes and pg.mesh.side == 1
-    return layout if lone_block or DP in layout.axes else layout.effective
+    return layout if lone_block or layout.zero_split else layout.effective
 
 
 def placement(tensor: torch.Tensor) -> Placement:

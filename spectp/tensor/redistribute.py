@@ -9,7 +9,6 @@ from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP
 from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 
@@ -68,7 +67,7 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
     if (meta := tensor._meta).is_lazy:
         return shard_of(resolve_lazy(tensor), layout, pg)
     gatherer: Any = vars(tensor).get("_gatherer")  # ZeRO-3's lets data ranks take their own paths
-    unshards = gatherer and meta.layout.on(DP) and not layout.on(DP)
+    unshards = gatherer and meta.layout.zero_split and not layout.zero_split
     if unshards and (whole := gatherer(meta.dtype)) is not None:
         return shard_of(whole, layout, pg)
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:

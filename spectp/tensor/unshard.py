@@ -37,7 +37,7 @@ _IN_PRODUCT = ContextVar("in_product", default=False)
 
 
 def is_zero_sharded(tensor: torch.Tensor) -> bool:
-    return layout_of(tensor).on(DP) is not None
+    return layout_of(tensor).zero_split is not None
 
 
 def in_model() -> bool:
@@ -78,12 +78,12 @@ class Unsharded(Source):
         if self._gatherer is not None and (whole := self._gatherer(self.dtype)) is not None:
             return whole
         meta = self.tensor._meta
-        return with_layout(self.tensor, meta.layout.without(DP), meta.pg).to(self.dtype)
+        return with_layout(self.tensor, meta.layout.unsharded, meta.pg).to(self.dtype)
 
     def write(self, value: torch.Tensor) -> None:
         """Each data rank has its own `value`. An element takes the first that changes it."""
         meta, shard = self.tensor._meta, self.tensor._local
-        pg, others, split = meta.pg, meta.layout.without(DP), meta.layout.on(DP)
+        pg, others, split = meta.pg, meta.layout.unsharded, meta.layout.zero_split
         assert split is not None
         cuts = Cut.even(pg.mesh.dp, pg.mesh.dp), others.local_cut(split, pg.mesh, pg.rank())
         along = Along(pg, DP, 0, cuts[0], split.dim + 1, cuts[1])
@@ -97,7 +97,7 @@ class Unsharded(Source):
 
 def unsharded_view(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
     meta = tensor._meta
-    meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.without(DP))
+    meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.unsharded)
     return lazy(Unsharded(tensor, meta.dtype), (), meta)
 
 

@@ -105,7 +105,7 @@ class Gatherer:
         number += self.bundles[number].dtype not in (None, dtype)  # that one would be rounded
         meta = self.bundles[number].parameters[position]._meta
         local = self._fetch(number, position)[position].to(dtype)
-        return assemble(local, meta.layout.without(DP), self._pg, meta.order, meta.compute)
+        return assemble(local, meta.layout.unsharded, self._pg, meta.order, meta.compute)
 
     def _is_fresh(self, copy: _Copy, position: int) -> bool:
         bundle = self.bundles[copy.bundle]

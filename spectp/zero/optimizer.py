@@ -18,6 +18,7 @@ from spectp import _torch
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.torch_transport import Channel
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
@@ -116,7 +117,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 local_tensor(parameter).copy_(whole)
             torch.autograd.graph.increment_version(bucket)
 
-        axis, flights = (self.pg.agreed_axis if is_agreed else self.pg.axis)(DP), deque[Any]()
+        axis, flights = self.pg.axis(DP, Channel.AGREED if is_agreed else None), deque[Any]()
         split = (parameter for parameter in parameters if self._shadows[parameter][1] is not None)
         for bucket in buckets(split, lambda parameter: parameter, BUCKET_ELEMENTS // 8):
             shadows, shares = zip(*(self._shadows[parameter] for parameter in bucket), strict=True)

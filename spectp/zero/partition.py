@@ -55,11 +55,11 @@ def share_of(parameter: Tensor, pg: ProcessGroup) -> Share | None:
     parts, shape = pg.mesh.dp, parameter.shape
     if not shape or not shape.numel():
         return None
-    layout = stored_layout(placement(parameter)[1], pg).without(DP)
+    layout = stored_layout(placement(parameter)[1], pg).unsharded
     fair = (d for d, size in enumerate(shape) if size % parts == 0 or size >= _ROWS_A_RANK * parts)
     dim = next(fair, shape.index(max(shape)))
     shared = layout.split_evenly(DP, dim, shape[dim], parts)
-    split: Any = shared.on(DP)
+    split: Any = shared.zero_split
     return Share(shared, dim, layout.local_cut(split, pg.mesh, pg.rank()))
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from spectp.comm.axis import Axis
 from spectp.comm.buckets import BUCKET_ELEMENTS
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.torch_transport import Channel
 from spectp.errors import RankError
 from spectp.spec.mesh import DP
 
@@ -43,7 +44,7 @@ class _Stretch:
 
 class Routine:
     def __init__(self, pg: ProcessGroup) -> None:
-        self._axis, self._voting = pg.agreed_axis(DP), pg.axis(DP)
+        self._axis, self._voting = pg.axis(DP, Channel.AGREED), pg.axis(DP)
         self._known: dict[Hashable, _Stretch] = {}  # by what came before it
         self._before: tuple[Hashable, int, int] = None, 0, 0
         self._done: list[Errand] | None = []  # None if this stretch is not one to repeat

@@ -23,7 +23,7 @@ from spectp.zero.new_parameters import is_known
 
 def _copying_axes(parameter: Tensor, pg: ProcessGroup) -> Iterable[str]:
     layout = layout_of(parameter)
-    if not layout.on_tensor_axes:
+    if not layout.is_model_parallel:
         return [pg.mesh.replica_axis]
     return {CP, *(GRID if layout.axes & {*GRID} else ())} - layout.axes
 
