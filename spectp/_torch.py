@@ -3,8 +3,6 @@
 import importlib
 import sys
 import types
-import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -95,6 +93,33 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def version_or_zero(tensor: torch.Tensor) -> int:
+    """An inference tensor has no version counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def with_version_of(data: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
+    """An alias of the plain tensor `data`, whose writes bump `counter`'s version."""
+    alias = counter.detach()
+    set_data(alias, data)
+    return alias
+
+
+def is_accumulating() -> bool:
+    """In a leaf's gradient hook: whether the gradient goes to `.grad`, not to `autograd.grad`."""
+    try:
+        return bool(_C._will_engine_execute_node(running_node()))
+    except RuntimeError:  # which is how torch answers for a leaf under autograd.grad
+        return False
+
+
+def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of all `tensors` together, in float32 even if they are in half precision."""
+    wide = torch.float32 if all(tensor.itemsize < 4 for tensor in tensors) else None
+    norms = torch._foreach_norm(tensors, 2, dtype=wide)
+    return torch.stack([norm.float() for norm in norms]).norm()
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     base = tensor._base
@@ -124,6 +149,13 @@ def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
         hooks = getattr(tensor, name)
         if hooks is not None:
             setattr(tensor, name, hooks)  # attaches them to the new contents
+
+
+def swap_objects(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Exchanges two tensors' contents, classes and attributes. Hooks stay with the contents."""
+    of_a, of_b = (type(a), vars(a)), (type(b), vars(b))
+    # One statement, so that no exception can leave a tensor half swapped.
+    a.__class__, a.__dict__, b.__class__, b.__dict__, _ = *of_b, *of_a, _C._swap_tensor_impl(a, b)
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -344,23 +376,6 @@ def all_parameters(module: torch.nn.Module) -> list[Any]:
     return [parameter for parameter in found if parameter is not None]
 
 
-def hollow_out(optimizer: Any) -> tuple[Any, dict[str, Any]]:
-    """Moves all that `optimizer` is to a new one. Returns that, and what must stay behind."""
-    variant, own = object.__new__(type(optimizer)), vars(optimizer)
-    staying = {name: own[name] for name in own if name.startswith("_optimizer_")}  # its hooks
-    if own.pop("step", None) is not None:  # a scheduler's wrapper, without which it would warn
-
-        def step(*args: Any, **kwargs: Any) -> Any:
-            return type(outer()).step(outer(), *args, **kwargs)
-
-        outer: Any = weakref.ref(optimizer)
-        vars(step)["_wrapped_by_lr_sched"] = True
-        staying |= {"step": step, "_opt_called": True}
-    vars(variant).update(own | {name: OrderedDict() for name in staying if name.endswith("_hooks")})
-    own.clear()
-    return variant, staying
-
-
 def in_function_forward() -> bool:
     """True inside `Function.forward`, where grad mode is off although a backward may follow.
 
@@ -373,6 +388,10 @@ def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
     """Makes `other`'s children, parameters and buffers `module`'s too, now and later."""
     for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(module)[name] = vars(other)[name]
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -438,6 +457,19 @@ def is_intercepted(counting_modes: bool = True) -> bool:
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     """The hooks that `register_hook` has put on `tensor`, in the order in which they run."""
     return tensor._backward_hooks or {}
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    with no_torch_function():
+        return tensor._post_accumulate_grad_hooks or {}
+
+
+def remove_function_modes(kind: type) -> None:
+    """Takes the modes of this class off the stack, wherever they are in it."""
+    modes = [torch.overrides._pop_mode() for _ in range(_C._len_torch_function_stack())]
+    for mode in reversed(modes):
+        if not isinstance(mode, kind):
+            torch.overrides._push_mode(mode)
 
 
 def requires_grad(tensor: torch.Tensor) -> bool:
@@ -592,16 +624,19 @@ def shapes_only(like: torch.Tensor, sizes: Any) -> Iterator[None]:
         yield
 
 
+_SWAPPERS = torch.nn.Module._apply.__code__, torch.nn.utils.parametrize._maybe_set.__code__
+
+
 class UnflattenMethod(classmethod):
-    """A `__tensor_unflatten__` that `Module.to` and its like do not find.
+    """A `__tensor_unflatten__` that `Module.to` and parametrizations do not find.
 
     They would swap a parameter that has one for a new object: that drops its hooks and attributes,
-    and fails while a graph or a weak reference holds it. Without one, they assign to `.data`.
+    and fails while a graph or a weak reference holds it. Without one, they change it in place.
     """
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         frames = islice(callers(), 6) if instance is not None else ()
-        if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in frames):
+        if any(frame.f_code in _SWAPPERS for frame in frames):
             raise AttributeError("__tensor_unflatten__")
         return super().__get__(instance, owner)
 

@@ -18,7 +18,7 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.placement import placement
 from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.wrapper import unwrapped
+from spectp.zero.wrappers import unwrapped
 
 T = TypeVar("T")
 
@@ -123,10 +123,6 @@ def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         if isinstance(optimizer, ShardedOptimizer)
         else optimizer.state_dict()
     )
-
-
-def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
-    return type(optimizer.optim if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
 
 
 def parameter_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:

@@ -23,8 +23,8 @@ from spectp.errors import CheckpointError, RankError
 from spectp.interruption import signals_held
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.unshard import outside_model
-from spectp.zero.steps import refuse_half_updated
-from spectp.zero.wrapper import unwrapped
+from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.wrappers import unwrapped
 
 _STAGING_PREFIX = ".unfinished-export-"
 

@@ -26,9 +26,9 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.unshard import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
-from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.steps import mark_half_updated, mark_loaded
-from spectp.zero.wrapper import unwrapped
+from spectp.zero.interrupted_steps import STEPS, mark_loaded
+from spectp.zero.sharded_step import state_layout
+from spectp.zero.wrappers import unwrapped
 
 
 def _listing(names: set[str]) -> str:
@@ -94,7 +94,7 @@ class _Load:
         self._afterwards.append(lambda: materialize_attributes(model))
 
     def optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        saved, kind = self._reader.contents["optimizer"], blocks.optimizer_kind(optimizer)
+        saved, kind = self._reader.contents["optimizer"], type(optimizer).__name__
         if saved is None or saved["kind"] != kind:
             found = f"the state of {saved['kind']}" if saved else "no optimizer"
             raise CheckpointError(
@@ -134,9 +134,7 @@ class _Load:
         record = self._reader.records[key]
         if not record.shape and parameter.ndim:
             return self._reader.read(key)
-        is_sharded = isinstance(optimizer, ShardedOptimizer)
-        layout = optimizer.state_layout(parameter) if is_sharded else layout_of(parameter)  # type: ignore[attr-defined]
-        layout = layout.lined_up(parameter.shape, record.shape)
+        layout = state_layout(parameter).lined_up(parameter.shape, record.shape)
         present = optimizer.state.get(parameter, {}).get(key.rpartition("/")[2])
         found = isinstance(present, Tensor) and (present.shape, present.dtype, layout_of(present))
         if found == (record.shape, record.dtype, layout):
@@ -180,7 +178,8 @@ def load(
     damaged or does not fit, all ranks raise and nothing has changed.
     """
     finish_running()
-    pg = group_for(model, optimizer)
+    STEPS.abort_ended_steps()
+    pg = group_for(model)
     with ExitStack() as stack, outside_model():
         with propagate_errors(pg.everyone, "checkpoint: verify", CheckpointError):
             model = unwrapped(model)
@@ -201,7 +200,7 @@ def load(
                 "folders, or another job has just saved there. Load it again"
             )
         with signals_held():
-            mark_half_updated(model.parameters(), "loading a checkpoint")
+            STEPS.mark_half_updated(model.parameters(), "loading a checkpoint")
             with propagate_errors(pg.everyone, "checkpoint: read", CheckpointError):
                 work.apply()
                 stack.close()  # Once any rank returns, no rank may still hold a lock on the files.

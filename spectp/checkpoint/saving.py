@@ -25,9 +25,8 @@ from spectp.interruption import signal_being_handled, signals_held
 from spectp.spec.layout import WHOLE
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.unshard import outside_model
-from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.steps import steps_taken
-from spectp.zero.wrapper import unwrapped
+from spectp.zero.interrupted_steps import steps_taken
+from spectp.zero.wrappers import unwrapped
 
 PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "4GB"
@@ -35,13 +34,10 @@ _running: list["PendingSave"] = []
 _serials = count()
 
 
-def group_for(model: nn.Module, optimizer: Any = None) -> ProcessGroup:
+def group_for(model: nn.Module) -> ProcessGroup:
     """A model that spectp has not touched is saved and loaded by its process alone."""
     own = group_of_tensors(model.parameters()) if isinstance(model, nn.Module) else None
-    inner = getattr(optimizer, "optimizer", optimizer)
-    return own or (
-        inner.pg if isinstance(inner, ShardedOptimizer) else ProcessGroup.simulated(ALONE)
-    )
+    return own or ProcessGroup.simulated(ALONE)
 
 
 def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
@@ -90,7 +86,7 @@ def _prepare(
 ) -> Snapshot:
     with propagate_errors(everyone, "checkpoint: prepare", CheckpointError), outside_model():
         steps = steps_taken(unwrapped(model))
-        snapshot = take_snapshot(model, optimizer, extra, limit, group_for(model, optimizer))
+        snapshot = take_snapshot(model, optimizer, extra, limit, group_for(model))
     has_part = any(shard for kind in ("model", "optimizer") for shard in snapshot.shards[kind])
     counts = everyone.exchange_json("checkpoint: steps", steps if has_part else None)
     if len(set(counts) - {None}) > 1:
@@ -121,7 +117,7 @@ def save(
     there is intact. Buffers and `extra` are the first rank's. A signal handler may call it,
     wherever the signal finds each rank.
     """
-    pg, interrupting = group_for(model, optimizer), _interrupting_signal()
+    pg, interrupting = group_for(model), _interrupting_signal()
     if interrupting is None:
         finish_running()
     # What was interrupted may hold the usual connections, and be waiting for this rank.
@@ -177,7 +173,7 @@ def async_save(
         (finished := futures.Future[None]()).set_result(None)
         return PendingSave(finished)
     finish_running()
-    pg, serial = group_for(model, optimizer), next(_serials)
+    pg, serial = group_for(model), next(_serials)
     snapshot = _prepare(model, optimizer, extra, max_shard_size, pg.everyone)
     block = staging.copy_in([shard for kind in snapshot.shards.values() for shard in kind])
     everyone = pg.background() if pg.world_size() > 1 else pg.everyone

@@ -20,7 +20,7 @@ from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor
 from spectp.tensor.wrapper import layout_of
-from spectp.zero.wrapper import unwrapped
+from spectp.zero.wrappers import unwrapped
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _encode_optimizer(
     saved, owners = blocks.optimizer_state(optimizer), blocks.state_owners(model, optimizer)
     groups = [one | {"params": [owners[i] for i in one["params"]]} for one in saved["param_groups"]]
     return {
-        "kind": blocks.optimizer_kind(optimizer),
+        "kind": type(optimizer).__name__,
         "groups": encode(groups, "groups", tensors),
         "state": {
             owners[i]: encode(one, f"optimizer/{owners[i]}", tensors)

@@ -26,13 +26,6 @@ from spectp.quantized.finding import quantized_weights
 from spectp.spec.mesh import Mesh
 
 _HEAD = "tensor context data ZeRO weights gradients optimizer activations peak traffic".split()
-_STAGES = {
-    0: "spectp.zero.data_parallel(model)",
-    1: "optimizer = spectp.zero.ShardedOptimizer(model.parameters(), torch.optim.AdamW)",
-    2: "optimizer = spectp.zero.ShardedOptimizer(model.parameters(), torch.optim.AdamW); "
-    "model = spectp.zero.ShardedDataParallel(model, optimizer)",
-    3: "model = spectp.zero.ShardedModel(model)",
-}
 
 
 def _inputs(model: Any, options: Namespace) -> dict[str, Any]:
@@ -80,8 +73,7 @@ def _code(layout: Degrees, options: Namespace) -> str:
     more = f", mode={options.mode!r}" * (options.mode != "auto")
     more += ", sequence_parallel=True" * options.sequence_parallel
     group = f"spectp.ProcessGroup(tp_degree={tensor}, cp_degree={context}, dp_degree={data})"
-    on_data_axis = f"; {_STAGES[stage]}" * (data > 1 and (options.train or stage == 3))
-    return f"spectp.init_module(model, pg={group}{more}){on_data_axis}"
+    return f"spectp.init_module(model, pg={group}{f', zero_stage={stage}' * (stage > 0)}{more})"
 
 
 def _row(estimate: Estimate) -> list[str]:

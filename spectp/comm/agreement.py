@@ -1,6 +1,6 @@
 """Keeps ranks in step: one rank's error becomes everyone's, and those that differ are named."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
@@ -30,7 +30,7 @@ def new_serial(axis: Axis) -> int:
     return int.from_bytes(axis.exchange("a new model", next(_serials).to_bytes(4, "big"))[0], "big")
 
 
-def mismatched_ranks(axis: Axis, values: list[object] | list[bytes]) -> str:
+def mismatched_ranks(axis: Axis, values: Sequence[object]) -> str:
     """The ranks whose value is not the first rank's, in words; empty if all agree."""
     pairs = zip(axis.ranks, values, strict=True)
     return ", ".join(f"rank {rank}" for rank, value in pairs if value != values[0])

@@ -192,11 +192,18 @@ class Axis:
 
     def union(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""
-        bits = numpy.packbits(numpy.array(flags, dtype=bool)).tobytes()
+        found = set(self.union_of(purpose, [i for i, flag in enumerate(flags) if flag], len(flags)))
+        return [index in found for index in range(len(flags))]
+
+    def union_of(self, purpose: str, indices: Sequence[int], count: int) -> list[int]:
+        """The indices below `count` that any rank has named, in ascending order."""
+        flags = numpy.zeros(count, dtype=bool)
+        flags[list(indices)] = True
+        bits = numpy.packbits(flags).tobytes()
         exchange = self.exchange if len(bits) <= MESSAGE_BYTES else self.exchange_bytes
-        found = exchange(f"{purpose} [{len(flags)}]", bits)
+        found = exchange(f"{purpose} [{count}]", bits)
         merged = numpy.bitwise_or.reduce([numpy.frombuffer(one, numpy.uint8) for one in found])
-        return numpy.unpackbits(merged, count=len(flags)).astype(bool).tolist()
+        return numpy.flatnonzero(numpy.unpackbits(merged, count=count)).tolist()
 
     def exchange_bytes(self, purpose: str, data: bytes) -> list[bytes]:
         """Every rank's `data`, of any length above 0."""

@@ -1,8 +1,8 @@
-"""Checksums of inputs that are on a GPU. Reading one at once would make the host wait."""
+"""Checksums of tensors that are on a GPU. Reading one at once would make the host wait."""
 
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from spectp.comm.transport import as_bytes
 _ODD = 0x1E35A7BD  # any odd factor keeps a difference in one word from vanishing
 
 
-def _checksum(tensors: Sequence[Tensor]) -> Tensor:
+def device_checksum(tensors: Sequence[Tensor]) -> Tensor:
     pieces = [as_bytes(packed(tensor.detach())) for tensor in tensors]
     padding = pieces[0].new_zeros(-sum(map(len, pieces)) % 4)
     words = torch.cat([*pieces, padding]).view(torch.int32)
@@ -26,20 +26,33 @@ def _checksum(tensors: Sequence[Tensor]) -> Tensor:
     return words.mul_(factors.int()).sum(dtype=torch.int32)
 
 
+class LateValues:
+    """Small tensors on their way from the device to the host."""
+
+    def __init__(self) -> None:
+        self._travelling: deque[tuple[Tensor, Any]] = deque()
+
+    def add(self, value: Tensor) -> None:
+        self._travelling.append((value.to("cpu", non_blocking=True), devices.event()))
+
+    def arrived(self) -> Iterator[Tensor]:
+        """Yields each one once, in order, without waiting for the rest."""
+        while self._travelling and self._travelling[0][1].query():
+            yield self._travelling.popleft()[0]
+
+
 class LateChecksums:
     """A running total of the checksums that have reached the host."""
 
     def __init__(self) -> None:
-        self._travelling: deque[tuple[Tensor, Any]] = deque()
-        self._count = self._total = 0
+        self._values, self._count, self._total = LateValues(), 0, 0
 
     def add(self, tensors: Sequence[Tensor]) -> None:
-        on_host = _checksum(tensors).to("cpu", non_blocking=True)
-        self._travelling.append((on_host, devices.event()))
+        self._values.add(device_checksum(tensors))
 
     def arrived(self) -> tuple[int, int]:
         """The number of checksums and their total. Compare totals only if the counts are equal."""
-        while self._travelling and self._travelling[0][1].query():
-            self._total = zlib.crc32(memory_of(self._travelling.popleft()[0]), self._total)
+        for value in self._values.arrived():
+            self._total = zlib.crc32(memory_of(value), self._total)
             self._count = (self._count + 1) % 2**32
         return self._count, self._total

@@ -20,11 +20,11 @@ from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.runtime import data_ranks, random_state
-from spectp.runtime.parallelize import Parallelizer
+from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
-from spectp.tensor.placement import group_of_tensors
-from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.wrapper import Wrapper, unwrapped
+from spectp.zero.wrappers import Wrapper, no_sync, unwrapped
+
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _Scheduler(AcceleratedScheduler):
@@ -53,9 +53,13 @@ def only_tensors(data: Any) -> bool:
 class Accelerator(accelerate.Accelerator):
     """A drop-in for `accelerate.Accelerator`, to which a tensor group is one process.
 
-    `pg` is the mesh: by default `ProcessGroup(tp_degree)`, or a split model's. `prepare` splits
-    models, shares optimizers out as `zero_stage` (0 to 3) says, and deals loaders to the data
-    ranks.
+    `prepare` sets models up with `init_module`, and shards loaders over the data ranks.
+
+    Args:
+        pg: The mesh. By default that of the degrees, or of a model that is split already.
+        tp_degree: As for `ProcessGroup`, and so are `cp_degree` and `dp_replicate_degree`.
+        zero_stage: As for `init_module`, and so is `compute_dtype`. If it is above 0 and no mesh
+            is given, all ranks are data ranks.
     """
 
     _models: list[nn.Module]
@@ -68,9 +72,14 @@ class Accelerator(accelerate.Accelerator):
         tp_degree: int | None = None,
         cp_degree: int = 1,
         zero_stage: int = 0,
+        dp_replicate_degree: int = 1,
+        compute_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
+        config = ParallelConfig(
+            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+        )
+        self._parallelizer = Parallelizer(pg, config)
         start_distributed()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             options["cpu"] = True  # Otherwise accelerate would treat each rank as a single process.
@@ -100,34 +109,18 @@ class Accelerator(accelerate.Accelerator):
         return self.pg.dp_local_rank()
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        models = [one for one in args if isinstance(one, nn.Module)]
-        for model in models:
+        for model in (one for one in args if isinstance(one, nn.Module)):  # before the loaders
             self._parallelizer.follow(model)
-        moves = dict(zip(map(id, args), device_placement or (), strict=False))
-        for model in models:  # before the optimizers, in whatever order they were given
-            self._parallelize(model, moves.get(id(model)), trains=True)
         return super().prepare(*args, device_placement=device_placement)
-
-    def _parallelize(self, model: nn.Module, moves: bool | None, trains: bool) -> None:
-        parameters = list(model.parameters())
-        shared_out = (one.optimizer for one in self._optimizers)
-        if group_of_tensors(parameters) is None and any(
-            isinstance(one, ShardedOptimizer) and one.holds_any(parameters) for one in shared_out
-        ):
-            raise ShardError("prepare the model before its optimizer, or in the same call")
-        device = self.device if (self.device_placement if moves is None else moves) else None
-        self._parallelizer.parallelize(model, device, trains=trains)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        self._parallelize(model, device_placement, trains=not evaluation_mode)
+        moves = self.device_placement if device_placement is None else device_placement
+        autocast_dtype = _AUTOCAST_DTYPES.get(self.mixed_precision) if self.native_amp else None
+        self._parallelizer.parallelize(model, self.device if moves else None, autocast_dtype)
         # In evaluation mode, accelerate adds mixed precision and compiling, and not DDP.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
-
-    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        self._parallelizer.share_out(bare_optimizer(optimizer))
-        return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if isinstance(scheduler, AcceleratedScheduler):
@@ -179,7 +172,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with self._parallelizer.accumulating(model):
+        with no_sync(model, reduce_scatter=True):
             yield
 
     def _own_count(self, for_metrics: bool) -> int | None:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,9 @@ from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
 from spectp.hf.lazy_files import deferring_weights
 from spectp.quantized.finding import LIBRARIES
-from spectp.runtime.init_module import init_module
+from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.layout import Layout
-from spectp.zero.model import ShardedModel
-from spectp.zero.placing import postponing_deferred
+from spectp.zero.setup import zero_settings
 
 _INCOMPATIBLE_OPTIONS = (
     "device_map tp_plan tp_size device_mesh distributed_config parallel_config".split()
@@ -152,20 +151,31 @@ def from_pretrained(
     *,
     pg: ProcessGroup | None = None,
     device: torch.device | str | None = None,
-    zero_stage: int = 0,
+    zero_stage: int | None = 0,
     **options: Any,
 ) -> Any:
-    """What transformers' or diffusers' `from_pretrained` gives, already split.
+    """Loads a model of transformers or diffusers straight into its shards. Every rank must call it.
 
-    No rank holds all of it. It also opens a Trainer's `checkpoint-N`. `model_class` is a model,
-    pipeline or Auto class; by default, the one that the config names. With `zero_stage=3` the data
-    ranks share the weights out too, and a model comes in its `ShardedModel`. Options of
-    `init_module` (`mode`, `plan`, ...) go there, the others (`dtype`, `variant`, `revision`, config
-    values, ...) to the library.
+    Args:
+        name_or_folder: A name on the hub, a model's folder, or a Trainer's `checkpoint-N`.
+        model_class: A model, pipeline or Auto class. By default, the one that the config names.
+        pg: The mesh, with the same default as in `init_module`.
+        device: Where the shards go.
+        zero_stage: As for `init_module`.
+        options: Those of `init_module` (`mode`, `compute_dtype`, ...) go there, and the others
+            (`dtype`, `variant`, `revision`, config values, ...) to the library's loader.
+
+    Returns:
+        What the library's `from_pretrained` returns, with each model set up by `init_module`.
+
+    Raises:
+        CheckpointError: A rank could not read the files.
+
+    Example:
+        >>> model = spectp.hf.from_pretrained("HuggingFaceTB/SmolLM2-135M", zero_stage=3)
     """
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
-    if type(zero_stage) is not int or not 0 <= zero_stage <= 3:
-        raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
+    zero_settings(0 if zero_stage is None else zero_stage, options.get("compute_dtype"))
     if incompatible := next(
         (key for key in _INCOMPATIBLE_OPTIONS if options.get(key) is not None), None
     ):
@@ -174,7 +184,7 @@ def from_pretrained(
         )
     if options.get("weights_only") is False:
         raise ShardError("spectp reads pickles only with weights_only=True")
-    pg = pg or ProcessGroup(tp_degree=1 if zero_stage == 3 else None)
+    pg = pg or default_group(zero_stage)
     sharding = {
         key: options.pop(key) for key in inspect.signature(init_module).parameters if key in options
     }
@@ -182,11 +192,7 @@ def from_pretrained(
         with propagate_errors(pg.everyone, "from_pretrained", CheckpointError):
             name = os.fspath(name_or_folder)
             found = stack.enter_context(lazy_pretrained(name, model_class, **options))
-        loaded, *report = found if isinstance(found, tuple) else [found]
-        for model in parts_of(loaded):
-            with postponing_deferred() if zero_stage == 3 else nullcontext():
-                init_module(model if device is None else model.to(device), pg=pg, **sharding)
-            if zero_stage == 3:
-                wrapped = ShardedModel(model, pg)
-                loaded = wrapped if model is loaded else loaded
-    return (loaded, *report) if report else loaded
+        for model in parts_of(found[0] if isinstance(found, tuple) else found):
+            model = model if device is None else model.to(device)
+            init_module(model, pg=pg, zero_stage=zero_stage, **sharding)
+    return found

@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import cache, partial
 from itertools import repeat
 from typing import Any, TypeVar
@@ -29,9 +30,9 @@ from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
 from spectp.hf.loss_weights import LossWeight, loss_weights
 from spectp.hf.trainer_checkpoints import Checkpointing
 from spectp.runtime.data_ranks import barrier, seed_apart
-from spectp.runtime.parallelize import Parallelizer
+from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.classes import ShardedTensor
-from spectp.zero.wrapper import Wrapper
+from spectp.zero.wrappers import Wrapper
 
 T = TypeVar("T", bound=type)
 _GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
@@ -65,9 +66,8 @@ class _Beneath(Checkpointing):
         fit_to_mesh(self.args, self.pg)
         super().create_accelerator_and_postprocess()
         self._parallelizer.parallelize(self.model, self.args.device)
-        self.zero_stage = self._parallelizer.zero_stage
-        options = self._accelerator_options
-        self.accelerator = TrainerAccelerator(pg=self.pg, zero_stage=self.zero_stage, **options)
+        options = self._accelerator_options | asdict(self._parallelizer.config)
+        self.accelerator = TrainerAccelerator(pg=self.pg, **options)
         self.accelerator.pads = any(name == "gather" for _, name in _imports_of_gathers(self))
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
@@ -106,13 +106,18 @@ class _Around:
         tp_degree: int | None = None,
         cp_degree: int = 1,
         zero_stage: int = 0,
+        dp_replicate_degree: int = 1,
+        compute_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         def own(value: Any) -> Any:
             is_arguments = isinstance(value, transformers.TrainingArguments)
             return see_all_ranks(copy.copy(value)) if is_arguments else value
 
-        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
+        config = ParallelConfig(
+            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+        )
+        self._parallelizer = Parallelizer(pg, config)
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
         super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
 
@@ -209,13 +214,17 @@ class _Around:
 
 @cache
 def parallel(trainer_class: T) -> T:
-    """A subclass of `trainer_class` that takes `pg`, `tp_degree`, `cp_degree` and `zero_stage`.
+    """Makes a subclass of a Trainer that trains on a mesh.
 
-        trainer = spectp.hf.parallel(trl.SFTTrainer)(model, args, train_dataset=rows, tp_degree=2)
+    Beside its own arguments, the subclass takes those of `spectp.hf.Accelerator`: `pg`,
+    `tp_degree`, `cp_degree`, `dp_replicate_degree`, `zero_stage` and `compute_dtype`. A step's
+    global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
 
-    `pg` is the mesh: by default the model's, or `ProcessGroup(tp_degree)`. Models that are not
-    split yet are given to `init_module`. `zero_stage` (0 to 3) says what the data ranks share out.
-    A step's global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
+    Args:
+        trainer_class: `transformers.Trainer`, or a subclass such as TRL's.
+
+    Example:
+        >>> trainer = spectp.hf.parallel(trl.SFTTrainer)(model, args, zero_stage=3)
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
         raise ShardError(

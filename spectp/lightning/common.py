@@ -11,9 +11,11 @@ from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
 from spectp.runtime import data_ranks
-from spectp.runtime.parallelize import Parallelizer
+from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecTensor
+
+_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class OnMesh:
@@ -26,9 +28,14 @@ class OnMesh:
         tp_degree: int | None = None,
         cp_degree: int = 1,
         zero_stage: int = 0,
+        dp_replicate_degree: int = 1,
+        compute_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        self._parallelizer = Parallelizer(pg, tp_degree, cp_degree, zero_stage)
+        config = ParallelConfig(
+            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+        )
+        self._parallelizer = Parallelizer(pg, config)
         super().__init__(**options)
 
     @property
@@ -47,8 +54,9 @@ class OnMesh:
                 "running: set devices= to the number of ranks on each host"
             )
 
-    def _parallelize(self, module: nn.Module) -> None:
-        self._parallelizer.parallelize(module, self.root_device)
+    def _parallelize(self, module: nn.Module, precision: str) -> None:
+        autocast_dtype = _AUTOCAST_DTYPES.get(precision)
+        self._parallelizer.parallelize(module, self.root_device, autocast_dtype)
         for metric in module.modules() if self.pg.replica.size > 1 else ():
             is_metric = any(
                 kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__

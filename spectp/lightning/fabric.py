@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
 from spectp.tensor.boundaries import full_tensor
-from spectp.zero.steps import refuse_half_updated
+from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.wrappers import no_sync
 
 
 class FabricStrategy(OnMesh, DDPStrategy):
@@ -36,14 +37,11 @@ class FabricStrategy(OnMesh, DDPStrategy):
         self._backward_sync_control: Any = SimpleNamespace(no_backward_sync=self._accumulating)
 
     def _accumulating(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        return self._parallelizer.accumulating(module) if enabled else nullcontext()
+        return no_sync(module, reduce_scatter=True) if enabled else nullcontext()
 
     def setup_module(self, module: nn.Module) -> Any:
-        self._parallelize(module)
+        self._parallelize(module, self.precision.precision)
         return module
-
-    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return self._parallelizer.share_out(optimizer)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):

@@ -14,7 +14,8 @@ from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.zero.steps import refuse_half_updated
+from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.wrappers import no_sync
 
 
 def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
@@ -22,10 +23,13 @@ def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
 
 
 class Strategy(OnMesh, DDPStrategy):
-    """`lightning.Trainer(strategy=Strategy(tp_degree=2), devices=4)`.
+    """A strategy for `lightning.Trainer` that sets the module up with `init_module`.
 
-    `pg` is the mesh: by default `ProcessGroup(tp_degree)`, or a split model's. `zero_stage` (0 to
-    3) says what the data ranks share out. Other options, such as `start_method`, are DDPStrategy's.
+    It takes `pg`, the degrees, `zero_stage` and `compute_dtype` as `spectp.hf.Accelerator` does.
+    Other options, such as `start_method`, are DDPStrategy's.
+
+    Example:
+        >>> trainer = lightning.Trainer(strategy=Strategy(tp_degree=2), devices=4)
     """
 
     strategy_name = "spectp"
@@ -51,15 +55,14 @@ class Strategy(OnMesh, DDPStrategy):
         if is_fitting and self._layer_sync and self.pg.dp_world_size() > 1:
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
-        self._parallelize(self.model)
+        self._parallelize(self.model, self.precision_plugin.precision)
         if is_fitting:
             self.setup_optimizers(trainer)
-            self.optimizers = list(map(self._parallelizer.share_out, self.optimizers))
         self.setup_precision_plugin()
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._parallelizer.accumulating(self.model):
+        with no_sync(self.model, reduce_scatter=True):
             yield
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

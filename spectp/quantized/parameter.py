@@ -152,7 +152,7 @@ class QuantizedParameter(Composite, SpecParameter):
 
     def _multiply(self, x: Tensor, bias: Tensor | None, is_inference: bool) -> Tensor:
         format, dtype = self._place.format, self._place.dtype
-        is_lowered = any(vars(part).get("_compute_dtype") for part in self._held.values())
+        is_lowered = any(getattr(part, "_compute_dtype", None) for part in self._held.values())
         # A quantised weight cannot be cast to the compute dtype, so the input is cast instead.
         if is_lowered and dtype.is_floating_point:
             bias = None if bias is None else bias.to(dtype)

@@ -15,13 +15,13 @@ from spectp.runtime import random_state
 from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import full_tensor
-from spectp.zero.coordinator import Need, Vote, negotiator_for
+from spectp.zero.engine import Engine
 
 
 def barrier(pg: ProcessGroup) -> Axis:
     """Waits for the data ranks, while serving ZeRO-3 weights to those still generating."""
     if pg.mesh.dp > 1:
-        negotiator_for(pg).obtain(Vote(Need.MEETING, False))
+        Engine.of(pg).barrier()
     return pg.axis(DP)
 
 

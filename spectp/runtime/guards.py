@@ -22,10 +22,15 @@ from spectp.runtime.fingerprint import fingerprint, traceable_parts
 from spectp.runtime.stopping import stop_together
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
-from spectp.zero.new_parameters import agreed_new_parameters, has_new_parameters, mark_known
+from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.new_parameters import (
+    agreed_new_parameters,
+    has_new_parameters,
+    is_new_to_guards,
+    mark_guarded,
+)
 from spectp.zero.placing import make_equal
 from spectp.zero.root_hook import RootHook, entrances
-from spectp.zero.steps import refuse_half_updated
 
 
 class _Start(NamedTuple):
@@ -77,7 +82,7 @@ class _Guard(RootHook):
             *(self._late.arrived() if self._late else (0, 0)),
             model is not None and model.training,
             has_gradients,
-            has_gradients and has_new_parameters(model, axis.name),
+            has_gradients and has_new_parameters(model, is_new_to_guards),
             is_compiled,
         )
         passes.begin()
@@ -85,14 +90,18 @@ class _Guard(RootHook):
         late, self._late = self._late or LateChecksums(), None
         if mine.has_new_parameters or found.count(message) < len(found):
             starts = [_Start(*_MESSAGE.unpack(one)) for one in found]
-            _reconcile(model, inputs, starts, axis)
+            _reconcile(model, inputs, starts, self._pg)
             on_device *= len({start.is_compiled for start in starts}) == 1
         if on_device:
             late.add(on_device)
         self._late = late
 
 
-def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis: Axis) -> None:
+def _reconcile(
+    model: nn.Module | None, inputs: Any, starts: list[_Start], pg: ProcessGroup
+) -> None:
+    axis = pg.replica
+
     def differing(field: str) -> str:
         return mismatched_ranks(axis, [getattr(start, field) for start in starts])
 
@@ -120,10 +129,10 @@ def _reconcile(model: nn.Module | None, inputs: Any, starts: list[_Start], axis:
     # Passes without gradients skip the search for new parameters, unless the random states
     # differed.
     if differing("random") or any(start.has_new_parameters for start in starts):
-        new = agreed_new_parameters(model, axis)
+        new = agreed_new_parameters(model, is_new_to_guards, axis)
         for parameter in new:
-            make_equal(parameter, axis)
-        mark_known(new, axis.name)
+            make_equal(parameter, pg, axis)
+        mark_guarded(new)
 
 
 def _refuse_inputs(inputs: Any, ranks: str, axis: Axis) -> NoReturn:
@@ -175,7 +184,7 @@ def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
         cut_sequences(sub, pg)
     if guards:
         random_state.share(pg.replica, module.modules())
-        mark_known(module.parameters(), pg.replica.name)
+        mark_guarded(module.parameters())
         _Guard(module, pg, new_serial(pg.replica)).install(module)
         for guarded in entrances(module):
             guarded.register_forward_hook(_leave, always_call=True)

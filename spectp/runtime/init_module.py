@@ -1,7 +1,8 @@
-"""Splits a model in place."""
+"""Sets a model up on every axis of the mesh, in place."""
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from spectp import devices
@@ -13,15 +14,20 @@ from spectp.errors import ShardError, expect
 from spectp.ops.products import register_optional_ops
 from spectp.planner.make import Overrides, make_plan
 from spectp.planner.plan import Plan
-from spectp.quantized.converting import with_parts
-from spectp.quantized.finding import stored_tensors
 from spectp.runtime.guards import install_hooks
 from spectp.settings import guards_enabled
+from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.placement import group_of_tensors
-from spectp.tensor.wrapper import layout_of
-from spectp.zero.placing import agree_on_kernels, check_same_everywhere, place_parameters
+from spectp.tensor.placement import Placements, group_of_tensors
+from spectp.zero.placing import check_same_everywhere
+from spectp.zero.setup import refuse_independent, set_up, zero_settings
+from spectp.zero.wrappers import Wrapper
+
+
+def default_group(zero_stage: int | None) -> ProcessGroup:
+    """All ranks on the data axis if a ZeRO stage is asked for, and else on the tensor axis."""
+    return ProcessGroup(tp_degree=1 if zero_stage else None)
 
 
 def init_module(
@@ -29,6 +35,8 @@ def init_module(
     compute_spec: ComputeSpec | None = None,
     *,
     pg: ProcessGroup | None = None,
+    zero_stage: int | None = 0,
+    compute_dtype: torch.dtype | None = None,
     mode: str = "auto",
     recursive: bool = True,
     example_inputs: Any = None,
@@ -36,23 +44,49 @@ def init_module(
     sequence_parallel: bool = False,
     guards: bool | None = None,
 ) -> Plan:
-    """Splits `module`'s parameters over the tensor ranks, in place, and returns the plan.
+    """Sets `module` up, in place, on the tensor, context and data ranks. Every rank must call it.
 
-        model = BertForMaskedLM(config)
-        init_module(model)
+    Any stock optimizer then trains it, whether it was made before this call or after.
 
-    Every rank must call it. `mode` is "auto", "row", "col" or "2.5d". `example_inputs` (a tensor,
-    tuple or dict) lets the planner follow the dataflow; transformers models need none. `plan` is a
-    Plan or its file, or overrides such as `{"*.fc1": "col", "head": "replicate"}`. `guards=False`
-    (or SPECTP_GUARDS=0) drops the checks that ranks have the same weights, inputs and random state.
+    Args:
+        module: The model. Its parameters stay the same objects.
+        compute_spec: How ops on the split weights compute.
+        pg: The mesh. By default the model's own. If it has none, all ranks are tensor ranks, or
+            data ranks if `zero_stage` is above 0.
+        zero_stage: What the data and context ranks shard: nothing (0), optimizer state (1),
+            gradients too (2), or parameters too (3). Every stage averages gradients. None leaves
+            the data ranks independent. A model that has a higher stage already keeps it.
+        compute_dtype: The dtype, such as torch.bfloat16, in which weights travel and compute. They
+            are stored, and their gradients summed, in their own.
+        mode: "auto", "row", "col" or "2.5d".
+        recursive: Whether to split the parameters of submodules too.
+        example_inputs: A tensor, tuple or dict on which the planner can follow the dataflow.
+            Models of transformers and diffusers need none.
+        plan: A Plan or its file, or overrides such as `{"*.fc1": "col", "head": "replicate"}`.
+        sequence_parallel: Whether the tensor ranks also split the sequence between layers.
+        guards: False drops the checks that the ranks of a tensor group have the same weights,
+            inputs and random state. SPECTP_GUARDS=0 does the same.
+
+    Returns:
+        The plan for the tensor ranks.
+
+    Raises:
+        ShardError: An argument does not fit the model or the mesh. Nothing was changed.
+        RankError: The ranks have different models or arguments.
+
+    Example:
+        >>> pg = spectp.ProcessGroup(tp_degree=2)  # on 8 ranks, that leaves 4 data ranks
+        >>> spectp.init_module(model, pg=pg, zero_stage=3, compute_dtype=torch.bfloat16)
     """
     refuse_inside_lazy_context()
     register_optional_ops()
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
+    module = module.module if isinstance(module, Wrapper) else module
     own = group_of_tensors(module.parameters()) if isinstance(module, nn.Module) else None
-    pg = pg or own or ProcessGroup()
+    pg = pg or own or default_group(zero_stage)
     guards = guards_enabled(guards)
     with propagate_errors(pg.everyone, "init_module", ShardError):
+        settings = None if zero_stage is None else zero_settings(zero_stage, compute_dtype)
         made = make_plan(
             module,
             pg.tp_world_size(),
@@ -64,29 +98,23 @@ def init_module(
             plan=plan,
             sequence_parallel=sequence_parallel,
         )
-        parameters = dict(module.named_parameters(recurse=recursive))
-        _refuse_data_split(parameters)
-    check_same_everywhere(module, pg, {name: (e.spec, e.compute) for name, e in made.items()})
+        if settings is None:
+            refuse_independent(module, compute_dtype)
+    specs = {name: (entry.spec, entry.compute) for name, entry in made.items()}
+    check_same_everywhere(module, pg, specs, settings)
     if made.depth is not None and made.depth != pg.mesh.depth:
         pg = pg.with_depth(made.depth)
     devices.match_module(module)
     adopt_all(module.modules() if recursive else [module])
-    placements: Any = {
+    placements: Placements = {
         parameter: (made.layout(name), made[name].compute)
-        for name, parameter in parameters.items()
+        for name, parameter in module.named_parameters(recurse=recursive)
         if isinstance(parameter, SpecParameter) or made.layout(name)
     }
-    placements = with_parts(module, placements, pg, recursive)
-    place_parameters(module, placements, pg, pg.everyone if guards else None)
-    if pg.replica.size > 1:
-        agree_on_kernels(module, pg)
+    if settings is None:
+        equal_over = pg.replica if guards else None
+    else:
+        equal_over = pg.everyone if guards else pg.axis(DP)
+    set_up(module, pg, placements, settings, equal_over, recursive)
     install_hooks(module, pg, guards)
     return made
-
-
-def _refuse_data_split(parameters: dict[str, nn.Parameter]) -> None:
-    for name, parameter in parameters.items():
-        if any(layout_of(tensor).zero_split for tensor in stored_tensors([parameter])):
-            raise ShardError(
-                f"{name!r} is split on the data axis: call init_module before ShardedModel"
-            )

@@ -1,50 +1,62 @@
-"""Puts a framework's models and optimizers on the mesh, in place."""
+"""Sets a trainer's models up as its parallel arguments say."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
 from spectp.runtime.init_module import init_module
-from spectp.spec.mesh import DP, Mesh
-from spectp.tensor.boundaries import local_tensor
+from spectp.spec.mesh import DP
 from spectp.tensor.placement import group_of_tensors
-from spectp.zero.gradients import Policy
-from spectp.zero.late_parameters import keep_managing
-from spectp.zero.model import ShardedModel
-from spectp.zero.optimizer import ShardedOptimizer, shard_in_place
+from spectp.zero.model_state import model_state
 from spectp.zero.placing import make_equal
-from spectp.zero.reducer import reducer_for
-from spectp.zero.wrapper import is_on_data_axis, join_group, unwrapped
+from spectp.zero.setup import set_up_data_axes, zero_settings
+from spectp.zero.wrappers import unwrapped
 
-OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """The arguments that every trainer adapter takes beside `pg`."""
+
+    tp_degree: int | None = None
+    cp_degree: int = 1
+    dp_replicate_degree: int = 1
+    zero_stage: int = 0
+    compute_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        zero_settings(self.zero_stage, self.compute_dtype)
+        for name, degree in self.degrees.items():
+            if type(degree) is not int or degree < 1:
+                raise ShardError(f"{name} must be a positive integer, not {degree!r}")
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Those that were given, as arguments of ProcessGroup."""
+        given = {} if self.tp_degree is None else {"tp_degree": self.tp_degree}
+        others = {"cp_degree": self.cp_degree, "dp_replicate_degree": self.dp_replicate_degree}
+        return given | {name: n for name, n in others.items() if n is not None and n != 1}
 
 
 class Parallelizer:
-    """The mesh is `pg`, else that of the degrees, else a split model's, else all tensor."""
+    """The mesh is `pg`, else that of the degrees, else a split model's, else `init_module`'s."""
 
-    def __init__(
-        self, pg: ProcessGroup | None, tp_degree: int | None, cp_degree: int, zero_stage: int
-    ) -> None:
+    def __init__(self, pg: ProcessGroup | None, config: ParallelConfig) -> None:
         expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
-        if type(zero_stage) is not int or not 0 <= zero_stage <= 3:
-            raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {zero_stage!r}")
-        self._cp_degree = Mesh(1, cp=1 if cp_degree is None else cp_degree).cp
-        if pg is not None and self._cp_degree not in (1, pg.mesh.cp):
-            raise ShardError(f"cp_degree={cp_degree} contradicts {pg}: pass only one of them")
-        if pg is not None and tp_degree not in (None, pg.mesh.tp):
-            raise ShardError(f"tp_degree={tp_degree} contradicts {pg}: pass only one of them")
-        self._pg, self._tp_degree, self.zero_stage = pg, tp_degree, zero_stage
-        self._is_chosen = pg is not None or tp_degree is not None or self._cp_degree > 1
+        for name, degree in config.degrees.items():
+            if pg is not None and degree != getattr(pg.mesh, name.removesuffix("_degree")):
+                raise ShardError(f"{name}={degree} contradicts {pg}: pass only one of them")
+        self._pg, self.config = pg, config
+        self._is_chosen = pg is not None or bool(config.degrees)
 
     @property
     def pg(self) -> ProcessGroup:
         """Made on first use, since a framework may start the ranks itself."""
         if self._pg is None:
-            self._pg = ProcessGroup(self._tp_degree, cp_degree=self._cp_degree)
+            degrees = self.config.degrees or ({"tp_degree": 1} if self.config.zero_stage else {})
+            self._pg = ProcessGroup(**degrees)  # type: ignore[arg-type]
         return self._pg
 
     def follow(self, model: nn.Module) -> None:
@@ -59,40 +71,37 @@ class Parallelizer:
             )
 
     def commit(self) -> ProcessGroup:
+        """The mesh, which a model can no longer change."""
         self._is_chosen = True
         return self.pg
 
-    def parallelize(self, model: nn.Module, device: Any = None, *, trains: bool = True) -> None:
-        """Whatever has been done to `model` already is left as it is."""
+    def parallelize(
+        self,
+        model: nn.Module,
+        device: torch.device | None = None,
+        autocast_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Keeps the split that `model` has, and any higher stage. Then moves it to `device`."""
         model = unwrapped(model)
         self.follow(model)
-        pg = self.commit()
+        pg, stage, dtype = self.commit(), self.config.zero_stage, self.config.compute_dtype
+        state, wanted = model_state(model), zero_settings(stage, dtype)
         if group_of_tensors(model.parameters()) is None:
-            init_module(model, pg=pg, example_inputs=getattr(model, "example_input_array", None))
+            inputs = getattr(model, "example_input_array", None)
+            init_module(model, pg=pg, example_inputs=inputs, zero_stage=stage, compute_dtype=dtype)
+        elif state is None or state.is_container or state.model() is not model:
+            if pg.mesh.size > pg.mesh.tp or dtype is not None:
+                set_up_data_axes(model, pg, wanted)
+        elif (
+            not state.settings.covers(wanted) or state.pg.mesh.dp_replicate != pg.mesh.dp_replicate
+        ):
+            set_up_data_axes(model, pg, wanted)
         if device is not None:
             model.to(device)
-        if is_on_data_axis(model):
-            self.zero_stage = 3 if trains else self.zero_stage
-        elif pg.mesh.dp > 1 and self.zero_stage == 3:
-            ShardedModel(model, pg)
-        elif pg.mesh.dp > 1 and trains and not reducer_for(pg).manages(model):
-            join_group(model, pg, synchronize=True, split=False)
-            keep_managing(model, pg, Policy(scatters=self.zero_stage == 2))
-
-    def share_out(self, optimizer: OptimizerT) -> OptimizerT:
-        """After its model has been spread. The object stays, so schedulers still reach it."""
-        pg = self.commit()
-        is_wanted = self.zero_stage in (1, 2) and pg.mesh.dp > 1
-        if is_wanted and not isinstance(optimizer, ShardedOptimizer):
-            shard_in_place(optimizer, pg)
-        return optimizer
-
-    def accumulating(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Stages 2 and 3 average every time, or gradients would stay whole in between."""
-        is_paused = self.zero_stage < 2 and self.pg.mesh.dp > 1
-        return reducer_for(self.pg).pausing(model.parameters()) if is_paused else nullcontext()
+        if autocast_dtype and (state := model_state(model)) and state.all_gather:
+            state.all_gather.table_dtype = autocast_dtype
 
     def align_buffers(self, model: nn.Module) -> None:
-        """Gives all data ranks the first one's, such as a batch norm's statistics."""
+        """Gives all data ranks the first one's buffers, such as a batch norm's statistics."""
         for buffer in model.buffers():
-            make_equal(local_tensor(buffer), self.pg.axis(DP))
+            make_equal(buffer, self.pg, self.pg.axis(DP))

@@ -18,6 +18,8 @@ from spectp.tensor.boundaries import full_tensor, local_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.wrapper import Composite
+from spectp.zero import model_state
+from spectp.zero.wrappers import unwrapped
 
 Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
 
@@ -115,6 +117,7 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
     (by default 1e-3, or 5e-2 in half precision) it raises a VerificationError that names the first
     module that differs. The model is not changed.
     """
+    model = unwrapped(model)
     pg = group_of_tensors(model.parameters())
     if pg is None:
         raise ShardError("this model is not sharded: call spectp.init_module before spectp.verify")
@@ -124,6 +127,8 @@ def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> 
         plain.requires_grad_(False), sharded.requires_grad_(False)
     for sub in plain.modules():
         remove_hooks(sub)
+    for sub in (*plain.modules(), *sharded.modules()):  # data ranks compare their own gradients
+        model_state.remove_hooks(sub)
     if tolerance is None:
         halved = _torch.any_autocast() or any(p.element_size() < 4 for p in model.parameters())
         tolerance = 5e-2 if halved else 1e-3

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import CP
 from spectp.tensor.redistribute import owning, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
@@ -93,6 +94,15 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if isinstance(tensor, CLASSES["SpecTensor"]) else tensor
 
 
+class PartialGradientHook:
+    """A leaf's hook that can sum its gradient over the context ranks itself, later."""
+
+    __torch_unserializable__ = True
+
+    def takes_partial(self, grad: torch.Tensor) -> bool:
+        raise NotImplementedError
+
+
 class _LeafHook:
     """Lays a leaf's gradient out like the leaf, whatever backward made of it."""
 
@@ -100,12 +110,22 @@ class _LeafHook:
 
     def __init__(self, layout: Layout, pg: ProcessGroup) -> None:
         self._layout, self._pg = layout, pg
+        self.all_hooks: dict[int, object] = {}  # the leaf's, beginning with this one
+
+    def _may_stay_partial(self, grad: torch.Tensor) -> bool:
+        if CP not in layout_of(grad).partial or len(self.all_hooks) != 2:
+            return False
+        other = list(self.all_hooks.values())[1]
+        return isinstance(other, PartialGradientHook) and other.takes_partial(grad)
 
     @_torch.hidden_from_compiler
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
-        laid = (
-            None if grad is None or grad.is_sparse else redistribute(grad, self._layout, self._pg)
+        if grad is None or grad.is_sparse:
+            return None
+        layout = (
+            Layout.of(self._layout.splits, [CP]) if self._may_stay_partial(grad) else self._layout
         )
+        laid = redistribute(grad, layout, self._pg)
         return None if laid is grad else laid
 
 
@@ -115,7 +135,8 @@ def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:
     if not isinstance(next(iter(hooks.values()), None), _LeafHook):
         others = dict(hooks)
         hooks.clear()
-        leaf.register_hook(_LeafHook(gradient_layout(leaf), pg))
+        leaf.register_hook(hook := _LeafHook(gradient_layout(leaf), pg))
+        hook.all_hooks = _torch.gradient_hooks(leaf)
         hooks.update(others)
 
 

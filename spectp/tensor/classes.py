@@ -18,23 +18,37 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.spec.mesh import Mesh
+from spectp.spec.mesh import LOCAL, Mesh
 from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
-from spectp.tensor import boundaries, dispatch, flattening, lazy_view, placement, unshard
+from spectp.tensor import (
+    boundaries,
+    data_operands,
+    dispatch,
+    flattening,
+    lazy_view,
+    placement,
+    unshard,
+)
 from spectp.tensor.incompatible_wrappers import refuse_incompatible_wrappers
 from spectp.tensor.meta import TensorSpec
-from spectp.tensor.wrapper import CLASSES, Sharded
+from spectp.tensor.wrapper import CLASSES, Sharded, stored
 
 # Attributes that belong to one tensor object and are not copied to another.
 _OWN_STATE = (
-    "_meta _local _declared _holders _gatherer _compute_dtype _source _chain _uses _viewed "
-    "_known_on"
+    "_meta _local _declared _holders _param_source _compute_dtype _source _chain _uses _viewed "
+    "_guarded_shape _data_counter"
 )
+
+
+def _empty_on_device_of(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False), _torch.no_dispatch_modes():
+        return torch.empty(0, device=stored(tensor).device)
 
 
 class SpecTensor(torch.Tensor):
@@ -47,6 +61,8 @@ class SpecTensor(torch.Tensor):
     # As last set. Unlike a Meta's layout, this one keeps splits over a single rank.
     _declared = placement.NOWHERE
     _public_name = "SpecTensor"
+    # Writes through `.data` bump the version of this empty tensor. See `count_data_writes`.
+    _data_counter: torch.Tensor | None = None
 
     def __new__(cls, tensor: torch.Tensor, spec: TensorSpec | None = None) -> Any:
         return placement.as_spec_tensor(tensor, spec)
@@ -66,7 +82,7 @@ class SpecTensor(torch.Tensor):
     @property
     def dist_spec(self) -> DistSpec:
         pg, layout, _ = placement.placement(self)
-        return spec_of(layout, self.ndim, pg.mesh if pg else Mesh(1))
+        return spec_of(layout.without(LOCAL), self.ndim, pg.mesh if pg else Mesh(1))
 
     @property
     def compute_spec(self) -> ComputeSpec | None:
@@ -101,15 +117,31 @@ class SpecTensor(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         with _torch.no_torch_function():
-            return _torch.get_data(self)
+            data = _torch.get_data(self)
+        if self._data_counter is None or is_dynamo_compiling() or isinstance(self, Sharded):
+            return data
+        is_countable = self._data_counter.device == data.device and not data.is_inference()
+        return _torch.with_version_of(data, self._data_counter) if is_countable else data
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if isinstance(self, ShardedParameter):
             refuse_incompatible_wrappers()
         vars(self).pop("_viewed", None)
+        if data_operands.is_sharded_gradient(self):
+            value = data_operands.averaged(value, self.pg)  # type: ignore[arg-type]
         if not unshard.assign_in_model(self, value):
             placement.set_data(self, value)
+        if self._data_counter is not None:
+            self._count_assignment()
+
+    @_torch.hidden_from_compiler
+    def _count_assignment(self) -> None:
+        assert self._data_counter is not None
+        counter, writes = self._data_counter, _torch.version(self._data_counter)
+        if counter.device != stored(self).device:
+            self._data_counter = counter = _empty_on_device_of(self)
+        torch.autograd.graph.increment_version([counter] * (writes + 1 - _torch.version(counter)))
 
     @_torch.hidden_from_compiler
     def detach(self) -> torch.Tensor:
@@ -146,6 +178,8 @@ class SpecParameter(SpecTensor, nn.Parameter):
 
     _public_name = "SpecParameter"
     _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
+    _steps_taken = 0  # by the optimizers whose first parameter this is
+    _is_independent = False  # of the other data ranks' copies, by `zero_stage=None`
 
     def __new__(
         cls,
@@ -164,6 +198,22 @@ class SpecParameter(SpecTensor, nn.Parameter):
             for module in holders
             if module is not None and any(p is self for p in module.parameters(recurse=False))
         ]
+
+    def count_data_writes(self) -> None:
+        """From now on, `data_writes` counts the writes that autograd's version does not."""
+        if self._data_counter is None:
+            self._data_counter = _empty_on_device_of(self)
+
+    def data_writes(self) -> int:
+        return 0 if self._data_counter is None else _torch.version(self._data_counter)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """With one tensor, as parametrizations call it, this assigns `.data` and keeps the spec."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)
+        if args[0] is not self:
+            self.data = args[0]
+        return self
 
     def note_holder(self, module: nn.Module) -> None:
         if not any(holder() is module for holder in self._holders):
@@ -190,8 +240,6 @@ def _refuse(what: str) -> Any:
 
 
 class ShardedTensor(Sharded, SpecTensor):
-    _compute_dtype: torch.dtype | None = None  # set on a parameter by ZeRO-3
-
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -254,17 +302,28 @@ class ShardedTensor(Sharded, SpecTensor):
 
 
 class ShardedParameter(ShardedTensor, SpecParameter):
-    _gatherer: Any = None  # set by ZeRO-3
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return Sharded.grad.fget(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        Sharded.grad.fset(self, value)
+        data_operands.mark_gradient(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        Sharded.grad.fdel(self)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             refuse_incompatible_wrappers()
         return self._meta.device
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        """While a ZeRO-3 model runs, the dtype that it computes in."""
+        """While a model with a compute dtype runs, the dtype that it computes in."""
         lowered = self._compute_dtype is not None and unshard.in_model()
         return self._compute_dtype if lowered else self._meta.dtype  # type: ignore[return-value]
 

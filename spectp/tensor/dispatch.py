@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.tensor import special_ops, unshard
+from spectp.tensor import mixed_precision, special_ops, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -25,6 +25,7 @@ from spectp.tensor.arguments import (
     written_tensors,
 )
 from spectp.tensor.boundaries import full_tensor, reduce_partial
+from spectp.tensor.data_operands import agreed_operands
 from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
@@ -89,10 +90,10 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     if kwargs.get("out") is not None and function not in USER_RULES:
         return special_ops.call_with_out(function, args, kwargs)
     if unshard.in_model() and (_first_operand(function) == 0 or function in _CASTS):
-        if unshard.is_product_under_autocast(function):
-            return unshard.with_lazy_casts(call, function, args, kwargs, native)
+        if mixed_precision.is_product_under_autocast(function):
+            return mixed_precision.with_lazy_casts(call, function, args, kwargs, native)
         with _torch.no_torch_function():
-            tensors = unshard.in_compute_dtype(function, tensors)
+            tensors = mixed_precision.in_compute_dtype(function, tensors)
         args, kwargs = with_tensors(args, kwargs, tensors)
     has_rule = level is _FUNCTION and not _torch.under_functorch()
     if has_rule and (recipe := find(_function_recipe, function, args, kwargs)[0]):
@@ -241,7 +242,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
     if len(meshes) > 1 or any(tensor.is_sparse for tensor in tensors):
         return Recipe(partial(run_gathered, op))
     if any(map(unshard.is_zero_sharded, tensors)):
-        return Recipe(partial(_run_on_data_axis, op))
+        return Recipe(partial(_run_on_zero_shards, op))
     return registered_recipe(op, args, kwargs)
 
 
@@ -252,11 +253,13 @@ def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_f
     return recipe or Recipe(partial(otherwise, op))
 
 
-def _run_on_data_axis(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+def _run_on_zero_shards(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
-    if unshard.must_unshard(op, tensors, written_tensors(op, args, kwargs)):
+    if unshard.must_unshard(op, tensors, written := written_tensors(op, args, kwargs)):
         tensors = [unshard.unsharded_view(t) if unshard.is_zero_sharded(t) else t for t in tensors]
         args, kwargs = with_tensors(args, kwargs, tensors)
         return special_ops.run_on_lazy_views(op, *args, **kwargs)
+    if written and (agreed := agreed_operands(op, tensors, written)) is not tensors:
+        args, kwargs = with_tensors(args, kwargs, agreed)
     recipe, shards, named = find(registered_recipe, op, args, kwargs)
     return recipe.run(args, kwargs, shards, named)

@@ -7,8 +7,8 @@ device, and a split parameter then inspects the stack to see who is calling.
 from spectp import _torch
 from spectp.errors import ShardError
 
-_DDP = "DistributedDataParallel", "spectp.zero.data_parallel(model)"
-_FSDP = "FSDP", "spectp.zero.ShardedModel(model)"
+_DDP = "DistributedDataParallel", "data ranks in init_module's pg=, or spectp.zero.data_parallel"
+_FSDP = "FSDP", "init_module(model, zero_stage=3), or spectp.zero.ShardedModel"
 _LIGHTNING = "a stock strategy of Lightning", "spectp.lightning.Strategy or FabricStrategy"
 # By module and function: what it is, and what to use instead.
 _INCOMPATIBLE = {

@@ -19,6 +19,8 @@ from spectp.tensor.redistribute import owning, shard_of
 from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of, meta_for, order_of, wrap
 
 Placement = tuple[ProcessGroup | None, Layout, ComputeSpec | None]
+# The attributes in which a tensor's placement and data are kept.
+LAYOUT_ATTRIBUTES = frozenset({"_meta", "_local", "_declared", "_viewed"})
 NOWHERE: Placement = (None, WHOLE, None)
 Placements = dict[torch.Tensor, tuple[Layout, ComputeSpec | None]]  # of several, on one group
 
@@ -26,7 +28,7 @@ Placements = dict[torch.Tensor, tuple[Layout, ComputeSpec | None]]  # of several
 def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
     """Drops the splits over one rank, unless ops must still be seen.
 
-    On a grid with q = 1 they split the batch over depth, and ZeRO-3 may have to cast the weight.
+    On a grid with q = 1 they split the batch over depth, and a compute dtype casts the weight.
     """
     lone_block = pg.mesh.tp > 1 and ROW in layout.axes and pg.mesh.side == 1
     return layout if lone_block or layout.zero_split else layout.effective
@@ -112,7 +114,9 @@ def set_layout(
     grad = tensor.grad
     _take_value(tensor, tensor, pg, layout, compute)
     if grad is not None:
-        tensor.grad = boundaries.redistribute(grad.detach(), stored_layout(layout, pg), pg)
+        # A whole gradient may be a data rank's own, which only the engine can shard.
+        layout = stored_layout(layout if layout_of(grad).zero_split else layout.unsharded, pg)
+        tensor.grad = boundaries.redistribute(grad.detach(), layout, pg)
 
 
 def _take_value(tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: Any) -> None:
@@ -144,7 +148,7 @@ def install(
         contents = _torch.make_subclass(_class_for(tensor), local)
     with _torch.no_torch_function():
         _torch.swap_contents(tensor, contents)
-        for name in ("_meta", "_local", "_viewed"):
+        for name in LAYOUT_ATTRIBUTES:
             state.pop(name, None)
         state.update(vars(contents), _declared=(pg, layout, compute))
         boundaries.unhook_leaf(tensor)

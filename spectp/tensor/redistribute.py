@@ -9,6 +9,7 @@ from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import LOCAL
 from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 
@@ -47,7 +48,7 @@ def _route(old: Layout, new: Layout, pg: ProcessGroup) -> list[tuple[str, Along]
             name = "reduce_scatter" if target else "all_reduce"
         else:
             name = "keep_slice" if target else "copy"
-        route.append((name, Along(pg, axis, *places)))
+        route += [(name, Along(pg, axis, *places))] * (axis != LOCAL)
         old = others.plus(target) if target else others
         if stays_partial:
             route.append(("keep_first", Along(pg, axis)))
@@ -66,9 +67,9 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
         return convert(tensor, WHOLE, layout, pg)
     if (meta := tensor._meta).is_lazy:
         return shard_of(resolve_lazy(tensor), layout, pg)
-    gatherer: Any = vars(tensor).get("_gatherer")  # ZeRO-3's lets data ranks take their own paths
-    unshards = gatherer and meta.layout.zero_split and not layout.zero_split
-    if unshards and (whole := gatherer(meta.dtype)) is not None:
+    source = tensor._param_source  # it lets the data ranks take their own paths
+    unshards = meta.layout.zero_split and not layout.zero_split
+    if source and unshards and (whole := source.read(meta.dtype)) is not None:
         return shard_of(whole, layout, pg)
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:
         return convert(convert(tensor._local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)

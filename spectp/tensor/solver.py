@@ -12,6 +12,7 @@ from spectp._torch import guard_or_false
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
+from spectp.spec.mesh import CP
 from spectp.tensor.rules import Dims, Rule
 from spectp.tensor.wrapper import Sharded, layout_of
 
@@ -43,6 +44,9 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
     sizes = _factor_sizes(rule, tensors)
     kept = layouts[0].partial if rule.linear and written in (None, 0) else frozenset()
     kept = kept.intersection(*(layout.partial for layout in layouts))
+    # A tied weight's gradient adds a whole term to a partial one, and is reduced once, later.
+    if rule.linear and written is None and not any(layout.on(CP) for layout in layouts):
+        kept |= {CP} & frozenset().union(*(layout.partial for layout in layouts))
     chosen: dict[str, tuple[Hashable, Cut]] = {}
     for axis in sorted({split.axis for layout in layouts for split in layout.splits}):
         if not all(pg.mesh.independent(axis, other) for other in (*chosen, *kept)):

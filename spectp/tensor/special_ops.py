@@ -8,7 +8,7 @@ import torch
 from spectp import _torch
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
-from spectp.tensor import backends, unshard
+from spectp.tensor import backends, mixed_precision, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -70,7 +70,7 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     if any(map(is_lazy, written_tensors(op, args, kwargs))):
         return run_gathered(op, *args, **kwargs)
     name = _torch.op_name(op)
-    if name == "_to_copy" and (cast := unshard.lazily_cast(args[0], kwargs)) is not None:
+    if name == "_to_copy" and (cast := mixed_precision.lazily_cast(args[0], kwargs)) is not None:
         return cast
     if name in _SHAPE_ONLY or name.startswith("new_"):
         meta = args[0]._meta

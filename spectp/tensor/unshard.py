@@ -1,42 +1,30 @@
-"""Ops on tensors that are split along the data axis.
+"""Ops on tensors that ZeRO has sharded.
 
 Plain tensors differ from one data rank to the next, and so may sizes and scalars taken from them.
-So whenever the model uses such a tensor, or it meets a plain one, it is *borrowed*: replaced by a
-lazy view that gathers on each read. Autograd saves the view, not the gathered data, which is what
+So whenever the model uses a sharded tensor, or it meets a plain one, it is *unsharded*: replaced by
+a lazy view that gathers on each read. Autograd saves the view, not the gathered data, which is what
 frees a weight between forward and backward. Optimizers and their like work on the shards.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spectp import _torch
-from spectp.comm.collectives import Along, collective
+from spectp.comm.collectives import Along, collective, stack_over
 from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
-from spectp.spec.mesh import DP
+from spectp.spec.mesh import DP_REPLICATE, LOCAL
 from spectp.tensor.lazy_view import Source, lazy
-from spectp.tensor.redistribute import shard_of, with_layout
-from spectp.tensor.wrapper import Sharded, layout_of
+from spectp.tensor.redistribute import convert, shard_of
+from spectp.tensor.wrapper import Sharded, assemble, layout_of
 
-forward = OpenCalls()  # the forward passes of ZeRO-3 models
-# As under autocast, these compute in the lower dtype, whatever else they are given.
-_PRODUCTS = frozenset(
-    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm einsum _grouped_mm "
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu "
-    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell".split()
-)
+forward = OpenCalls()  # the forward passes of models whose parameters are gathered or cast
 
 
-_IN_PRODUCT = ContextVar("in_product", default=False)
-
-
-def is_zero_sharded(tensor: torch.Tensor) -> bool:
+def is_zero_sharded(tensor: Tensor) -> bool:
     return layout_of(tensor).zero_split is not None
 
 
@@ -56,11 +44,11 @@ def outside_model() -> Iterator[None]:
         forward.frames = frames
 
 
-def must_unshard(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
+def must_unshard(op: _torch.Op, tensors: list[Tensor], written: list[Tensor]) -> bool:
     if any(map(is_zero_sharded, written)):
         return in_model()
     if _torch.op_name(op).startswith("_foreach") and not in_model():
-        return False  # their lists mix rows that never meet
+        return False  # a list may mix sharded and plain tensors that never meet
     if in_model() or not all(map(is_zero_sharded, tensors)):
         return True
     keeps_shards = op is torch.ops.aten.detach.default or _torch.op_name(op).endswith("_like")
@@ -68,105 +56,58 @@ def must_unshard(op: _torch.Op, tensors: list[Any], written: list[Any]) -> bool:
     return tracked and not keeps_shards
 
 
+def _first_change(before: Tensor, candidates: Tensor, stored: Tensor) -> Tensor:
+    """`stored`, with each element replaced by the first candidate that differs from `before`."""
+    for theirs in reversed(candidates.unbind()):
+        stored = torch.where(theirs != before, theirs.to(stored.dtype), stored)
+    return stored
+
+
 class Unsharded(Source):
+    """The source of a view that reads the whole tensor, in `dtype`."""
+
     def __init__(self, tensor: Sharded, dtype: torch.dtype) -> None:
         super().__init__(tensor)
-        self.dtype, self.compute_dtype = dtype, getattr(tensor, "_compute_dtype", None)
-        self._gatherer = getattr(tensor, "_gatherer", None)
+        self.dtype, self.compute_dtype = dtype, tensor._compute_dtype
+        self._param_source = tensor._param_source
 
-    def read(self) -> torch.Tensor:
-        if self._gatherer is not None and (whole := self._gatherer(self.dtype)) is not None:
+    def read(self) -> Tensor:
+        if self._param_source and (whole := self._param_source.read(self.dtype)) is not None:
             return whole
-        meta = self.tensor._meta
-        return with_layout(self.tensor, meta.layout.unsharded, meta.pg).to(self.dtype)
+        meta, shard = self.tensor._meta, self.tensor._local
+        shard = shard.to(self.dtype) if self.dtype.itemsize < shard.itemsize else shard
+        whole = convert(shard, meta.layout, meta.layout.unsharded, meta.pg).to(self.dtype)
+        return assemble(whole, meta.layout.unsharded, meta.pg, meta.order, meta.compute)
 
-    def write(self, value: torch.Tensor) -> None:
+    def write(self, value: Tensor) -> None:
         """Each data rank has its own `value`. An element takes the first that changes it."""
         meta, shard = self.tensor._meta, self.tensor._local
         pg, others, split = meta.pg, meta.layout.unsharded, meta.layout.zero_split
         assert split is not None
-        cuts = Cut.even(pg.mesh.dp, pg.mesh.dp), others.local_cut(split, pg.mesh, pg.rank())
-        along = Along(pg, DP, 0, cuts[0], split.dim + 1, cuts[1])
-        values = collective("all_to_all", shard_of(value, others, pg).unsqueeze(0), along)
-        before, after = shard.to(self.dtype), shard
-        for theirs in reversed(values.unbind()):
-            after = torch.where(theirs != before, theirs.to(shard.dtype), after)
+        values = shard_of(value, others, pg).unsqueeze(0)
+        if split.axis != LOCAL:
+            ranks, cut = split.cut.parts, others.local_cut(split, pg.mesh, pg.rank())
+            along = Along(pg, split.axis, 0, Cut.even(ranks, ranks), split.dim + 1, cut)
+            values = collective("all_to_all", values, along)
+        after = _first_change(shard.to(self.dtype), values, shard)
+        if meta.layout.copy_axis == DP_REPLICATE and pg.mesh.dp_replicate > 1:
+            after = _first_change(shard, stack_over(after, pg, DP_REPLICATE), shard)
         with _torch.tracking_versions():
             shard.copy_(after)
 
 
-def unsharded_view(tensor: Sharded, dtype: torch.dtype | None = None) -> torch.Tensor:
+def unsharded_view(tensor: Sharded, dtype: torch.dtype | None = None) -> Tensor:
     meta = tensor._meta
     meta = meta.replace(dtype=dtype or meta.dtype, layout=meta.layout.unsharded)
     return lazy(Unsharded(tensor, meta.dtype), (), meta)
 
 
-def is_product_under_autocast(function: Any) -> bool:
-    is_product = getattr(function, "__name__", "") in _PRODUCTS
-    return is_product and _torch.any_autocast() and not _IN_PRODUCT.get()
-
-
-def with_lazy_casts(product: Any, *args: Any) -> Any:
-    """Autocast's copy of a weight never leaves the product, so it can be a view that casts."""
-    (context := copy_context()).run(_IN_PRODUCT.set, True)
-    return context.run(product, *args)
-
-
-def lazily_cast(view: Any, options: dict[str, Any]) -> Any:
-    """What `_to_copy` makes of a borrowed weight inside such a product; elsewhere, None."""
-    source, meta, dtype = view._source, view._meta, options.get("dtype", False)
-    is_cast = dtype and options.keys() <= {"dtype", "non_blocking"} and not meta.is_traced
-    if not (is_cast and _IN_PRODUCT.get() and isinstance(source, Unsharded)):
-        return None
-    if meta.dtype != source.dtype:  # its chain reinterprets the bytes
-        return None
-    cast = copy.copy(source)
-    cast.dtype = dtype
-    return lazy(cast, view._chain, meta.replace(dtype=dtype))
-
-
-def assign_in_model(tensor: Any, value: Any) -> bool:
-    """`tensor.data = value` as a write, if a ZeRO-3 model does it to its own parameter."""
-    if not (is_zero_sharded(tensor) and in_model() and getattr(value, "shape", 0) == tensor.shape):
+def assign_in_model(tensor: Tensor, value: object) -> bool:
+    """Runs `tensor.data = value` as a write, if a model does that to its own sharded parameter."""
+    if not (isinstance(tensor, Sharded) and is_zero_sharded(tensor) and in_model()):
+        return False
+    if not isinstance(value, Tensor) or value.shape != tensor.shape:
         return False
     with torch.no_grad(), _torch.no_torch_function():
         unsharded_view(tensor, value.dtype).copy_(value)
     return True
-
-
-class _Cast(torch.autograd.Function):
-    """A ZeRO-3 parameter in another dtype, still not gathered. Autograd casts the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, parameter: Sharded, dtype: torch.dtype) -> torch.Tensor:
-        return unsharded_view(parameter, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad, None
-
-
-def _compute_dtype(tensor: Any) -> torch.dtype | None:
-    source = vars(tensor).get("_source")
-    return getattr(source, "compute_dtype", None) or vars(tensor).get("_compute_dtype")
-
-
-def in_compute_dtype(function: Any, tensors: list[Any]) -> list[Any]:
-    """The operands of `function`, in a ZeRO-3 model that has a compute dtype.
-
-    An op that is no product, and has wider state such as a batch norm's, gets weights as wide.
-    """
-    dtype = next(filter(None, map(_compute_dtype, tensors)), None)
-    if dtype is None:
-        return tensors
-    floating = [t for t in tensors if t.dtype.is_floating_point and t.ndim]
-    is_product = getattr(function, "__name__", "") in _PRODUCTS
-    for tensor in () if is_product else floating:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-
-    def cast(tensor: Any) -> Any:
-        if vars(tensor).get("_compute_dtype"):
-            return tensor if tensor._meta.dtype == tensor.dtype else _Cast.apply(tensor, dtype)
-        return tensor.to(dtype) if is_product and any(tensor is t for t in floating) else tensor
-
-    return list(map(cast, tensors))

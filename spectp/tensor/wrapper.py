@@ -6,7 +6,7 @@ So they stand above it, in `classes.py`, and are found here by name.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -19,10 +19,20 @@ from spectp.tensor.meta import Meta, Order, dense_strides, describe, in_order, m
 CLASSES: dict[str, Any] = {}
 
 
+class ParamSource(Protocol):
+    """Where the data-parallel engine has a sharded parameter's gathered copy."""
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The tensor without its ZeRO split, or None if the caller must gather it itself."""
+
+
 class Sharded(torch.Tensor):
     _meta: Meta
     _local: torch.Tensor
     _viewed: "Sharded | None" = None  # see `link_view`
+    # The engine sets these two on a parameter.
+    _param_source: ParamSource | None = None
+    _compute_dtype: torch.dtype | None = None
 
     # Answered here because each would otherwise be a trip through __torch_function__.
     shape = property(lambda self: self._meta.shape)

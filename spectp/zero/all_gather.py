@@ -1,10 +1,17 @@
-"""Gathers ZeRO-3's parameters when an op reads them, and keeps only the last few."""
+"""Gathers a model's sharded parameters when an op reads them, in the dtype that the op uses.
 
+Stage 3 keeps only the last few buckets. Stages 1 and 2 shard parameters only under a compute dtype,
+and then keep the half-precision copies of all buckets until the next step.
+"""
+
+import enum
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,16 +22,20 @@ from spectp.comm.buckets import buckets
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
-from spectp.spec.mesh import DP
+from spectp.comm.torch_transport import Channel
 from spectp.tensor import unshard
-from spectp.tensor.wrapper import assemble
-from spectp.zero.coordinator import Need, Vote, negotiator_for, weights_name
-from spectp.zero.partition import Share, share_of, start_gather
-from spectp.zero.prefetch import Errand
-from spectp.zero.reducer import reducer_for
+from spectp.tensor.wrapper import Sharded, assemble
+from spectp.zero.bucket_collectives import Finish, start_all_gather
+from spectp.zero.coordinator import Request, RequestKind
+from spectp.zero.engine import Engine
+from spectp.zero.param_state import ZeroSettings
+from spectp.zero.partition import Share, share_of
+from spectp.zero.prefetch import CommOp
 
-BUNDLE_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
-_KEPT_BUNDLES = 2
+SMALL_ELEMENTS = 2**18  # smaller parameters travel together, up to this many elements
+_KEPT_SMALL_BUCKETS = 2  # of each kind
+# A request names the dtype in which a bucket travels by its position here. None is its own.
+_DTYPES = None, torch.bfloat16, torch.float16, torch.float32
 
 
 def identity(value: object) -> tuple[int, object]:
@@ -32,120 +43,222 @@ def identity(value: object) -> tuple[int, object]:
     return id(value), weakref.ref(value)
 
 
-class _Bundle(NamedTuple):
-    """Parameters that travel together, and the dtype in which they do; None for their own."""
+def _version(parameter: Sharded) -> tuple[object, int]:
+    return identity(parameter._local), _torch.version(parameter._local)
 
-    parameters: list[Any]
+
+class _Kind(enum.Enum):
+    """Kinds get separate buckets, since autocast casts matrices but not the other two."""
+
+    VECTORS = enum.auto()
+    MATRICES = enum.auto()
+    TABLES = enum.auto()
+
+
+class _Bucket(NamedTuple):
+    parameters: list[Sharded]
     shares: list[Share]
-    dtype: torch.dtype | None
-
-    def state(self) -> list[Any]:
-        return [(identity(p._local), _torch.version(p._local)) for p in self.parameters]
+    kind: _Kind
+    is_small: bool
 
 
-class _Copy:
-    """A bundle that is being gathered, or has been."""
+class GatheredBucket:
+    """A bucket that is being gathered, or has been. `versions` are its shards' at the start."""
 
-    def __init__(self, number: int, state: list[Any], pieces: Any, shares: Any, axis: Axis) -> None:
-        self.bundle, self.state, self._wholes = number, state, list[Tensor]()
-        self._finish: Any = start_gather(pieces, shares, axis, f"weights {number}")
-        self.is_under_way = axis.size > 1 and axis.transport(pieces[0]).asynchronous
+    def __init__(
+        self,
+        versions: Sequence[object],
+        shards: Sequence[Tensor],
+        shares: Sequence[Share],
+        axis: Axis,
+        detail: str,
+    ) -> None:
+        self.versions, self._wholes = versions, list[Tensor]()
+        self._finish: Finish | None = start_all_gather(shards, shares, axis, detail)
+        self.is_under_way = axis.transport(shards[0]).asynchronous
 
-    def wholes(self) -> list[Tensor]:
-        if self._finish is not None:  # it holds the buffers, which can go then
+    def wait(self) -> list[Tensor]:
+        if self._finish is not None:  # it holds the buffers, which can be freed afterwards
             self._wholes, self._finish = self._finish(), None
             self._stream = devices.stream_of(self._wholes[0])
         devices.take_over(self._wholes, self._stream)
         return self._wholes
 
 
-def _start_gathering(
-    owner: "weakref.ref[Gatherer]", number: int, forms: list[Any], shares: Any, axis: Axis
-) -> _Copy:
-    """A routine keeps no model alive. For one that is gone, it sends what no rank could use."""
-    if (gatherer := owner()) is None or number not in gatherer.bundles:
-        filled = (torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in forms)
-        pieces = [t.fill_(torch.nan if t.is_floating_point() else 0) for t in filled]
-        return _Copy(number, [], pieces, shares, axis)
-    parameters, shares, dtype = bundle = gatherer.bundles[number]
-    pieces = [p._local.to(dtype or p._meta.dtype) for p in parameters]
-    return _Copy(number, bundle.state(), pieces, shares, axis)
+@dataclass(frozen=True, eq=False)
+class BucketSlot:
+    """A parameter's place in a bucket, and its `ParamSource`."""
+
+    owner: "ParamAllGather"
+    bucket: int
+    position: int
+
+    def read(self, dtype: torch.dtype) -> Tensor | None:
+        return self.owner.read(self.bucket, self.position, dtype)
 
 
-class Gatherer:
-    def __init__(self, pg: ProcessGroup, dtype: torch.dtype | None, serial: int) -> None:
-        self._pg, self._axis, self.dtype, self.serial = pg, pg.axis(DP), dtype, serial
-        self._negotiator = negotiator_for(pg)
-        self._negotiator.lenders[serial] = self
-        self.bundles: dict[int, _Bundle] = {}
-        # Large parameters apart from small ones, which serve many layers and must stay longer.
-        self._kept: list[OrderedDict[int, _Copy]] = [OrderedDict(), OrderedDict()]
-        self._task = -1
+class ParamAllGather:
+    """`serial` names the model in requests, and is the same on all ranks."""
 
-    def serve(self, parameters: Sequence[Any]) -> None:
-        """From now on these, and no others. Views that were borrowed earlier still work."""
-        self.forget()
-        self._negotiator.routine.forget()
-        number = max(self.bundles, default=-1) + 1
-        self.bundles = {}
-        for bucket in buckets(parameters, lambda parameter: parameter, BUNDLE_ELEMENTS):
-            shares: Any = [share_of(parameter, self._pg) for parameter in bucket]
-            dtype = self.dtype if bucket[0].is_floating_point() else None
-            self.bundles[number] = _Bundle(bucket, shares, dtype)
-            self.bundles[number + 1] = _Bundle(bucket, shares, None)
-            for position, parameter in enumerate(bucket):
-                parameter._gatherer = partial(self._read, number, position)
-                parameter._compute_dtype = dtype
-            number += 2
+    def __init__(self, engine: Engine, settings: ZeroSettings, serial: int) -> None:
+        self._engine, self._settings, self._serial = engine, settings, serial
+        self._pg, self._axis_name = engine.pg, engine.pg.mesh.data_axes.shard
+        self._keeps_copies = settings.stage < 3
+        self.table_dtype: torch.dtype | None = None  # if set, embedding tables travel in it
+        self.buckets: dict[int, _Bucket] = {}
+        # By bucket and dtype. Small buckets serve many layers, so large ones must not evict them.
+        self._recent: dict[_Kind | None, OrderedDict[tuple[int, int], GatheredBucket]] = {}
+        self._kept: dict[tuple[int, int], GatheredBucket] = {}  # between passes too
+        self._backward_task = -1
+        engine.coordinator.add_model(serial, self)
 
-    def _read(self, number: int, position: int, dtype: torch.dtype) -> Tensor | None:
+    def serve(self, parameters: Iterable[Sharded], tables: Iterable[Tensor]) -> None:
+        """From now on serves these, and no others. Views that were made earlier still work."""
+        self.free()
+        self._kept.clear()
+        number, self.buckets = max(self.buckets, default=-1) + 1, {}
+        by_kind, table_ids = {kind: list[Sharded]() for kind in _Kind}, set(map(id, tables))
+        for parameter in parameters:
+            kind = _Kind.MATRICES if parameter.ndim > 1 else _Kind.VECTORS
+            by_kind[_Kind.TABLES if id(parameter) in table_ids else kind].append(parameter)
+        for kind, alike in by_kind.items():
+            for bucket in buckets(alike, lambda parameter: parameter, SMALL_ELEMENTS):
+                shares = [s for p in bucket if (s := share_of(p, self._pg, self._axis_name))]
+                is_small = bucket[0].shape.numel() < SMALL_ELEMENTS
+                self.buckets[number] = _Bucket(bucket, shares, kind, is_small)
+                for position, parameter in enumerate(bucket):
+                    parameter._param_source = BucketSlot(self, number, position)
+                number += 1
+
+    def _travelling_dtype(self, bucket: _Bucket, wanted: torch.dtype) -> int:
+        own = bucket.parameters[0]._meta.dtype
+        if bucket.kind is _Kind.TABLES and wanted == own and not self._settings.compute_dtype:
+            wanted = self.table_dtype or own
+        # Under autocast only some vectors are cast, and their bucket would travel twice.
+        is_cast = bucket.kind is not _Kind.VECTORS or wanted == self._settings.compute_dtype
+        is_narrower = own.is_floating_point and wanted.itemsize < own.itemsize
+        return _DTYPES.index(wanted) if is_cast and is_narrower and wanted in _DTYPES else 0
+
+    def read(self, number: int, position: int, dtype: torch.dtype) -> Tensor | None:
         """None for a view from before `serve`, and outside a pass, where nothing may be kept."""
-        if number not in self.bundles or not (unshard.forward or _torch.in_backward()):
+        if number not in self.buckets or not (unshard.forward or _torch.in_backward()):
             return None
-        number += self.bundles[number].dtype not in (None, dtype)  # that one would be rounded
-        meta = self.bundles[number].parameters[position]._meta
-        local = self._fetch(number, position)[position].to(dtype)
-        return assemble(local, meta.layout.unsharded, self._pg, meta.order, meta.compute)
+        bucket = self.buckets[number]
+        meta = bucket.parameters[position]._meta
+        if meta.layout is not (cut_as := bucket.shares[position].layout) and meta.layout != cut_as:
+            return None
+        with self._outliving_inference_mode():
+            whole = self._fetch((number, self._travelling_dtype(bucket, dtype)), position)
+        return assemble(whole.to(dtype), meta.layout.unsharded, self._pg, meta.order, meta.compute)
 
-    def _is_fresh(self, copy: _Copy, position: int) -> bool:
-        bundle = self.bundles[copy.bundle]
-        shard, (_, dim, cut) = bundle.parameters[position]._local, bundle.shares[position]
-        if copy.state != bundle.state() or not may_look_at(shard):
-            return copy.state == bundle.state()
-        return not has_changed(shard, take(copy.wholes()[position], dim, cut, self._axis.rank))
+    def _outliving_inference_mode(self) -> AbstractContextManager[object]:
+        is_needed = self._keeps_copies and torch.is_inference_mode_enabled()
+        return torch.inference_mode(False) if is_needed else nullcontext()
 
-    def _fetch(self, number: int, position: int) -> list[Tensor]:
-        backward = _torch.in_backward()
-        if backward and self._task != _torch.graph_task():
-            self._task = _torch.graph_task()
-            _torch.after_backward(self.forget)
-            reducer_for(self._pg).meet_at_end_of_backward()
-        is_small = len(self.bundles[number].parameters) > 1
-        kept = self._kept[is_small]
-        if number not in kept or not self._is_fresh(kept[number], position):
-            was_written = kept.pop(number, None) is not None
-            while len(kept) >= (_KEPT_BUNDLES if is_small else 1):
-                kept.popitem(last=False)
-            need = Vote(Need.WEIGHTS, backward, self.serial, number, was_written)
-            copy = self._negotiator.obtain(need)
-            if copy.is_under_way and not self._is_fresh(copy, position):  # it set off too early
-                copy = self._negotiator.obtain(need._replace(was_written=True))
-            kept[number] = copy
-        kept.move_to_end(number)
-        return kept[number].wholes()
+    def _is_fresh(self, gathered: GatheredBucket, bucket: _Bucket, position: int) -> bool:
+        parameter, share = bucket.parameters[position], bucket.shares[position]
+        if gathered.versions[position] != _version(parameter):
+            return False
+        if not may_look_at(parameter._local):
+            return True
+        own = take(gathered.wait()[position], share.dim, share.cut, self._rank())
+        return not has_changed(parameter._local, own)
 
-    def errand(self, bundle: int, in_backward: bool) -> Errand:
-        parameters, shares, dtype = self.bundles[bundle]
-        forms = [(p._local.shape, dtype or p._meta.dtype, p._meta.device) for p in parameters]
-        start = partial(_start_gathering, weakref.ref(self), bundle, forms, shares)
+    def _rank(self) -> int:
+        return self._pg.coordinate(self._axis_name)
+
+    def _fetch(self, key: tuple[int, int], position: int) -> Tensor:
+        in_backward, bucket = _torch.in_backward(), self.buckets[key[0]]
+        if in_backward and self._backward_task != _torch.graph_task():
+            self._backward_task = _torch.graph_task()
+            _torch.after_backward(self.free)
+            self._engine.await_end_of_backward()
+        recent = self._recent.setdefault(bucket.kind if bucket.is_small else None, OrderedDict())
+        cache = self._kept if self._keeps_copies and key[1] else recent
+        if key not in cache or not self._is_fresh(cache[key], bucket, position):
+            was_written = cache.pop(key, None) is not None
+            while len(recent) >= (_KEPT_SMALL_BUCKETS if bucket.is_small else 1):
+                recent.popitem(last=False)
+            request = Request(RequestKind.WEIGHTS, in_backward, self._serial, *key, was_written)
+            gathered = self._request(request)
+            # A prefetch may have started before a write.
+            if gathered.is_under_way and not self._is_fresh(gathered, bucket, position):
+                gathered = self._request(request._replace(was_written=True))
+            cache[key] = gathered
+        if cache is recent:
+            recent.move_to_end(key)
+        return cache[key].wait()[position]
+
+    def _request(self, request: Request) -> GatheredBucket:
+        gathered = self._engine.coordinator.gather(request)
+        assert isinstance(gathered, GatheredBucket)
+        return gathered
+
+    def start(self, key: tuple[int, int], channel: Channel) -> GatheredBucket:
+        bucket, dtype = self.buckets[key[0]], _DTYPES[key[1]]
+        shards = [p._local.to(dtype or p._meta.dtype) for p in bucket.parameters]
+        versions, axis = (
+            [*map(_version, bucket.parameters)],
+            self._pg.axis(self._axis_name, channel),
+        )
+        return GatheredBucket(versions, shards, bucket.shares, axis, f"weights {key[0]}")
+
+    def gather_op(self, bucket: int, dtype: int, in_backward: bool) -> CommOp:
+        parameters, shares, *_ = self.buckets[bucket]
+        likes = [
+            (p._local.shape, _DTYPES[dtype] or p._meta.dtype, p._meta.device) for p in parameters
+        ]
+        start = partial(_start, weakref.ref(self), (bucket, dtype), likes, shares, self._pg)
         elements = sum(p._meta.shape.numel() for p in parameters) // self._pg.mesh.tp
-        return Errand(weights_name(self.serial, bundle, in_backward), start, elements)
+        return CommOp((self._serial, bucket, dtype, in_backward), start, elements)
 
-    def forget(self) -> None:
-        for kept in self._kept:
-            kept.clear()
-        self._task = -1
+    def refresh(self, numbers: Iterable[int]) -> None:
+        """A collective after a step: gathers the kept copies of these buckets again."""
+        dtype = self._settings.compute_dtype
+        if not self._keeps_copies or dtype is None:
+            return
+        started = []
+        for number in filter(self.buckets.__contains__, numbers):
+            key = number, self._travelling_dtype(self.buckets[number], dtype)
+            self._kept.pop(key, None)
+            # A hook may step each parameter by itself, so the next pass gathers for it instead.
+            if key[1] and not _torch.in_backward():
+                self._kept[key] = self.start(key, Channel.AGREED)
+                started.append(self._kept[key])
+            if len(started) > 1:
+                started.pop(0).wait()
+        for gathered in started:
+            gathered.wait()
 
-    def end_forward(self, kind_of_pass: int) -> None:
-        self._negotiator.obtain(Vote(Need.END_OF_FORWARD, False, kind_of_pass=kind_of_pass))
-        self.forget()
+    def free(self) -> None:
+        self._recent.clear()
+        self._backward_task = -1
+
+    def begin_forward(self) -> None:
+        self.free()  # an interrupted pass may have left something
+        for key, gathered in list(self._kept.items()):
+            if gathered.versions != [*map(_version, self.buckets[key[0]].parameters)]:
+                del self._kept[key]
+
+    def end_forward(self) -> None:
+        kind_of_pass = torch.is_grad_enabled() + 2 * self._settings.sync
+        request = Request(RequestKind.END_OF_FORWARD, False, kind_of_pass=kind_of_pass)
+        self._engine.coordinator.wait_for(request)
+        self.free()
+
+
+def _start(
+    owner: "weakref.ref[ParamAllGather]",
+    key: tuple[int, int],
+    likes: list[tuple[torch.Size, torch.dtype, torch.device]],
+    shares: list[Share],
+    pg: ProcessGroup,
+    channel: Channel,
+) -> GatheredBucket:
+    """A prefetch trace keeps no model alive. For one that is gone, this rank sends NaNs."""
+    if (source := owner()) is not None and key[0] in source.buckets:
+        return source.start(key, channel)
+    empty = (torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes)
+    shards = [one.fill_(torch.nan if one.is_floating_point() else 0) for one in empty]
+    axis = pg.axis(pg.mesh.data_axes.shard, channel)
+    return GatheredBucket([None] * len(shards), shards, shares, axis, f"weights {key[0]}")

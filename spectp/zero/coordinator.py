@@ -1,157 +1,194 @@
-"""Lets data ranks take different paths through a model, and still meet in the same collectives.
+"""Lets data ranks take different paths through a model, and still run the same collectives.
 
-A rank that needs the others, for a weight or to average gradients, calls a *vote*. Each rank says
-what it needs, and all do what any has asked for. At the end of a pass a rank keeps voting, and so
-serving the others, until they have ended too.
+A rank that needs the others submits a *request*. In a *vote*, every rank announces its request and
+all do what any has asked for. A rank keeps voting, and so serving the others, until its own is met:
 
-Once steps repeat, the ranks follow a `Routine` instead, and vote only at the end of each pass.
+    request          sent when                          met when
+    WEIGHTS          an op reads a sharded bucket       at once: all ranks gather it
+    REDUCE           a bucket of gradients is full      all ranks are in backward
+    END_OF_FORWARD   the model returns                  no rank needs weights for a forward pass
+    END_OF_BACKWARD  backward ends, or a step syncs     all ranks send it
+    BARRIER          before a trainer's own collective  all ranks send it
+
+The coordinator also owns the prefetch trace, and so is in one of two states:
+
+    state      a request is met by                  it ends
+    voting     votes, whose ops are recorded        with the phase, if the next can be predicted
+    replaying  the next ops of the predicted phase  with those ops, or at a trace miss
 """
 
 import enum
 import struct
 import weakref
-from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.torch_transport import Channel
 from spectp.errors import EVERY_RANK, RankError
-from spectp.spec.mesh import DP
-from spectp.zero.prefetch import Errand, Routine
+from spectp.zero.prefetch import CommOp, Gathering, PrefetchTrace
 
 
-class Need(enum.IntEnum):
+class RequestKind(enum.IntEnum):
     WEIGHTS = enum.auto()
     END_OF_FORWARD = enum.auto()
-    AVERAGING = enum.auto()
+    REDUCE = enum.auto()
     END_OF_BACKWARD = enum.auto()
-    MEETING = enum.auto()  # before any other collective of the data ranks
+    BARRIER = enum.auto()
 
 
-class Vote(NamedTuple):
-    need: int
+class Request(NamedTuple):
+    kind: int
     in_backward: bool
-    # The weights that are needed.
+    # Which weights are needed, in which dtype, and whether a write has made their copy stale.
     model: int = 0
-    bundle: int = 0
+    bucket: int = 0
+    dtype: int = 0
     was_written: bool = False
-    kind_of_pass: int = 0  # at the end of a forward pass: whatever tells what will follow
-    # The negotiator fills these in.
-    has_strayed: bool = False  # from the routine
-    has_gradients: bool = False  # that wait to be averaged
-    has_averaged: bool = False  # in this backward pass
+    kind_of_pass: int = 0  # at the end of a forward pass: a code for what will follow it
+    # The remaining fields report on the rank, and may differ between ranks on one path.
+    may_have_drifted: bool = False  # some copies of weights have been written to
+    missed_trace: bool = False
+    has_gradients: bool = False  # some still wait to be reduced
+    has_reduced: bool = False  # some have been sent in this backward pass
+
+    @property
+    def weights(self) -> tuple[int, int, int]:
+        return self.model, self.bucket, self.dtype
 
 
-class Lender(Protocol):
-    def errand(self, bundle: int, in_backward: bool) -> Errand: ...
+_REQUEST = struct.Struct("B?IiB?B????")
+_PATH_FIELDS = Request._fields.index("may_have_drifted")
+_TRANSIENT = {RequestKind.WEIGHTS, RequestKind.END_OF_FORWARD}  # such a rank will ask again
 
 
-class Averager:
-    """The reducer's side. Without one, nothing is ever averaged."""
-
-    has_gradients = has_averaged = has_strayed = has_failed_in_routine = False
-    may_offer = False  # is this rank in a backward pass, as it runs the routine?
-
-    def leave_routine(self, have_any_strayed: bool) -> None: ...
-
-    def average(self, votes: list[Vote]) -> None: ...
+class WeightSource(Protocol):
+    def gather_op(self, bucket: int, dtype: int, in_backward: bool) -> CommOp:
+        """Its name is (model, bucket, dtype, in_backward)."""
 
 
-_PASSING = {Need.WEIGHTS, Need.END_OF_FORWARD}  # a rank that has these will vote anew
-_VOTE = struct.Struct("B?Ii?B???")
+class GradientSource(Protocol):
+    missed_trace: bool
+    has_reduced: bool
+    failed_in_replay: bool
+
+    def has_gradients(self) -> bool: ...
+
+    def leave_replay(self, any_missed: bool) -> None: ...
+
+    def reduce(self, votes: list[Request]) -> None: ...
 
 
-def weights_name(model: int, bundle: int, in_backward: bool) -> tuple[Any, ...]:
-    return Need.WEIGHTS, model, bundle, in_backward
+class Coordinator:
+    gradients: GradientSource  # set by the engine
 
-
-class Negotiator:
     def __init__(self, pg: ProcessGroup) -> None:
-        self._axis, self.routine = pg.axis(DP), Routine(pg)
-        self.lenders: weakref.WeakValueDictionary[int, Lender] = weakref.WeakValueDictionary()
-        self.averager, self._has_strayed = Averager(), False
+        self._voters = pg.axis(pg.mesh.data_axes.reduce)
+        self._trace, self._missed_trace = PrefetchTrace(self._voters), False
+        self._models = weakref.WeakValueDictionary[int, WeightSource]()
+        self.in_backward = False  # whether the request being served comes from a backward pass
 
-    def obtain(self, mine: Vote) -> Any:
-        """Returns once this rank has what it needs; with the weights, if it was those."""
-        self.averager.may_offer = mine.in_backward
-        found = self._by_routine(mine) if self.routine.left else None
-        return self._by_votes(mine) if found is None else found
+    def add_model(self, serial: int, source: WeightSource) -> None:
+        self._models[serial] = source
 
-    def _by_routine(self, mine: Vote) -> Any:
-        """None if the routine does not have it. All its errands have been run then."""
-        left, wanted = self.routine.left, weights_name(mine.model, mine.bundle, mine.in_backward)
-        is_usual = not (mine.was_written or self.averager.has_failed_in_routine)
-        if is_usual and mine.need == Need.AVERAGING and any(map(_averages, left)):
-            while left and left[0].is_ready():
-                self.routine.run_next()
-            return True  # the rest has its turn later
-        while left:
-            errand, started = left[0], self.routine.run_next()
-            if is_usual and mine.need == Need.WEIGHTS and errand.name == wanted:
-                return started
-            if not _averages(errand):
-                self._has_strayed = True
-                started.wholes()
+    @property
+    def is_replaying(self) -> bool:
+        return self._trace.is_replaying
+
+    def record(self, op: CommOp | None) -> None:
+        self._trace.record(op)
+
+    def reset_trace(self) -> None:
+        self._trace.reset()
+
+    def gather(self, request: Request) -> Gathering:
+        """Meets a request for WEIGHTS."""
+        found = self._replay(request) or self._vote_until_met(request)[0]
+        assert found is not None
+        return found
+
+    def reduce(self) -> None:
+        """Starts to reduce the gradients that are ready."""
+        self.in_backward, remaining = True, self._trace.remaining
+        if not self.gradients.failed_in_replay and any(op.is_reduction for op in remaining):
+            while remaining and remaining[0].is_ready():
+                self._trace.run_next()
+        else:
+            self.wait_for(Request(RequestKind.REDUCE, True))
+
+    def wait_for(self, request: Request) -> list[Request]:
+        """Serves the other ranks until `request` is met. Returns the last vote."""
+        self._replay(request)
+        return self._vote_until_met(request)[1]
+
+    def _replay(self, mine: Request) -> Gathering | None:
+        """Runs the predicted ops up to the weights that are needed, or else all of them."""
+        self.in_backward = mine.in_backward
+        may_hit = not (mine.was_written or self.gradients.failed_in_replay)
+        wanted = (*mine.weights, mine.in_backward) if mine.kind == RequestKind.WEIGHTS else None
+        while self._trace.remaining:
+            name, started = self._trace.remaining[0].name, self._trace.run_next()
+            if started is not None:
+                if may_hit and name == wanted:
+                    return started
+                self._missed_trace = True
+                started.wait()
         return None
 
-    def _vote(self, mine: Vote) -> list[Vote]:
-        averager = self.averager
+    def _vote(self, mine: Request) -> list[Request]:
+        gradients = self.gradients
         mine = mine._replace(
-            has_gradients=mine.need == Need.END_OF_BACKWARD and averager.has_gradients,
-            has_strayed=self._has_strayed or averager.has_strayed,
-            has_averaged=averager.has_averaged,
+            has_gradients=mine.kind == RequestKind.END_OF_BACKWARD and gradients.has_gradients(),
+            missed_trace=self._missed_trace or gradients.missed_trace,
+            has_reduced=gradients.has_reduced,
         )
-        found = self._axis.exchange("a vote of the data ranks", _VOTE.pack(*mine))
-        votes, self._has_strayed = [Vote(*_VOTE.unpack(one)) for one in found], False
-        averager.leave_routine(has_strayed := any(vote.has_strayed for vote in votes))
-        if has_strayed:
-            self.routine.note_miss()
-        if len({vote[:6] for vote in votes}) > 1:
-            self.routine.note(None)
+        found = self._voters.exchange("a vote of the data ranks", _REQUEST.pack(*mine))
+        votes, self._missed_trace = [Request(*_REQUEST.unpack(one)) for one in found], False
+        gradients.leave_replay(any_missed := any(vote.missed_trace for vote in votes))
+        if any_missed:
+            self._trace.note_miss()
+        if len({vote[:_PATH_FIELDS] for vote in votes}) > 1:
+            self._trace.record(None)
         return votes
 
-    def _lend(self, mine: Vote, votes: list[Vote]) -> Any:
-        wishes, weights = {(vote.need, vote.model, vote.bundle) for vote in votes}, None
-        if len(wishes) > 1 and any(vote.was_written for vote in votes):
+    def _serve_weights(self, mine: Request, votes: list[Request]) -> Gathering | None:
+        was_written, own = any(vote.was_written for vote in votes), None
+        if was_written and len({(vote.kind, *vote.weights) for vote in votes}) > 1:
             raise RankError(
                 "a ZeRO-3 parameter was written to in the middle of a pass, and only some data "
                 "ranks have noticed. Write to it on all of them, or between passes"
             )
-        for _, model, bundle in sorted(wish for wish in wishes if wish[0] == Need.WEIGHTS):
-            if model not in self.lenders:
+        for weights in sorted({one.weights for one in votes if one.kind == RequestKind.WEIGHTS}):
+            if (source := self._models.get(weights[0])) is None:
                 raise RankError("another data rank runs a ZeRO-3 model that this one lacks")
-            errand = self.lenders[model].errand(bundle, mine.in_backward)
-            self.routine.note(None if any(vote.was_written for vote in votes) else errand)
-            (copy := errand.start(self._axis)).wholes()
-            if (mine.need, mine.model, mine.bundle) == (Need.WEIGHTS, model, bundle):
-                weights = copy
-        return weights
+            op = source.gather_op(*weights[1:], mine.in_backward)
+            self._trace.record(None if was_written else op)
+            started = op.start(Channel.MAIN)
+            assert started is not None
+            started.wait()
+            if mine.kind == RequestKind.WEIGHTS and mine.weights == weights:
+                own = started
+        return own
 
-    def _by_votes(self, mine: Vote) -> Any:
+    def _vote_until_met(self, mine: Request) -> tuple[Gathering | None, list[Request]]:
+        kind = RequestKind
         while True:
             votes = self._vote(mine)
-            needs, weights = {vote.need for vote in votes}, self._lend(mine, votes)
-            if Need.MEETING in needs and len(needs) > 1 and not needs & _PASSING:
+            kinds, weights = {vote.kind for vote in votes}, self._serve_weights(mine, votes)
+            if kind.BARRIER in kinds and len(kinds) > 1 and not kinds & _TRANSIENT:
                 raise RankError(f"only some data ranks have run a backward pass. {EVERY_RANK}")
             # A rank that is still in forward may call zero_grad() before its backward.
-            is_last = needs == {Need.END_OF_BACKWARD}
-            averages = is_last or (Need.AVERAGING in needs and all(v.in_backward for v in votes))
-            if averages:
-                self.averager.average(votes)
-            if len(needs) == 1 and not needs & {Need.WEIGHTS, Need.AVERAGING}:
-                ending = mine.need, max(vote.kind_of_pass for vote in votes)
-                self.routine.end_stretch(ending, counts_repeats=not is_last)
+            is_last = kinds == {kind.END_OF_BACKWARD}
+            reduces = is_last or (kind.REDUCE in kinds and all(v.in_backward for v in votes))
+            if reduces:
+                self.gradients.reduce(votes)
+            if len(kinds) == 1 and not kinds & {kind.WEIGHTS, kind.REDUCE}:
+                ending = mine.kind, max(vote.kind_of_pass for vote in votes)
+                self._trace.end_phase(ending, counts_repeats=not is_last)
             if {
-                Need.WEIGHTS: True,
-                Need.END_OF_FORWARD: all(v.in_backward for v in votes if v.need == Need.WEIGHTS),
-                Need.AVERAGING: averages,
-                Need.END_OF_BACKWARD: is_last,
-                Need.MEETING: needs == {Need.MEETING},
-            }[Need(mine.need)]:
-                return weights
-
-
-def _averages(errand: Errand) -> bool:
-    return errand.early_elements is None
-
-
-negotiator_for = cache(Negotiator)
+                kind.WEIGHTS: True,
+                kind.END_OF_FORWARD: all(v.in_backward for v in votes if v.kind == kind.WEIGHTS),
+                kind.REDUCE: reduces,
+                kind.END_OF_BACKWARD: is_last,
+                kind.BARRIER: kinds == {kind.BARRIER},
+            }[kind(mine.kind)]:
+                return weights, votes

@@ -1,7 +1,7 @@
-"""Parameters that a model got after it was split or wrapped: adapters, a new head, more rows."""
+"""Parameters that a model got after it was set up: adapters, a new head, more rows."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
@@ -10,35 +10,44 @@ from spectp.comm.agreement import mismatched_ranks
 from spectp.comm.axis import Axis
 from spectp.errors import RankError
 
+IsNew = Callable[[Tensor], bool]
 
-def mark_known(parameters: Iterable[Tensor], axis: str) -> None:
+
+def mark_guarded(parameters: Iterable[Tensor]) -> None:
+    """Notes that the guards have made these equal on the tensor and context ranks."""
     for parameter in parameters:
-        known = vars(parameter).get("_known_on", {})
-        vars(parameter)["_known_on"] = known | {axis: tuple(parameter.shape)}
+        parameter._guarded_shape = tuple(parameter.shape)  # type: ignore[attr-defined]
 
 
-def is_known(parameter: Tensor, axis: str) -> bool:
-    return axis in vars(parameter).get("_known_on", ())
+def is_guarded(parameter: Tensor) -> bool:
+    return getattr(parameter, "_guarded_shape", None) is not None
 
 
-def _is_new(parameter: Tensor, axis: str) -> bool:
-    known = vars(parameter).get("_known_on")
-    return not nn.parameter.is_lazy(parameter) and (not known or known.get(axis) != parameter.shape)
+def is_new_to_guards(parameter: Tensor) -> bool:
+    if nn.parameter.is_lazy(parameter):
+        return False
+    return getattr(parameter, "_guarded_shape", None) != parameter.shape
 
 
-def has_new_parameters(model: nn.Module | None, axis: str) -> bool:
-    return model is not None and any(_is_new(p, axis) for p in _torch.all_parameters(model))
+def has_new_parameters(model: nn.Module | None, is_new: IsNew) -> bool:
+    return model is not None and any(map(is_new, _torch.all_parameters(model)))
 
 
-def agreed_new_parameters(model: nn.Module | None, axis: Axis) -> list[nn.Parameter]:
-    """A collective. Raises unless they have the same names and shapes on all ranks."""
+def agreed_new_parameters(model: nn.Module | None, is_new: IsNew, axis: Axis) -> dict[Tensor, str]:
+    """A collective. Returns the new parameters and their names."""
     named = () if model is None else model.named_parameters()
-    new = {name: parameter for name, parameter in named if _is_new(parameter, axis.name)}
-    listing = repr([(name, p.shape, p.dtype) for name, p in new.items()]).encode()
+    new: dict[Tensor, str] = {parameter: name for name, parameter in named if is_new(parameter)}
+    check_same_parameters(new, axis)
+    return new
+
+
+def check_same_parameters(new: dict[Tensor, str], axis: Axis) -> None:
+    """A collective. Raises unless they have the same names and shapes on all ranks."""
+    listing = repr([(name, p.shape, p.dtype) for p, name in new.items()]).encode()
     found = axis.exchange("new parameters", zlib.crc32(listing).to_bytes(4, "big"))
     if others := mismatched_ranks(axis, found):
+        names = ", ".join(name or str(list(p.shape)) for p, name in new.items())
         raise RankError(
             f"the model differs between rank {axis.ranks[0]} and {others}: add or replace "
-            f"parameters on all ranks alike. New on this rank: {', '.join(new) or 'none':.300}"
+            f"parameters on all ranks alike. New on this rank: {names or 'none':.300}"
         )
-    return list(new.values())

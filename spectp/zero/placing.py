@@ -1,9 +1,7 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -26,30 +24,21 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.keys import RECIPES
 from spectp.tensor.placement import Placements, install, set_layout, stored_layout
-from spectp.tensor.wrapper import Composite
-from spectp.zero.steps import watch_model
-
-_POSTPONES = ContextVar("postpones", default=False)
+from spectp.tensor.wrapper import Composite, is_lazy
 
 
-@contextmanager
-def postponing_deferred() -> Iterator[None]:
-    """Deferred parameters only learn their layout, for a later call that cuts them further."""
-    token = _POSTPONES.set(True)
-    try:
-        yield
-    finally:
-        _POSTPONES.reset(token)
+def make_equal(tensor: torch.Tensor, pg: ProcessGroup, axis: Axis) -> None:
+    """Gives `tensor` the value of `axis`'s first rank. Where all agree, only checksums travel.
 
-
-def make_equal(tensor: torch.Tensor, axis: Axis) -> None:
-    """Gives `tensor` the first rank's value. Where they agree already, only checksums travel."""
+    Of a sharded tensor, the copies of each shard along the data axes are made equal.
+    """
     if parts := inner_tensors(tensor):
         for part in parts.values():
-            make_equal(part, axis)
-    elif axis.size > 1 and not (
-        tensor.is_meta or tensor.is_sparse or isinstance(tensor, ShardedTensor)
-    ):
+            make_equal(part, pg, axis)
+    elif isinstance(tensor, ShardedTensor):
+        if axis is not pg.replica and not is_lazy(tensor):
+            make_equal(tensor._local, pg, pg.axis(tensor._meta.layout.copy_axis))
+    elif axis.size > 1 and not (tensor.is_meta or tensor.is_sparse):
         sums = axis.exchange("compare weights", checksum(tensor).to_bytes(4, "big"))
         if len(set(sums)) > 1:
             axis.broadcast_(tensor.data)
@@ -68,15 +57,10 @@ def place_parameters(
     placements: Placements,
     pg: ProcessGroup,
     equal_over: Axis | None,
+    recursive: bool,
 ) -> None:
     """Lays each parameter out as `placements` says, materialising those that are lazy."""
-    watch_model(module)
     lazy = [tensor for tensor in placements if isinstance(tensor, DeferredTensor)]
-    if _POSTPONES.get():
-        for waiting in lazy:
-            vars(waiting)["_declared"] = pg, *placements[waiting]
-        placements = {t: at for t, at in placements.items() if not isinstance(t, DeferredTensor)}
-        lazy = []
     drawn_on = {tensor.device for tensor in lazy}
     # In the order of their last ops, the chain of random draws is replayed only once.
     order = {id(tensor): tensor.slot.cell.writers[-1].time for tensor in lazy}
@@ -108,7 +92,7 @@ def place_parameters(
             install(tensor, whole, None, Layout(), None)
             del whole
         if equal_over is not None:
-            make_equal(tensor, equal_over)
+            make_equal(tensor, pg, equal_over)
         set_layout(tensor, pg, layout, compute)
         _rehouse(tensor, is_loading=bool(lazy))
     materialize_attributes(module)
@@ -117,8 +101,9 @@ def place_parameters(
     if lazy:
         tape.forget_pending()
     if equal_over is not None:
-        for buffer in module.buffers():
-            make_equal(buffer, equal_over)
+        others = (t for t in stored_tensors(module.parameters(recursive)) if t not in placements)
+        for tensor in (*others, *module.buffers()):
+            make_equal(tensor, pg, equal_over)
 
 
 def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
@@ -128,10 +113,13 @@ def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
         RECIPES.clear()
 
 
-def check_same_everywhere(module: nn.Module, pg: ProcessGroup, specs: dict[str, Any]) -> None:
-    """Raises on every rank unless all have the same tensors, with the same specs."""
+def check_same_everywhere(
+    module: nn.Module, pg: ProcessGroup, specs: dict[str, Any], settings: object
+) -> None:
+    """Raises on every rank unless all have the same tensors, with the same specs and settings."""
     tensors = (*module.named_parameters(), *module.named_buffers())
     lines = [f"{name}: {list(t.shape)}, {t.dtype}, {specs.get(name, '')}" for name, t in tensors]
+    lines.append(f"{settings}")
     everyone = pg.everyone
     own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
     sums = everyone.exchange("compare models", own_sum)

@@ -1,308 +1,238 @@
-"""Averages gradients over the data ranks during backward, for all three stages.
+"""Reduces gradients in buckets during backward, at every stage.
 
-Ranks may use different parameters, in different orders, or one several times. So whoever has filled
-a bucket asks for a *round*, in which all ranks say which gradients they have waiting, and reduce
-all of those; a rank without one adds zeros. Each bucket travels while backward goes on.
+Ranks may use different parameters, in different orders, or one several times. So a rank that has
+filled a bucket asks for a *round*, in which all ranks say which gradients they have ready, and
+reduce all of those; a rank without one adds zeros. Each bucket travels while backward goes on.
 """
 
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from spectp import _torch, devices
-from spectp.comm.axis import Axis
+from spectp import devices
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.torch_transport import Channel
 from spectp.errors import RankError
-from spectp.spec.mesh import DP
-from spectp.tensor.placement import can_have_gradient
-from spectp.tensor.unshard import is_zero_sharded
-from spectp.zero.coordinator import Averager, Need, Vote, negotiator_for
-from spectp.zero.gradients import Gradient, Policy
-from spectp.zero.partition import share_of, start_averaging, start_scattering
-from spectp.zero.prefetch import Errand
+from spectp.zero.bucket_collectives import Finish, start_all_reduce, start_reduce_scatter
+from spectp.zero.coordinator import Coordinator, Request, RequestKind
+from spectp.zero.param_state import GradState, ParamState, Sync
+from spectp.zero.prefetch import CommOp
 from spectp.zero.sparse import sparse_means
-from spectp.zero.steps import Gradients, before_step
+
+REDUCED, HELD, READY, IN_FLIGHT = GradState
 
 
-class _Ending:
-    """Autograd calls this when a backward pass ends, and drops it uncalled if the pass fails."""
-
-    def __init__(self, ended: Callable[[], None], failed: Callable[[], None]) -> None:
-        self._ended, self._failure = ended, weakref.finalize(self, failed)
-
-    def __call__(self) -> None:
-        try:
-            self._ended()
-            self._failure.detach()
-        finally:
-            self._failure()  # a traceback would keep this object alive
-
-
-class _Flight(NamedTuple):
-    """A bucket that is under way."""
-
-    gradients: Sequence[Gradient]
-    offered: Sequence[bool]
+class _PendingReduce(NamedTuple):
+    states: Sequence[ParamState]
+    sent: Sequence[bool]  # False where this rank has sent zeros in place of a gradient
     scatters: bool
+    is_complete: bool  # False if it skips the all-reduce between copies
     elements: int
-    means: Callable[[], list[Tensor]]
+    finish: Finish
 
 
-class Reducer(Averager):
-    """Whatever interrupts it, all of a gradient is in `.grad`, where `zero_grad` finds it.
+class Reducer:
+    """The only writer of `ParamState.grad_state`. `states` is the engine's list of them."""
 
-    The true gradient is always the mean of the ranks' own.
-    """
+    def __init__(
+        self, pg: ProcessGroup, states: Sequence[ParamState], coordinator: Coordinator
+    ) -> None:
+        self._pg, self._states, self._coordinator = pg, states, coordinator
+        self._voters = pg.axis(pg.mesh.data_axes.reduce)
+        # Indexes of the states, so that no round has to look at all parameters.
+        self._ready: set[ParamState] = set()
+        self._unreduced: set[ParamState] = set()
+        self._ready_elements = 0
+        self._pending: deque[_PendingReduce] = deque()
+        self._sent_in_replay: set[ParamState] = set()  # since the last vote
+        self._carrying: dict[ParamState, bool] = {}  # and whether each carries a shard
+        self.delivered: set[ParamState] = set()  # those that have got a mean in this pass
+        self.missed_trace = self.has_reduced = self.failed_in_replay = False
 
-    def __init__(self, pg: ProcessGroup) -> None:
-        self._pg, self._axis = pg, pg.axis(DP)
-        self._gradients: list[Gradient] = []  # never shortened: ranks name them by position
-        self._by_parameter = WeakIdKeyDictionary()
-        self._tasks: set[int] = set()
-        self._waiting_elements, self._has_failed = 0, False
-        self._flights: deque[_Flight] = deque()
-        self._offered: set[Gradient] = set()  # in the routine, since the last vote
-        self._carrying: dict[Gradient, bool] = {}  # and whether it is a share that each carries
-        self._negotiator = negotiator_for(pg)
-        self._negotiator.averager = self
-        before_step.append(self._before_step)
+    def move(self, state: ParamState, to: GradState) -> None:
+        if to is not REDUCED:
+            self._unreduced.add(state)
+        if to is READY:
+            self._ready.add(state)
+        state.grad_state = to
+        if to is not READY:
+            self._ready.discard(state)
+        if to is REDUCED:
+            self._unreduced.discard(state)
 
-    def manage(self, parameters: Iterable[Tensor], policy: Policy, take_over: bool = True) -> None:
-        count = len(self._gradients)
-        for parameter in filter(can_have_gradient, parameters if self._axis.size > 1 else ()):
-            if (gradient := self._by_parameter.get(parameter)) is None:
-                gradient = self._by_parameter[parameter] = Gradient(parameter, policy, self._pg)
-                self._gradients.append(gradient)
-                trainable = parameter.requires_grad  # a frozen one may thaw later
-                parameter.requires_grad_()
-                parameter.register_hook(partial(self._before_accumulating, gradient))
-                parameter.register_post_accumulate_grad_hook(partial(self._accumulated, gradient))
-                parameter.requires_grad_(trainable)
-            elif take_over and (policy.scatters or not is_zero_sharded(parameter)):
-                gradient.policy = policy
-            gradient.share = share_of(parameter, self._pg)
-        if len(self._gradients) > count:
-            self._negotiator.routine.forget()
+    def before_accumulating(self, state: ParamState) -> None:
+        if state.grad_state is IN_FLIGHT:
+            self._wait()
+        if state.grad_state is IN_FLIGHT:  # its bucket was lost with a failed pass
+            state.refuse_leftover()
+        if state.grad_state is not READY:
+            self.move(state, HELD)
+        state.unshard_gradient()
 
-    def manages(self, model: nn.Module) -> bool:
-        return all(p in self._by_parameter for p in filter(can_have_gradient, model.parameters()))
+    def after_accumulating(self, state: ParamState) -> None:
+        state.stream = devices.stream_of(state.parameter)
+        if state.is_syncing:
+            self.move(state, READY)
+            self._ready_elements += state.parameter.shape.numel()
+            if self._ready_elements >= state.settings.bucket_elements:
+                self._coordinator.reduce()
 
-    @contextmanager
-    def pausing(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        policies = {self._by_parameter[p].policy for p in parameters if p in self._by_parameter}
-        before = {policy: policy.paused for policy in policies}
-        try:
-            for policy in policies:
-                policy.paused += 1
-            yield
-        finally:
-            for policy, paused in before.items():
-                policy.paused = paused
+    def abandon_pass(self) -> None:
+        self._pending.clear()
+        self.delivered.clear()
+        for state in self._carrying:
+            state.carried = None
+        self.failed_in_replay |= self.has_reduced and self._coordinator.is_replaying
+        self.has_reduced = False
 
-    def _unaveraged(self, parameters: Iterable[Tensor]) -> list[Gradient]:
-        """What backward has not averaged: gradients set by hand, or left by `no_sync`."""
-        found = []
-        for parameter in parameters:
-            gradient, grad = self._by_parameter.get(parameter), parameter.grad
-            if gradient is not None and grad is not None and not is_zero_sharded(grad):
-                is_averaged = gradient.averaged is not None and gradient.averaged() is grad
-                found += [gradient] * (gradient.is_waiting or not is_averaged)
-        return found
+    def _due(self, is_last: bool) -> list[ParamState]:
+        """Held gradients wait for the last round, since backward may still add to them."""
+        due = []
+        for state in list(self._unreduced if is_last else self._ready):
+            if state.grad_state is IN_FLIGHT:
+                state.refuse_leftover()
+            if state.grad is None:
+                self.move(state, REDUCED)
+            elif (
+                state.is_syncing if state.grad_state is READY else state.settings.sync is Sync.FULL
+            ):
+                due.append(state)
+        return due
 
-    def settle(self, parameters: Iterable[Tensor], is_agreed: bool = False) -> None:
-        """Averages that too. With `is_agreed`, the ranks have just found that there is none."""
-        for gradient in (found := self._unaveraged(parameters)):
-            gradient.is_waiting = True
-        is_needed = bool(found) or self._has_failed
-        if is_needed or not is_agreed:
-            is_needed = self._axis.union("gradients that are not averaged", [is_needed])[0]
-        if is_needed:
-            self._finish()
+    def has_gradients(self) -> bool:
+        self._wait()
+        return bool(self._carrying or self._due(is_last=True))
 
-    def _before_step(self, parameters: list[Tensor]) -> Gradients:
-        for parameter in parameters if self._has_failed else ():
-            gradient = self._by_parameter.get(parameter)
-            if gradient is not None and (gradient.is_waiting or gradient.is_torn):
-                gradient.refuse_leftover()
-        if not self._gradients or not any(map(self._by_parameter.__contains__, parameters)):
-            return Gradients.OWN
-        is_unusual = self._has_failed or self._negotiator.routine.has_begun
-        is_pending = is_unusual or self._unaveraged(parameters)
-        return Gradients.PENDING if is_pending else Gradients.AVERAGED
+    def _union(self, purpose: str, mine: Sequence[ParamState]) -> list[ParamState]:
+        indices = [state.index for state in mine]
+        return [self._states[i] for i in self._voters.union_of(purpose, indices, len(self._states))]
 
-    @_torch.hidden_from_compiler
-    def _before_accumulating(self, gradient: Gradient, grad: Tensor) -> None:
-        if gradient.policy.lends or not gradient.policy.paused:
-            self.meet_at_end_of_backward()
-        if gradient.parameter() is None:
-            return
-        if gradient.is_torn:
-            self._land()
-        if gradient.is_torn:
-            gradient.refuse_leftover()
-            gradient.is_torn = False
-        gradient.is_waiting = True
-        gradient.unscatter()
+    def leave_replay(self, any_missed: bool) -> None:
+        """Drops the means to which no rank has contributed, so that None does not become zeros."""
+        if any_missed:
+            self._wait()
+            sent = set(self._union("gradients that were sent", list(self._sent_in_replay)))
+            for state in list(self._carrying):
+                if state not in sent or state.carried is None:
+                    state.carried = None
+                    del self._carrying[state]
+        self._sent_in_replay.clear()
+        self.missed_trace = self.failed_in_replay = False
 
-    @_torch.hidden_from_compiler
-    def _accumulated(self, gradient: Gradient, parameter: Tensor) -> None:
-        gradient.is_waiting, gradient.stream = True, devices.stream_of(parameter)
-        if not gradient.policy.paused:
-            self._waiting_elements += parameter.numel()
-            if self._waiting_elements >= gradient.policy.bucket:
-                self._negotiator.obtain(Vote(Need.AVERAGING, True))
-
-    def meet_at_end_of_backward(self, *_: Any) -> None:
-        task = _torch.graph_task()
-        if task not in self._tasks:
-            ended, failed = (
-                partial(self._backward_ended, task),
-                partial(self._backward_failed, task),
-            )
-            _torch.after_backward(_Ending(ended, failed))
-            self._tasks.add(task)
-
-    def _backward_ended(self, task: int) -> None:
-        self._tasks.discard(task)
-        outer = _torch.running_node()
-        if outer is not None:  # this was reentrant checkpointing's own pass, inside the real one
-            outer.register_hook(self.meet_at_end_of_backward)
-        else:
-            self._finish()
-
-    def _backward_failed(self, task: int) -> None:
-        self._tasks.discard(task)
-        self._flights.clear()
-        for gradient in self._carrying:
-            gradient.carried = None
-        self.has_failed_in_routine |= self.has_averaged and self._negotiator.routine.has_begun
-        self.has_averaged, self._has_failed = False, True
-
-    def _finish(self) -> None:
-        self._negotiator.obtain(Vote(Need.END_OF_BACKWARD, True))
-        self._has_failed = False
-
-    @property
-    def has_gradients(self) -> bool:  # type: ignore[override]
-        self._land()
-        return bool(self._carrying) or any(one.offer() for one in self._gradients)
-
-    def leave_routine(self, have_any_strayed: bool) -> None:
-        """A mean to which no rank has added anything must not turn a None into zeros."""
-        if have_any_strayed:
-            self._land()
-            mine = [gradient in self._offered for gradient in self._gradients]
-            flags = self._axis.union("gradients that were offered", mine)
-            for gradient, was_offered in zip(self._gradients, flags, strict=True):
-                if not was_offered or gradient.carried is None:
-                    gradient.carried = None
-                    self._carrying.pop(gradient, None)
-        self._offered.clear()
-        self.has_strayed = self.has_failed_in_routine = False
-
-    def average(self, votes: list[Vote]) -> None:
-        is_last = all(vote.need == Need.END_OF_BACKWARD for vote in votes)
-        is_out_of_step = len({vote.has_averaged for vote in votes}) > 1
-        self._waiting_elements, self.has_averaged = 0, not (is_last or is_out_of_step)
+    def reduce(self, votes: list[Request]) -> None:
+        is_last = all(vote.kind == RequestKind.END_OF_BACKWARD for vote in votes)
+        is_out_of_step = len({vote.has_reduced for vote in votes}) > 1
+        self._ready_elements, self.has_reduced = 0, not (is_last or is_out_of_step)
         if is_out_of_step:
             raise RankError(
                 "a backward pass failed on some data ranks only, and they have gone on to the "
                 "next. Call zero_grad() on all ranks, and go on from the same step"
             )
         if not is_last or any(vote.has_gradients for vote in votes):
-            with torch.no_grad():
-                self._round()
+            self._round(is_last)
         if is_last:
-            self._land()
+            self._wait()
 
-    def _round(self) -> None:
+    def _add_carried(self) -> None:
         if self._carrying:
-            self._land()
+            self._wait()
         while self._carrying:
-            Gradient.take_carried(*self._carrying.popitem())
-        flying = {gradient for flight in self._flights for gradient in flight.gradients}
-        mine = [None if gradient in flying else gradient.offer() for gradient in self._gradients]
-        *flags, has_sparse = self._axis.union(
-            "gradient averaging", [*map(bool, mine), torch.sparse_coo in mine]
-        )
-        due = [gradient for gradient, flag in zip(self._gradients, flags, strict=True) if flag]
-        if flying.intersection(due):
-            self._land()
-        for gradient in due:
-            gradient.is_torn = True
-        if has_sparse:
-            self._negotiator.routine.note(None)
-            means = sparse_means([gradient.parameter() for gradient in due], self._axis)
-            for gradient, mean in zip(due, means, strict=True):
-                if mean is not None:
-                    gradient.hand_over(mean, is_share=False)
-        for scatters in (True, False):
-            alike = [one for one in due if one.is_torn and one.scatters == scatters]
-            limit = min((gradient.policy.bucket for gradient in alike), default=0)
-            for bucket in buckets(alike, lambda gradient: gradient.parameter(), limit):
-                self._negotiator.routine.note(self._errand(tuple(bucket), scatters))
-                self._set_off(bucket, [True] * len(bucket), scatters, self._axis)
-
-    def _errand(self, bucket: tuple[Gradient, ...], scatters: bool) -> Errand:
-        def offers() -> list[bool]:
-            may_offer = self.may_offer and not self.has_failed_in_routine
-            return [
-                may_offer
-                and gradient.scatters == scatters
-                and not gradient.is_torn
-                and gradient.offer() is torch.strided
-                for gradient in bucket
-            ]
-
-        @torch.no_grad()
-        def start(axis: Axis) -> None:
-            offered = offers()
-            self._offered.update(g for g, flag in zip(bucket, offered, strict=True) if flag)
-            self.has_strayed |= not all(offered)
-            self._waiting_elements, self.has_averaged = 0, not self.has_failed_in_routine
-            self._set_off(bucket, offered, scatters, axis)
-
-        return Errand((bucket, scatters), start, is_ready=lambda: all(offers()))
-
-    def _set_off(
-        self, bucket: Sequence[Gradient], offered: Sequence[bool], scatters: bool, axis: Axis
-    ) -> None:
-        wholes = []
-        for gradient, is_offered in zip(bucket, offered, strict=True):
-            gradient.is_torn |= is_offered
-            wholes.append(gradient.own() if is_offered else gradient.zeros())
-        shares: Any = [gradient.share for gradient in bucket]
-        means = (
-            start_scattering(wholes, shares, axis) if scatters else start_averaging(wholes, axis)
-        )
-        self._flights.append(
-            _Flight(bucket, offered, scatters, sum(map(torch.numel, wholes)), means)
-        )
-        is_at_once = not axis.transport(wholes[0]).asynchronous
-        self._land(None if is_at_once else BUCKET_ELEMENTS)
+            state, is_shard = self._carrying.popitem()
+            if state.carried is not None and state.is_alive:
+                state.add_carried(is_shard)
+                self.move(state, READY)
 
     @torch.no_grad()
-    def _land(self, staying: int | None = None) -> None:
-        """Waits for the oldest flights, until `staying` elements are left beside the newest."""
-        flights = self._flights
-        while flights and (
-            staying is None or sum(one.elements for one in flights) - flights[-1].elements > staying
+    def _round(self, is_last: bool) -> None:
+        self._add_carried()
+        mine, count = self._due(is_last), len(self._states)
+        # One index past the last parameter's says that some gradient is sparse.
+        indices = [state.index for state in mine]
+        indices += [count] * any(state.grad is not None and state.grad.is_sparse for state in mine)
+        indices = self._voters.union_of("gradient averaging", indices, count + 1)
+        due = [self._states[index] for index in indices if index < count]
+        if {state for pending in self._pending for state in pending.states}.intersection(due):
+            self._wait()
+        for state in due:
+            self.move(state, IN_FLIGHT)
+        if count in indices:
+            self._coordinator.record(None)
+            means = sparse_means([state.parameter for state in due], self._voters)
+            for state, mean in zip(due, means, strict=True):
+                if mean is not None:
+                    self._deliver(state, mean, is_shard=False, is_complete=True)
+        for scatters in (True, False):
+            alike = [one for one in due if one.grad_state is IN_FLIGHT and one.scatters == scatters]
+            limit = min((state.settings.bucket_elements for state in alike), default=0)
+            for bucket in buckets(alike, lambda state: state.parameter, limit):
+                self._coordinator.record(self._replay_op(tuple(bucket), scatters))
+                self._launch(bucket, [True] * len(bucket), scatters, Channel.MAIN)
+
+    def _replay_op(self, bucket: tuple[ParamState, ...], scatters: bool) -> CommOp:
+        def can_send(state: ParamState) -> bool:
+            is_in_pass = self._coordinator.in_backward and not self.failed_in_replay
+            has_own = state.grad_state in (READY, HELD) and state.is_syncing
+            if not (is_in_pass and has_own and state.scatters == scatters):
+                return False
+            return (grad := state.grad) is not None and not grad.is_sparse
+
+        @torch.no_grad()
+        def start(channel: Channel) -> None:
+            sent = list(map(can_send, bucket))
+            self._sent_in_replay.update(one for one, flag in zip(bucket, sent, strict=True) if flag)
+            self.missed_trace |= not all(sent)
+            self._ready_elements, self.has_reduced = 0, not self.failed_in_replay
+            self._launch(bucket, sent, scatters, channel)
+
+        def is_ready() -> bool:
+            return all(state.grad_state is READY and can_send(state) for state in bucket)
+
+        return CommOp((bucket, scatters), start, is_ready=is_ready)
+
+    def _launch(
+        self, bucket: Sequence[ParamState], sent: Sequence[bool], scatters: bool, channel: Channel
+    ) -> None:
+        wholes = []
+        for state, is_sent in zip(bucket, sent, strict=True):
+            if is_sent:
+                self.move(state, IN_FLIGHT)
+            wholes.append(state.own_gradient() if is_sent else state.zeros())
+        axes, dtype = bucket[0].axes, bucket[0].dtype
+        axis = self._pg.axis(axes.shard if scatters else axes.reduce, channel)
+        copies, is_complete = self._pg.axis(axes.replicate, channel), True
+        if scatters:
+            is_complete = copies.size == 1 or any(one.settings.sync is Sync.FULL for one in bucket)
+            shares = [state.share for state in bucket if state.share is not None]
+            crosses = is_complete and copies.size > 1
+            finish = start_reduce_scatter(wholes, shares, dtype, axis, copies if crosses else None)
+        else:
+            finish = start_all_reduce(wholes, dtype, axis)
+        elements = sum(map(torch.numel, wholes))
+        self._pending.append(_PendingReduce(bucket, sent, scatters, is_complete, elements, finish))
+        self._wait(BUCKET_ELEMENTS if axis.transport(wholes[0]).asynchronous else None)
+
+    def _deliver(
+        self, state: ParamState, mean: torch.Tensor, is_shard: bool, is_complete: bool
+    ) -> None:
+        if state.is_alive:
+            state.set_mean(mean, is_shard)
+            self.delivered.add(state)
+        self.move(state, REDUCED if is_complete else HELD)
+
+    @torch.no_grad()
+    def _wait(self, staying: int | None = None) -> None:
+        """Waits for the oldest buckets, until `staying` elements are left beside the newest."""
+        pending = self._pending
+        while pending and (
+            staying is None or sum(one.elements for one in pending) - pending[-1].elements > staying
         ):
-            bucket, offered, scatters, _, means = flights.popleft()
-            for gradient, is_offered, mean in zip(bucket, offered, means(), strict=True):
-                if is_offered:
-                    gradient.hand_over(mean, scatters)
-                elif not self.has_failed_in_routine:
-                    gradient.carried = mean if gradient.carried is None else gradient.carried + mean
-                    self._carrying[gradient] = scatters
-
-
-reducer_for = cache(Reducer)
+            states, sent, scatters, is_complete, _, finish = pending.popleft()
+            for state, is_sent, mean in zip(states, sent, finish(), strict=True):
+                if is_sent:
+                    self._deliver(state, mean, scatters, is_complete)
+                elif not self.failed_in_replay:
+                    state.carried = mean if state.carried is None else state.carried + mean
+                    self._carrying[state] = scatters

@@ -113,7 +113,7 @@ def test_it_reads_straight_into_both_axes(tmp_path):
     torch.distributed.barrier()
     with spectp.record_collectives() as records:
         model = spectp.hf.from_pretrained(tmp_path, pg=spectp.ProcessGroup(2), zero_stage=3)
-    assert isinstance(model, spectp.zero.ShardedModel) and not records
+    assert type(model) is transformers.LlamaForCausalLM and not records
     assert stored_share(model) < 0.27
     assert_close(model(IDS).logits, llama()(IDS).logits)
 

@@ -30,10 +30,7 @@ class Paths(nn.ModuleList):
 
 @contextmanager
 def small_buckets():
-    with (
-        mock.patch("spectp.zero.all_gather.BUNDLE_ELEMENTS", 30),
-        mock.patch("spectp.zero.model.BUNDLE_ELEMENTS", 30),
-    ):
+    with mock.patch("spectp.zero.all_gather.SMALL_ELEMENTS", 30):
         yield
 
 

@@ -115,7 +115,7 @@ class Estimator:
 
     def estimate(self, layout: Degrees) -> Estimate:
         footprint, whole = self.footprint(*layout[:2]), self._weights(layout.tensor)
-        ranks, stage = layout.data, layout.zero_stage
+        ranks, stage = layout.data * layout.context, layout.zero_stage
         of_state, of_gradients, of_weights = (1 / ranks if stage >= n else 1 for n in (1, 2, 3))
         weights, gradients = whole.stored * of_weights, whole.trained * of_gradients
         state = _ADAM_MOMENTS * whole.trained * of_state
@@ -128,7 +128,9 @@ class Estimator:
         peak = weights + state + max(in_pass, gradients + in_step)
         gathers = whole.stored * (1 + self.trains) if stage == 3 else whole.trained * (stage > 0)
         sums = whole.trained * (1 if stage >= 2 else 2)
-        traffic = footprint.traffic + (gathers + sums) * (ranks - 1) / ranks
+        # The trace has all-reduced the gradients over the context ranks, as buckets now do instead.
+        traced = 2 * whole.trained * (layout.context - 1) / layout.context
+        traffic = max(footprint.traffic - traced, 0) + (gathers + sums) * (ranks - 1) / ranks
         sizes = weights, gradients, state, footprint.peak(0), peak, traffic
         return Estimate(layout, *map(round, sizes))
 
@@ -141,7 +143,7 @@ class Estimator:
             for replica in divisors
             for tensor in ([tensor_ranks] if tensor_ranks else tensors)
             if replica % tensor == 0 and replica // tensor <= _MOST_CONTEXT_RANKS
-            for stage in (stages if replica < devices else [0])
+            for stage in (stages if tensor < devices else [0])
         ]
 
 
