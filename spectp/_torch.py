@@ -105,6 +105,11 @@ def with_version_of(data: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def in_leaf_node() -> bool:
+    """Whether backward is at a leaf, whose hooks then run."""
+    return hasattr(running_node(), "variable")
+
+
 def is_accumulating() -> bool:
     """In a leaf's gradient hook: whether the gradient goes to `.grad`, not to `autograd.grad`."""
     try:

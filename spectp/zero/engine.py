@@ -172,6 +172,11 @@ class Engine:
             if state.grad_state is not GradState.REDUCED:
                 state.refuse_leftover()
         unreduced = [state for state in states if state.is_unreduced()]
+        if self._voters.size == 1:  # a rank's own gradient is the mean, and only takes its layout
+            for state in (one for one in unreduced if one.settings.compute_dtype is not None):
+                if (grad := state.grad) is not None and not grad.is_sparse:
+                    state.set_mean(state.own_gradient(), is_shard=False)
+            unreduced = []
         if _torch.running_node() is not None:  # other ranks may be waiting for this one in a vote
             self._sync_now(states, unreduced)
             unreduced = []

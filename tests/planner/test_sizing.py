@@ -52,7 +52,7 @@ def test_the_line_of_code_gives_that_layout_and_its_traffic(saved, ask):
         return held, sum(record.nbytes for record in records)
 
     layouts = ask("--devices 2 --train --tokens 64")["layouts"]
-    assert len(layouts) == 6
+    assert len(layouts) == 9
     per_sample = [one["traffic_bytes"] / one["data"] for one in layouts]
     assert per_sample == pytest.approx(sorted(per_sample), abs=1000)
     for one in (one for one in layouts if one["zero_stage"] == 0):

@@ -128,9 +128,7 @@ class Estimator:
         peak = weights + state + max(in_pass, gradients + in_step)
         gathers = whole.stored * (1 + self.trains) if stage == 3 else whole.trained * (stage > 0)
         sums = whole.trained * (1 if stage >= 2 else 2)
-        # The trace has all-reduced the gradients over the context ranks, as buckets now do instead.
-        traced = 2 * whole.trained * (layout.context - 1) / layout.context
-        traffic = max(footprint.traffic - traced, 0) + (gathers + sums) * (ranks - 1) / ranks
+        traffic = footprint.traffic + (gathers + sums) * (ranks - 1) / ranks
         sizes = weights, gradients, state, footprint.peak(0), peak, traffic
         return Estimate(layout, *map(round, sizes))
 

@@ -18,6 +18,7 @@ from spectp import _torch
 from spectp.comm.records import CollectiveRecord, logging_to, open_logs
 from spectp.planner.meta_kernels import KnownValues
 from spectp.planner.sizing.layer_sampling import by_parameter
+from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments, tensors_in
 from spectp.tensor.wrapper import stored
 
@@ -52,7 +53,8 @@ class Meter(KnownValues):
     def _more_now(self) -> int:
         if not _torch.in_backward():
             return self._spans[-1][2] if self._spans and self._spans[-1][1] == inf else 0
-        if hasattr(node := _torch.running_node(), "variable"):
+        node = _torch.running_node()
+        if _torch.in_leaf_node():
             return self._of_parameter.get(id(node.variable), 0)
         number = -1 if node is None else _torch.node_number(node)
         return next((more for first, end, more in self._spans if first <= number < end), 0)
@@ -66,6 +68,9 @@ class Meter(KnownValues):
             self._spans[-1] = self._spans[-1][0], _torch.next_node_number(), self._more[layer]
 
     def append(self, record: CollectiveRecord) -> None:
+        # In a real run, the engine's buckets sum weights' gradients over the context ranks.
+        if (record.kind, record.axis) == ("all_reduce", CP) and _torch.in_leaf_node():
+            return
         self._traffic += record.nbytes * (1 + self._more_now())
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
