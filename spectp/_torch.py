@@ -9,7 +9,6 @@ from functools import cache, partial
 from itertools import islice
 from traceback import walk_stack
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch._decomp
@@ -437,11 +436,17 @@ def dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def making_subclasses(replacement: Callable[..., Any]) -> Any:
+@contextmanager
+def making_subclasses(replacement: Callable[..., Any]) -> Iterator[None]:
     """A context in which `replacement(cls, data, requires_grad)` makes parameter subclasses."""
     # Meta ops would import dynamo during the patch, and dynamo must find the original function.
     importlib.import_module("torch._dynamo")
-    return mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(replacement))
+    name, outer = "_make_subclass", vars(torch.Tensor).get("_make_subclass")
+    setattr(torch.Tensor, name, staticmethod(replacement))
+    try:
+        yield
+    finally:  # the original is inherited, so only a nested context has something to put back
+        delattr(torch.Tensor, name) if outer is None else setattr(torch.Tensor, name, outer)
 
 
 def is_inference(tensor: torch.Tensor) -> bool:
@@ -482,18 +487,20 @@ def requires_grad(tensor: torch.Tensor) -> bool:
         return raw_requires_grad(tensor)
 
 
-def own_property(name: str) -> Any:
+def own_property(name: str, on_set: Callable[[Any], None] | None = None) -> Any:
     """A tensor's attribute, without the trip through `__torch_function__`."""
     native = getattr(_C.TensorBase, name)
 
-    def directly(method: Any) -> Any:
+    def directly(method: Any, then: Callable[[Any], None] | None = None) -> Any:
         def access(*args: Any) -> Any:
             with no_torch_function():
-                return method(*args)
+                result = method(*args)
+            return result if then is None else then(args[1])
 
         return never_compiled_alone(access)
 
-    return property(*map(directly, (native.__get__, native.__set__, native.__delete__)))
+    setter = directly(native.__set__, on_set)
+    return property(directly(native.__get__), setter, directly(native.__delete__))
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:

@@ -16,24 +16,31 @@ class Mesh(NamedTuple):
     dp: int = 1
     stage: int = 0
     cp: int = 1
+    copies: int = 1
 
     def __str__(self):
-        return f"{self.tp}x{self.dp}-stage{self.stage}" + f"-cp{self.cp}" * (self.cp > 1)
+        more = f"-cp{self.cp}" * (self.cp > 1) + f"-copies{self.copies}" * (self.copies > 1)
+        return f"{self.tp}x{self.dp}-stage{self.stage}{more}"
 
     @property
     def options(self):
-        return {"tp_degree": self.tp, "cp_degree": self.cp, "zero_stage": self.stage}
+        degrees = {"tp_degree": self.tp, "cp_degree": self.cp, "dp_replicate_degree": self.copies}
+        return degrees | {"zero_stage": self.stage}
+
+    @property
+    def shards(self):
+        return self.dp * self.cp // self.copies
 
 
 ALONE = Mesh()  # stands for the stock classes
 TENSOR, BOTH = Mesh(2), Mesh(2, 2, 3)
-CONTEXT = Mesh(1, 2, 3, 2)
+CONTEXT, HYBRID = Mesh(1, 2, 3, 2), Mesh(1, 4, 2, copies=2)
 DATA = [Mesh(1, 2, stage) for stage in range(4)]
 
 
 def on_meshes(*quick):
     """`make test` takes these, and `make sweep` the others."""
-    every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH, CONTEXT])
+    every = dict.fromkeys([*quick, TENSOR, *DATA, BOTH, CONTEXT, HYBRID])
     return each("mesh", every, swept=every.keys() - quick, ids=str)
 
 
@@ -42,14 +49,14 @@ def weights(model):
 
 
 def assert_spread(model, mesh):
-    most = 1 / (mesh.tp * (mesh.dp if mesh.stage == 3 else 1))
+    most = 1 / (mesh.tp * (mesh.shards if mesh.stage == 3 else 1))
     assert stored_share(model) < most + 0.15
 
 
 def assert_shared_out(optimizer, mesh):
     state = [t for one in optimizer.state.values() for t in one.values() if getattr(t, "ndim", 0)]
     share = sum(spectp.local_tensor(t).numel() for t in state) / sum(t.numel() for t in state)
-    assert share < 1 / (mesh.dp if mesh.stage else 1) + 0.05
+    assert share < 1 / (mesh.shards if mesh.stage else 1) + 0.05
 
 
 _jobs = []

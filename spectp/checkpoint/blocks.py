@@ -18,7 +18,7 @@ from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.placement import placement
 from spectp.zero.optimizer import ShardedOptimizer
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 T = TypeVar("T")
 

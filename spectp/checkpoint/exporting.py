@@ -24,7 +24,7 @@ from spectp.interruption import signals_held
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.unshard import outside_model
 from spectp.zero.interrupted_steps import refuse_half_updated
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 _STAGING_PREFIX = ".unfinished-export-"
 

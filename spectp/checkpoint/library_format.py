@@ -23,7 +23,7 @@ from spectp.deferred import tape
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor, still_building
 from spectp.quantized.parameter import QuantizedParameter
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 SINGLE, INDEX = "model.safetensors", ".index.json"
 

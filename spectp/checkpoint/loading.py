@@ -28,7 +28,7 @@ from spectp.tensor.unshard import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.interrupted_steps import STEPS, mark_loaded
 from spectp.zero.sharded_step import state_layout
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 
 def _listing(names: set[str]) -> str:

@@ -26,7 +26,7 @@ from spectp.spec.layout import WHOLE
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.unshard import outside_model
 from spectp.zero.interrupted_steps import steps_taken
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "4GB"

@@ -20,7 +20,7 @@ from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor
 from spectp.tensor.wrapper import layout_of
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 
 @dataclass

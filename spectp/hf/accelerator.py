@@ -22,7 +22,8 @@ from spectp.errors import ShardError
 from spectp.runtime import data_ranks, random_state
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
-from spectp.zero.wrappers import Wrapper, no_sync, unwrapped
+from spectp.zero.wrapper_module import Wrapper, unwrapped
+from spectp.zero.wrappers import no_sync
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -5,8 +5,7 @@ read until `init_module` asks for a rank's shards.
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,7 @@ from torch import Tensor
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.materialize import SliceReader
-from spectp.deferred.subclasses import deferring_subclasses
-from spectp.deferred.substitution import substituting
-from spectp.deferred.tensors import deferred, still_building
+from spectp.deferred.tensors import deferred
 from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
 from spectp.tensor.redistribute import convert, owning
@@ -69,7 +66,7 @@ class _Weight(SliceReader):
         return self._read(lambda whole: convert(whole, WHOLE, layout, pg))
 
 
-class _Safetensors:
+class LazySafetensors:
     """What `safetensors.safe_open` returns. Its options only say how and where to read."""
 
     def __init__(self, safe_open: Any, filename: Any, *_: Any, **__: Any) -> None:
@@ -81,7 +78,7 @@ class _Safetensors:
             raise CheckpointError(f"cannot read {os.fspath(filename)!r}: {error}") from error
         self._mapped = _Mapped(filename, lambda: safe_open(filename, "pt").get_tensor)
 
-    def __enter__(self) -> "_Safetensors":
+    def __enter__(self) -> "LazySafetensors":
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -102,7 +99,7 @@ class _Safetensors:
         return tensor
 
 
-def _unpickle(load: Any, f: Any, *args: Any, **options: Any) -> Any:
+def lazy_torch_load(load: Any, f: Any, *args: Any, **options: Any) -> Any:
     """`torch.load`. Only torch's oldest format cannot be mapped, and is read whole."""
     again = partial(load, f, *args, **options | {"weights_only": True})
     found = again()
@@ -113,16 +110,3 @@ def _unpickle(load: Any, f: Any, *args: Any, **options: Any) -> Any:
         name: file.deferred(name, one) if isinstance(one, Tensor) and one.is_cpu else one
         for name, one in found.items()
     }
-
-
-@contextmanager
-def deferring_weights() -> Iterator[None]:
-    import safetensors.torch
-
-    with (
-        substituting(safetensors.safe_open, _Safetensors),
-        substituting(torch.load, _unpickle),
-        deferring_subclasses(),
-        still_building(),  # some models' initialisers run on loaded weights too
-    ):
-        yield

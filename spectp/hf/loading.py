@@ -23,7 +23,7 @@ from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
-from spectp.hf.lazy_files import deferring_weights
+from spectp.hf.patches import deferring_weights
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.layout import Layout

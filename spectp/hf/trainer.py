@@ -6,17 +6,13 @@ arguments have their final form. To all of them, a tensor group is one process.
 """
 
 import copy
-import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import repeat
 from typing import Any, TypeVar
-from unittest import mock
 
-import accelerate.utils
 import torch
 import transformers
 from torch import Tensor, nn
@@ -25,25 +21,16 @@ from transformers.trainer_utils import has_length
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
+from spectp.hf import patches
 from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
 from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
 from spectp.hf.loss_weights import LossWeight, loss_weights
 from spectp.hf.trainer_checkpoints import Checkpointing
 from spectp.runtime.data_ranks import barrier, seed_apart
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
-from spectp.tensor.classes import ShardedTensor
-from spectp.zero.wrappers import Wrapper
+from spectp.zero.wrapper_module import Wrapper
 
 T = TypeVar("T", bound=type)
-_GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
-
-
-def _imports_of_gathers(trainer: object) -> Iterator[tuple[Any, str]]:
-    """Where the trainer's code has imported accelerate's functions, which span all processes."""
-    for module in dict.fromkeys(sys.modules.get(kind.__module__) for kind in type(trainer).__mro__):
-        for name in _GATHERS:
-            if getattr(module, name, None) is getattr(accelerate.utils, name):
-                yield module, name
 
 
 class _Beneath(Checkpointing):
@@ -68,7 +55,7 @@ class _Beneath(Checkpointing):
         self._parallelizer.parallelize(self.model, self.args.device)
         options = self._accelerator_options | asdict(self._parallelizer.config)
         self.accelerator = TrainerAccelerator(pg=self.pg, **options)
-        self.accelerator.pads = any(name == "gather" for _, name in _imports_of_gathers(self))
+        self.accelerator.pads = any(name == "gather" for _, name in patches.imported_gathers(self))
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -92,9 +79,7 @@ class _Beneath(Checkpointing):
         """For bitsandbytes' optimizers, the stock method needs a distinct address for each
         embedding.
         """
-        with ExitStack() as stack:
-            for weight in (p for p in self.model.parameters() if isinstance(p, ShardedTensor)):
-                stack.enter_context(mock.patch.object(weight, "data_ptr", partial(id, weight)))
+        with patches.with_addresses(self.model):
             return super().create_optimizer(*args, **kwargs)
 
 
@@ -121,18 +106,9 @@ class _Around:
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
         super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
 
-    @contextmanager
-    def _gathering_over_data_ranks(self: Any) -> Iterator[None]:
-        seed_apart(self.pg)
-        with ExitStack() as stack:
-            for module, name in list(_imports_of_gathers(self)):
-                method = getattr(self.accelerator, name)
-                method = partial(method, reduction="mean") if name == "reduce" else method
-                stack.enter_context(mock.patch.object(module, name, method))
-            yield
-
     def train(self: Any, *args: Any, **options: Any) -> Any:
-        with self._gathering_over_data_ranks():
+        seed_apart(self.pg)
+        with patches.gathering_over_data_ranks(self):
             return super().train(*args, **options)  # type: ignore[misc]
 
     def get_train_dataloader(self: Any) -> Any:
@@ -205,7 +181,8 @@ class _Around:
         )
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
-        with self._gathering_over_data_ranks():
+        seed_apart(self.pg)
+        with patches.gathering_over_data_ranks(self):
             self._parallelizer.align_buffers(self.model)
             output = super().evaluation_loop(dataloader, *args, **options)  # type: ignore[misc]
         is_stream = isinstance(dataloader, ShardedLoader) and not has_length(dataloader.dataset)

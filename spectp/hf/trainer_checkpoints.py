@@ -18,7 +18,7 @@ from spectp.errors import CheckpointError
 from spectp.quantized.finding import companions, quantized_weights
 from spectp.runtime import random_state
 from spectp.runtime.data_ranks import barrier, seed_apart
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 
 class _Part(nn.Module):

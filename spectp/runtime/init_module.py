@@ -22,7 +22,7 @@ from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import Placements, group_of_tensors
 from spectp.zero.placing import check_same_everywhere
 from spectp.zero.setup import refuse_independent, set_up, zero_settings
-from spectp.zero.wrappers import Wrapper
+from spectp.zero.wrapper_module import Wrapper
 
 
 def default_group(zero_stage: int | None) -> ProcessGroup:

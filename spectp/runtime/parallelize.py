@@ -1,19 +1,20 @@
 """Sets a trainer's models up as its parallel arguments say."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
-from spectp.runtime.init_module import init_module
+from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.mesh import DP
 from spectp.tensor.placement import group_of_tensors
 from spectp.zero.model_state import model_state
 from spectp.zero.placing import make_equal
 from spectp.zero.setup import set_up_data_axes, zero_settings
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 
 @dataclass(frozen=True)
@@ -41,28 +42,32 @@ class ParallelConfig:
 
 
 class Parallelizer:
-    """The mesh is `pg`, else that of the degrees, else a split model's, else `init_module`'s."""
+    """The mesh is `pg`, else a split model's, else that of the degrees, else the default."""
 
     def __init__(self, pg: ProcessGroup | None, config: ParallelConfig) -> None:
         expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
-        for name, degree in config.degrees.items():
-            if pg is not None and degree != getattr(pg.mesh, name.removesuffix("_degree")):
-                raise ShardError(f"{name}={degree} contradicts {pg}: pass only one of them")
-        self._pg, self.config = pg, config
-        self._is_chosen = pg is not None or bool(config.degrees)
+        self._pg, self.config, self._is_chosen = pg, config, pg is not None
+        if pg is not None and (degree := self._contradiction(pg)):
+            raise ShardError(f"{degree} contradicts {pg}: pass only one of them")
+
+    def _contradiction(self, pg: ProcessGroup) -> str | None:
+        for name, degree in self.config.degrees.items():
+            if degree != getattr(pg.mesh, name.removesuffix("_degree")):
+                return f"{name}={degree}"
+        return None
 
     @property
     def pg(self) -> ProcessGroup:
         """Made on first use, since a framework may start the ranks itself."""
         if self._pg is None:
-            degrees = self.config.degrees or ({"tp_degree": 1} if self.config.zero_stage else {})
-            self._pg = ProcessGroup(**degrees)  # type: ignore[arg-type]
+            degrees: dict[str, Any] = self.config.degrees
+            self._pg = ProcessGroup(**degrees) if degrees else default_group(self.config.zero_stage)
         return self._pg
 
     def follow(self, model: nn.Module) -> None:
-        """Takes `model`'s mesh, if it has one and none has been chosen or relied on."""
+        """Takes `model`'s mesh, if it fits the degrees and no other has been relied on."""
         own = group_of_tensors(model.parameters())
-        if own is not None and not self._is_chosen:
+        if own is not None and not self._is_chosen and self._contradiction(own) is None:
             self._pg, self._is_chosen = own, True
         if own is not None and not own.mesh.has_replicas_like(self.pg.mesh):
             raise ShardError(
@@ -85,21 +90,23 @@ class Parallelizer:
         model = unwrapped(model)
         self.follow(model)
         pg, stage, dtype = self.commit(), self.config.zero_stage, self.config.compute_dtype
-        state, wanted = model_state(model), zero_settings(stage, dtype)
         if group_of_tensors(model.parameters()) is None:
             inputs = getattr(model, "example_input_array", None)
             init_module(model, pg=pg, example_inputs=inputs, zero_stage=stage, compute_dtype=dtype)
-        elif state is None or state.is_container or state.model() is not model:
-            if pg.mesh.size > pg.mesh.tp or dtype is not None:
-                set_up_data_axes(model, pg, wanted)
-        elif (
-            not state.settings.covers(wanted) or state.pg.mesh.dp_replicate != pg.mesh.dp_replicate
-        ):
-            set_up_data_axes(model, pg, wanted)
+        elif (pg.mesh.size > pg.mesh.tp or dtype is not None) and not self._is_set_up(model):
+            set_up_data_axes(model, pg, zero_settings(stage, dtype))
         if device is not None:
             model.to(device)
         if autocast_dtype and (state := model_state(model)) and state.all_gather:
             state.all_gather.table_dtype = autocast_dtype
+
+    def _is_set_up(self, model: nn.Module) -> bool:
+        state = model_state(model)
+        if state is None or state.is_container or state.model() is not model:
+            return False
+        copies = state.pg.mesh.dp_replicate
+        wanted = zero_settings(self.config.zero_stage, self.config.compute_dtype)
+        return state.settings.covers(wanted) and copies == self.pg.mesh.dp_replicate
 
     def align_buffers(self, model: nn.Module) -> None:
         """Gives all data ranks the first one's buffers, such as a batch norm's statistics."""

@@ -19,7 +19,7 @@ from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.wrapper import Composite
 from spectp.zero import model_state
-from spectp.zero.wrappers import unwrapped
+from spectp.zero.wrapper_module import unwrapped
 
 Outputs = dict[tuple[str, int], list[torch.Tensor]]  # by module name and number of the call
 

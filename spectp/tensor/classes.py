@@ -302,18 +302,7 @@ class ShardedTensor(Sharded, SpecTensor):
 
 
 class ShardedParameter(ShardedTensor, SpecParameter):
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return Sharded.grad.fget(self)
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        Sharded.grad.fset(self, value)
-        data_operands.mark_gradient(value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        Sharded.grad.fdel(self)
+    grad = _torch.own_property("grad", on_set=data_operands.mark_gradient)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

@@ -77,8 +77,11 @@ class GradientChecksums:
     """
 
     def __init__(self, pg: ProcessGroup) -> None:
-        self._pg, self._late = pg, LateValues()
-        self._count, self._norms = 0, [0.0, 0.0]
+        self._pg = pg
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._late, self._count, self._norms = LateValues(), 0, [0.0, 0.0]
 
     def pack(self, states: Sequence[ParamState]) -> bytes:
         sums, on_device = (
@@ -116,6 +119,7 @@ class GradientChecksums:
                 found |= any(row[column] != first[column] for row in others)
                 norms = (row[column + 2] for row in others if row[0] == first[0])
                 if any(_are_apart(norm, first[column + 2]) for norm in norms):
+                    self._start_over()
                     raise RankError(
                         "before an earlier step, the data ranks changed their gradients in place "
                         "and in different ways, so their weights now differ. Assign new gradients "

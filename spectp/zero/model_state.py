@@ -25,6 +25,7 @@ from spectp.zero.param_state import Sync, ZeroSettings, is_sharded
 from spectp.zero.partition import splittable
 from spectp.zero.root_hook import RootHook, entrances
 from spectp.zero.storage import adopt_parameters
+from spectp.zero.wrapper_module import is_wrapper, unwrapped
 
 
 class ModelState(RootHook):
@@ -149,7 +150,7 @@ class ModelState(RootHook):
 
 def model_state(module: nn.Module) -> ModelState | None:
     """That of the model which `module` is, or is the main part of."""
-    hooks = _torch.forward_hooks(_torch.uncompiled(module))
+    hooks = _torch.forward_hooks(unwrapped(module))
     return next((hook for hook in hooks if isinstance(hook, ModelState) and hook.pg), None)
 
 
@@ -159,7 +160,7 @@ def remove_hooks(module: nn.Module) -> None:
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A module built around a model, as with a new head, has its own parameters taken in too."""
-    if is_dynamo_compiling() or child is None or _torch.is_compiled_wrapper(parent):
+    if is_dynamo_compiling() or child is None or is_wrapper(parent):
         return
     inner = model_state(child)
     if inner is not None and inner.pg.mesh.dp > 1 and model_state(parent) is None:

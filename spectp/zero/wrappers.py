@@ -1,11 +1,8 @@
 """The engine behind the interfaces of DDP, fairscale's ShardedDataParallel, and FSDP."""
 
-import copy
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import MethodType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -15,7 +12,7 @@ from spectp import _torch
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets, copy_back, flattened
 from spectp.comm.collectives import Along, transfer
 from spectp.comm.process_group import GROUPS, ProcessGroup
-from spectp.errors import ShardError, expect
+from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.wrapper import is_lazy
@@ -24,6 +21,7 @@ from spectp.zero.model_state import model_state
 from spectp.zero.optimizer import ShardedOptimizer
 from spectp.zero.param_state import Sync, ZeroSettings, is_sharded
 from spectp.zero.setup import set_up_data_axes, zero_settings
+from spectp.zero.wrapper_module import Wrapper, unwrapped
 
 M = TypeVar("M", bound=nn.Module)
 _from_first_rank = _torch.define_composite(  # an op, so that a compiled forward has no break
@@ -65,74 +63,17 @@ def no_sync(module: nn.Module, *, reduce_scatter: bool = False) -> AbstractConte
     return syncing(settings, Sync.WITHIN_COPY if scatters else Sync.NONE)
 
 
-class Wrapper(nn.Module):
-    """Stands in for `module`: the same children, names and attributes, with no prefix."""
-
-    module: nn.Module
-    pg: ProcessGroup
-
-    def __init__(self, module: nn.Module, pg: ProcessGroup) -> None:
-        super().__init__()
-        vars(self).update(module=module, pg=pg, training=module.training)
-        _torch.share_members(self, module)
-
-        def forward(wrapper: Wrapper, *args: Any, **kwargs: Any) -> Any:
-            wrapper._before_forward()
-            return wrapper.module(*args, **kwargs)
-
-        # Trainers read the signature, to know which columns of a dataset the model takes.
-        own = inspect.Parameter("_wrapper", inspect.Parameter.POSITIONAL_ONLY)
-        theirs = inspect.signature(module.forward).parameters.values()
-        forward.__signature__ = inspect.Signature([own, *theirs])  # type: ignore[attr-defined]
-        self.forward = MethodType(forward, self)
-
-    def _before_forward(self) -> None:
-        pass
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Libraries ask `isinstance`: peft, for one, to know which layer is the head."""
-        return type(vars(self).get("module", self))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        clone = memo[id(self)] = object.__new__(type(self))
-        vars(clone).update(copy.deepcopy(vars(self), memo))
-        return clone
-
+class _WithNoSync(Wrapper):
     def no_sync(self) -> AbstractContextManager[None]:
         """`spectp.zero.no_sync` for this model."""
         return no_sync(self.module)
-
-    def train(self, mode: bool = True) -> Self:
-        self.module.train(mode)
-        self.training = mode
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "module" not in vars(self):
-            raise AttributeError(name)
-        return getattr(vars(self)["module"], name)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside ZeRO's, DDP's and torch.compile's wrappers."""
-    expect(model, nn.Module, "expected an nn.Module")
-    is_wrapper = isinstance(model, Wrapper | nn.parallel.DistributedDataParallel)
-    inner: Any = model.module if is_wrapper else _torch.uncompiled(model)
-    return model if inner is model else unwrapped(inner)
 
 
 def _inside_ours(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, Wrapper) else module
 
 
-class ShardedModel(Wrapper):
+class ShardedModel(_WithNoSync):
     """Sets `module` up at stage 3, in place: each parameter is gathered only while an op reads it.
 
     Args:
@@ -156,7 +97,7 @@ class ShardedModel(Wrapper):
         super().__init__(module, set_up_data_axes(module, pg, zero_settings(3, compute_dtype)))
 
 
-class ShardedDataParallel(Wrapper):
+class ShardedDataParallel(_WithNoSync):
     """Sets `module` up at stage 2, in place: a rank keeps only its shard of each gradient.
 
     Args:

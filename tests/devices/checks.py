@@ -238,6 +238,22 @@ def stages(stage, tensor_ranks, device):
     assert not waits, waits
 
 
+@check("hybrid sharding in bfloat16", {"dp_replicate_degree": 2}, 3, ranks=4)
+@check("ZeRO-1 over context ranks, in bfloat16", {"cp_degree": 2}, 1)
+def one_call(degrees, stage, device):
+    pg, options = spectp.ProcessGroup(**degrees), {"compute_dtype": torch.bfloat16}
+    model, plain = pair(device, pg=pg, zero_stage=stage, **options)
+    optimizer, reference = (torch.optim.SGD(net.parameters(), 0.1) for net in (model, plain))
+    assert spectp.local_tensor(model.head.weight).numel() < 0.6 * model.head.weight.numel()
+    for seed in range(4):
+        ids = batch(device, 2 * pg.dp_world_size(), seed=seed)
+        step(plain, reference, ids)
+        with our_waits(device) as waits:
+            step(model, optimizer, ids.chunk(pg.dp_world_size())[pg.dp_local_rank()])
+    assert_same(model, plain, 2e-2)
+    assert not waits, waits
+
+
 @check("checkpoints")
 def checkpoints(device):
     everyone, folder = spectp.ProcessGroup().everyone, shared_folder()

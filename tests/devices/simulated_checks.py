@@ -52,6 +52,28 @@ def choice(device):
     assert simulated.chosen.pop() == 1
 
 
+@check("copies that drift")
+def drift(device):
+    def add_own(tensor):
+        return tensor.add_(pg.rank())
+
+    pg, x = spectp.ProcessGroup(1), torch.ones(2, 4, device=device)
+    edits = {
+        "changed their gradients in place": lambda model: add_own(model.weight.grad),
+        "written different values": lambda model: add_own(model.weight.data),
+    }
+    for words, edit in edits.items():
+        spectp.init_module(model := nn.Linear(4, 4).to(device), pg=pg)
+        optimizer = adam(model.parameters())
+        try:
+            for _ in range(3):
+                model(x).sum().backward(), edit(model), optimizer.step()
+        except spectp.RankError as error:
+            assert words in str(error), error
+        else:
+            raise AssertionError(words)
+
+
 @check("side streams")
 def streams(device):
     side, model = simulated.Stream(), zero.ShardedModel(nn.Linear(4, 4).to(device))

@@ -55,7 +55,9 @@ def fit(mesh, folder, epochs=(0, 1), **options):
                     norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.5))
                 optimizer.step(), scheduler.step(), optimizer.zero_grad()
             is_quiet = mesh.dp == 1 or (mesh.stage < 2 and not accelerator.sync_gradients)
-            assert is_quiet != any(record.axis == "dp" for record in records)
+            assert is_quiet != any(record.axis.startswith("dp") for record in records)
+            crosses = any(record.axis == "dp_replicate" for record in records)
+            assert crosses == (mesh.copies > 1 and accelerator.sync_gradients)
         if not epoch and mesh is not ALONE:
             accelerator.save_state(folder / "state")
     assert_spread(model, mesh), assert_shared_out(optimizer, mesh)

@@ -117,3 +117,28 @@ def test_lora_with_dropout_resumed_on_more_ranks(tmp_path):
         (tmp_path / "again" / "final", tmp_path / "stock" / "final"),
     )
     assert_same_weights(*opened, floor=1e-4)
+
+
+def test_a_stage_alone_means_data_ranks_and_bf16_halves_what_they_gather(tmp_path):
+    def job(bf16, **options):
+        model = tiny_models.build("LlamaForCausalLM", num_hidden_layers=1)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=2,
+            max_steps=2,
+            bf16=bf16,
+            use_cpu=True,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        rows = dataset(8, 0)
+        trainer = spectp.hf.Trainer(model, arguments, train_dataset=rows, zero_stage=3, **options)
+        with spectp.record_collectives() as records:
+            loss = trainer.train().training_loss
+        assert trainer.pg.dp_world_size() == 2 and stored_share(model) < 0.51
+        return loss, sum(record.nbytes for record in records if record.kind == "all_gather")
+
+    jobs = lambda: job(False), lambda: job(True), lambda: job(False, compute_dtype=torch.bfloat16)
+    (loss, gathered), *others = (spectp.spawn(one, 2, timeout=200, threads=1)[0] for one in jobs)
+    for other in others:
+        assert other == pytest.approx((loss, gathered / 2), rel=0.02)

@@ -1,0 +1,66 @@
+"""Every patch that these adapters make to another library. Each lasts for one context."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from spectp.deferred.subclasses import deferring_subclasses
+from spectp.deferred.substitution import substituting
+from spectp.deferred.tensors import still_building
+from spectp.hf.lazy_files import LazySafetensors, lazy_torch_load
+from spectp.tensor.classes import ShardedTensor
+
+_GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
+
+
+@contextmanager
+def deferring_weights() -> Iterator[None]:
+    """Patches `safetensors.safe_open` and `torch.load` to give deferred tensors."""
+    import safetensors.torch
+
+    with (
+        substituting(safetensors.safe_open, LazySafetensors),
+        substituting(torch.load, lazy_torch_load),
+        deferring_subclasses(),
+        still_building(),  # some models' initialisers run on loaded weights too
+    ):
+        yield
+
+
+def imported_gathers(trainer: object) -> list[tuple[Any, str]]:
+    """Where the trainer's code has imported accelerate's functions, which span all processes."""
+    import accelerate.utils
+
+    modules = dict.fromkeys(sys.modules.get(kind.__module__) for kind in type(trainer).__mro__)
+    return [
+        (module, name)
+        for module in modules
+        for name in _GATHERS
+        if getattr(module, name, None) is getattr(accelerate.utils, name)
+    ]
+
+
+@contextmanager
+def gathering_over_data_ranks(trainer: Any) -> Iterator[None]:
+    """Patches `imported_gathers` to be the methods of the trainer's accelerator."""
+    with ExitStack() as stack:
+        for module, name in imported_gathers(trainer):
+            method = getattr(trainer.accelerator, name)
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, partial(method, reduction="mean") if name == "reduce" else method)
+        yield
+
+
+@contextmanager
+def with_addresses(model: nn.Module) -> Iterator[None]:
+    """Patches `data_ptr` of each sharded parameter to give a number that tells it apart."""
+    with ExitStack() as stack:
+        for weight in (p for p in model.parameters() if isinstance(p, ShardedTensor)):
+            stack.callback(vars(weight).pop, "data_ptr", None)
+            vars(weight)["data_ptr"] = partial(id, weight)
+        yield
