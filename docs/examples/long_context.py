@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2 on long stretches of text, each rank holding a part of the sequence.
+"""Fine-tunes SmolLM2 on long texts, each rank holding a part of the sequence and weights.
 
 torchrun --nproc-per-node 2 docs/examples/long_context.py [--tokens 4096] [--text FILE]
 """
@@ -18,11 +18,12 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--text", help="a text file; by default, Python's own help")
 parser.add_argument("--tokens", type=int, default=4096)
 parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--zero-stage", type=int, default=3)
 options = parser.parse_args()
 
 pg = spectp.ProcessGroup(cp_degree=spectp.ProcessGroup().world_size())
 model = spectp.hf.from_pretrained(
-    options.model, pg=pg, dtype=torch.float32, use_cache=False
+    options.model, pg=pg, zero_stage=options.zero_stage, dtype=torch.float32, use_cache=False
 ).train()
 tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 ids = tokenizer(read_text(options.text), return_tensors="pt", verbose=False).input_ids
