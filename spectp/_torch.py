@@ -29,6 +29,8 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes = _python_dispatch._disable_current_modes
 tree_map_only: Any = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
+tree_map_with_path: Any = _pytree.tree_map_with_path
+tree_leaves_with_path = _pytree.tree_leaves_with_path
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
@@ -135,11 +137,19 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
-    """No view, graph or other tensor refers to `tensor`'s memory."""
+    """No view, graph, tensor, array, file or other process refers to `tensor`'s memory."""
     storage = tensor.untyped_storage()
+    # torch cannot resize memory that it has borrowed, or has lent to NumPy.
+    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+        return False
     return bool(
         _C.TensorBase._use_count(tensor) == 1 and _C._storage_Use_Count(storage._cdata) == 2
     )
+
+
+def pack_int4(codes: torch.Tensor) -> torch.Tensor:
+    """An int32 matrix of 4-bit codes, in the order that this processor's kernel reads."""
+    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
 
 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -297,6 +307,19 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an autograd node keeps under `name`. None if it has none, or must recompute it."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
 def flex_attention_op() -> Any:
     """What `flex_attention` calls, with its mask as a tuple whose last item is the mask_mod."""
     return importlib.import_module("torch._higher_order_ops.flex_attention").flex_attention
@@ -410,6 +433,35 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 def called_by_parameter() -> bool:
     """Was this function's caller called by `nn.Parameter(...)`?"""
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def inputs_checked_for_aliases() -> list[tuple[Any, bool]]:
+    """If AOTAutograd's search for aliases called this function's caller: the graph's inputs, each
+    with whether the graph writes to it."""
+    frame = sys._getframe(2)
+    if frame.f_code.co_name != "merge_view_inputs":
+        return []
+    pairs = zip(frame.f_locals["fwd_inputs"], frame.f_locals["mutated_input_info"], strict=True)
+    return [(value, info.mutates_data) for value, info in pairs]
+
+
+def example_view(traced: torch.Tensor) -> torch.Tensor:
+    """A meta tensor with the sizes, strides and offset that `traced` has in this call."""
+
+    def example(size: Any) -> int:
+        return size if isinstance(size, int) else size.node.hint or 0
+
+    shape, strides = list(map(example, traced.shape)), list(map(example, traced.stride()))
+    with no_dispatch_modes():
+        memory = torch.empty(0, dtype=traced.dtype, device="meta")
+        offset = example(traced.storage_offset())
+        return memory.set_(memory.untyped_storage(), offset, shape, strides)
+
+
+def graph_draws_from_python() -> bool:
+    """While dynamo traces: whether the graph so far uses numbers from Python's `random`."""
+    translator = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator
+    return bool(translator.current_tx().output.random_calls)
 
 
 def is_flattening_rnn() -> bool:

@@ -1,11 +1,7 @@
 """Whole, plain weights out of a sharded model: as a dict, or as a folder for `from_pretrained`."""
 
 import copy
-import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
-from spectp.checkpoint.files import sync_folder
-from spectp.checkpoint.library_format import INDEX, SINGLE, parts_of, write_model
-from spectp.checkpoint.locks import try_lock
+from spectp.checkpoint.export_folder import staging_directory
+from spectp.checkpoint.library_format import parts_of, write_model
 from spectp.checkpoint.saving import PathLike, group_for
 from spectp.checkpoint.streaming_gather import StreamingGather
 from spectp.comm.agreement import propagate_errors
 from spectp.errors import CheckpointError, RankError
-from spectp.interruption import signals_held
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.unshard import outside_model
 from spectp.zero.interrupted_steps import refuse_half_updated
 from spectp.zero.wrapper_module import unwrapped
-
-_STAGING_PREFIX = ".unfinished-export-"
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -60,42 +52,6 @@ def write_config(model: Any, folder: Path) -> None:
             model.generation_config.save_pretrained(folder)
 
 
-def has_single_file(folder: Path) -> bool:
-    """transformers prefers a single file to an index, so an existing one must be replaced."""
-    return os.path.exists(folder / SINGLE)
-
-
-def _remove_other_form(file: Path) -> None:
-    """Deletes an earlier export's single file or index, which a loader might prefer to `file`."""
-    if file.name.endswith(".safetensors" + INDEX):
-        file.with_name(file.name.removesuffix(INDEX)).unlink(missing_ok=True)
-    elif file.suffix == ".safetensors":
-        file.with_name(file.name + INDEX).unlink(missing_ok=True)
-
-
-@contextmanager
-def staging_directory(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose files move to `folder` if all goes well."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.glob(f"{_STAGING_PREFIX}*"):
-        with try_lock(old, exclusive=True) as is_abandoned:
-            if is_abandoned:
-                shutil.rmtree(old, ignore_errors=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name,
-        try_lock(Path(name), True),
-    ):
-        yield Path(name)
-        with signals_held():
-            for file in sorted(Path(name).rglob("*")):
-                if file.is_dir():
-                    (folder / file.relative_to(name)).mkdir(exist_ok=True)
-                else:
-                    os.replace(file, folder / file.relative_to(name))
-                    _remove_other_form(folder / file.relative_to(name))
-    sync_folder(folder)
-
-
 @outside_model()
 def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> None:
     """Writes what the model's or pipeline's own `save_pretrained` would; else plain safetensors.
@@ -110,7 +66,6 @@ def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> 
     gather, failure = StreamingGather(parts, everyone), None
     if everyone.rank == 0:
         inner = parts[0] if isinstance(model, nn.Module) else model
-        limit = 0 if has_single_file(folder) else limit
         try:
             with staging_directory(folder) as staging:
                 # peft appends to an existing README.

@@ -24,7 +24,7 @@ from spectp.checkpoint.locks import try_lock
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
 
-FORMAT, VERSION = "spectp-checkpoint", 2
+FORMAT, VERSION = "spectp-checkpoint", 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 DATA_FILE = re.compile(r"([0-9a-f]{16})-rank\d+-(?:model|optimizer|state)\d+\.safetensors")
@@ -41,7 +41,7 @@ def data_file(token: str, rank: int, kind: str, index: int) -> str:
 
 def version_of(contents: dict[str, Any]) -> int:
     """The oldest format version that can hold `contents`, so that older releases can open it."""
-    return VERSION if "quantized" in contents else 1
+    return 3 if "optimizers" in contents else 2 if "quantized" in contents else 1
 
 
 def _checksum(contents: Any) -> int:
@@ -88,6 +88,10 @@ def reading(folder: Path) -> Iterator[dict[str, Any]]:
                 return
 
 
+def _tokens_on_disk(folder: Path) -> set[str]:
+    return {match[1] for name in os.listdir(folder) if (match := DATA_FILE.fullmatch(name))}
+
+
 def _tokens_in_use(folder: Path) -> set[str]:
     """Searches the manifest's raw text, so that a damaged checkpoint can still be replaced."""
     path = folder / MANIFEST
@@ -96,8 +100,7 @@ def _tokens_in_use(folder: Path) -> set[str]:
     with open(path, encoding="utf-8", errors="replace") as file:
         text = file.read(MAX_MANIFEST_BYTES)
     if not text.strip(" \r\n\0"):
-        found = {match[1] for name in os.listdir(folder) if (match := DATA_FILE.fullmatch(name))}
-        return found - _marked(folder)
+        return _tokens_on_disk(folder) - _marked(folder)
     tokens = {
         part[-16:] for part in text.split("-rank")[:-1] if re.fullmatch("[0-9a-f]{16}", part[-16:])
     }
@@ -185,5 +188,8 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
             os.replace(staged, folder / MANIFEST)
             if serial is not None:
                 _latest_saves[place] = serial
+            # Another process may have committed between the marking above and the rename.
+            for replaced in _tokens_on_disk(folder) - _marked(folder) - _tokens_in_use(folder):
+                (folder / f"{_MARKER}{replaced}").touch()
     sync_folder(folder)
     sync_folder(folder.parent)

@@ -6,7 +6,7 @@ and writes whatever describes the model. Only the writing of safetensors files i
 
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Item, write_file
+from spectp.checkpoint.folder import MANIFEST
 from spectp.checkpoint.model_state import leaves
 from spectp.deferred import tape
 from spectp.deferred.substitution import substituting
@@ -34,6 +35,18 @@ def parts_of(model: Any) -> list[nn.Module]:
     return [unwrapped(one) for one in components.values() if isinstance(one, nn.Module)] or [
         unwrapped(model)
     ]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files in which transformers keeps a whole model's weights."""
+    patterns = "model*.safetensors", "pytorch_model*.bin", f"*model.*{INDEX}"
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def is_newer_than_checkpoint(files: Iterable[Path], folder: Path) -> bool:
+    """Runs may share a folder. Whether any of `files` was written after the checkpoint there."""
+    saved = (folder / MANIFEST).stat().st_mtime_ns if (folder / MANIFEST).exists() else -1
+    return any(file.stat().st_mtime_ns > saved for file in files)
 
 
 def write_weights(items: list[Item], folder: Path, limit: int) -> None:
@@ -74,7 +87,7 @@ def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: An
 
 
 @contextmanager
-def _showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
+def showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
     """Makes state dicts hold `shown(tensor)`, and then undoes what saving wrote to configs."""
 
     def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -115,7 +128,7 @@ def _write_state(state: dict[str, Any], folder: Path, limit: int) -> None:
 
 def write_model(model: Any, folder: Path, limit: int, shown: Callable[[Any], Any]) -> None:
     """`shown` maps each of the model's tensors to a plain or deferred one, and keeps ties."""
-    with _showing(model, shown), still_building():
+    with showing(model, shown), still_building():
         if not hasattr(model, "save_pretrained"):
             _write_state(model.state_dict(), folder, limit)
             return

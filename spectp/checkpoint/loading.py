@@ -12,9 +12,21 @@ from torch import Tensor, nn
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
 from spectp.checkpoint.index import Reader, ranges_of
-from spectp.checkpoint.model_state import check_encodings, from_first_format, model_state
+from spectp.checkpoint.model_state import (
+    check_codes,
+    from_first_format,
+    match_encodings,
+    model_state,
+)
+from spectp.checkpoint.optimizers import (
+    Optimizers,
+    as_list,
+    named_groups,
+    outside_tensors,
+    saved_optimizers,
+)
 from spectp.checkpoint.saving import PathLike, finish_running, group_for
-from spectp.checkpoint.values import decode
+from spectp.checkpoint.values import decode, is_inner
 from spectp.comm.agreement import mismatched_ranks, propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.materialize import materialize_attributes, materialize_foreign
@@ -36,6 +48,12 @@ def _listing(names: set[str]) -> str:
     return ", ".join(map(repr, sorted(names)[:3])) + more
 
 
+def _made_real(target: Tensor) -> Tensor:
+    if isinstance(target, DeferredTensor):
+        make_real(target, torch.empty(target.shape, dtype=target.dtype, device=target.device))
+    return target
+
+
 class _Load:
     """Collects what to copy where, verifying as it goes."""
 
@@ -55,18 +73,18 @@ class _Load:
         materialize_foreign(model)
         found, saved = model_state(model), dict(self._reader.contents["model"])
         state, tensors = found.values, (*model.parameters(), *model.buffers(), *found.parts)
-        for one, keys, parts in from_first_format(model, saved, self._reader.read):
+        for one, keys, converted in from_first_format(model, saved, self._reader.read):
             for key in keys:
                 del saved[key]
-            for key, value in parts.items():
+            for key, value in converted.items():
                 self._afterwards.append(partial(state.pop(f"{one.name}.{key}").copy_, value))
-        check_encodings(found, self._reader.contents.get("quantized", {}), saved)
+        recoders = match_encodings(model, found, self._reader.contents.get("quantized", {}), saved)
         lacking, surplus = state.keys() - saved.keys(), saved.keys() - state.keys()
         if lacking or surplus:
             problems = [f"it lacks {_listing(lacking)}"] * bool(lacking)
             problems += [f"the model lacks {_listing(surplus)}"] * bool(surplus)
             raise CheckpointError(f"the checkpoint does not match the model: {'; '.join(problems)}")
-        tied, own = blocks.ties(state), set(map(id, tensors))
+        tied, own, parts = blocks.ties(state), set(map(id, tensors)), set(map(id, found.parts))
         # Values that a module's own state_dict code made must go back through its load_state_dict.
         others: dict[str, Any] = {}
         for name, target in state.items():
@@ -77,31 +95,53 @@ class _Load:
             if id(target) not in own:
                 others[name] = decode(saved[name], self._reader.read)
             elif name not in tied:
-                key = saved[name]["tensor"]
-                shape = self._reader.records[key].shape
-                if shape != target.shape:
-                    raise CheckpointError(
-                        f"{name!r} has shape {shape} in the checkpoint and "
-                        f"{tuple(target.shape)} in the model"
-                    )
-                if target.is_meta:
-                    raise CheckpointError(
-                        f"{name!r} is on the meta device: use ShardInitContext(lazy=True) instead"
-                    )
-                self._into(key, target)
+                key = self._fitting(name, saved[name]["tensor"], target)
+                check_codes(name, self._reader.records[key].dtype, target, id(target) in parts)
+                if name in recoders:
+                    self._recoded(key, target, recoders[name])
+                else:
+                    self._into(key, target)
         if others:
             self._afterwards.append(lambda: model.load_state_dict(others, strict=False))
         self._afterwards.append(lambda: materialize_attributes(model))
 
-    def optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        saved, kind = self._reader.contents["optimizer"], type(optimizer).__name__
-        if saved is None or saved["kind"] != kind:
-            found = f"the state of {saved['kind']}" if saved else "no optimizer"
+    def _recoded(self, key: str, target: Tensor, recode: Callable[[Tensor], Tensor]) -> None:
+        self._reader.verify(key, self._reader.records[key].whole())
+        self._afterwards.append(
+            lambda: _made_real(target).detach().copy_(recode(self._reader.read(key)))
+        )
+
+    def _fitting(self, name: str, key: str, target: Tensor) -> str:
+        """Returns `key`, if its tensor can be loaded into `target`."""
+        if (shape := self._reader.records[key].shape) != target.shape:
             raise CheckpointError(
-                f"the checkpoint has {found}, not of {kind}: load it without the optimizer"
+                f"{name!r} has shape {shape} in the checkpoint and "
+                f"{tuple(target.shape)} in the model"
             )
+        if target.is_meta:
+            raise CheckpointError(
+                f"{name!r} is on the meta device: use ShardInitContext(lazy=True) instead"
+            )
+        return key
+
+    def optimizers(self, model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
+        saved = saved_optimizers(self._reader.contents)
+        theirs, ours = [one["kind"] for one in saved], [type(one).__name__ for one in optimizers]
+        if theirs != ours:
+            found = f"the state of {' and '.join(theirs)}" if saved else "no optimizer"
+            raise CheckpointError(
+                f"the checkpoint has {found}, not of {' and '.join(ours)}: load it without the "
+                "optimizer"
+            )
+        for position, optimizer in enumerate(optimizers):
+            self._optimizer(model, optimizer, position, saved[position])
+
+    def _optimizer(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, position: int, saved: Any
+    ) -> None:
         groups = decode(saved["groups"], self._reader.read)
-        names = blocks.parameter_names(model, optimizer)
+        pairs = named_groups(model, optimizer, position)
+        names = [[name for name, _ in group] for group in pairs]
         if len(groups) != len(names):
             raise CheckpointError(
                 f"the checkpoint has {len(groups)} param groups, the optimizer {len(names)}"
@@ -112,7 +152,9 @@ class _Load:
                     f"the optimizer's param groups differ from the checkpoint's in "
                     f"{_listing(differing)}"
                 )
-        parameters = dict(model.named_parameters())
+        for name, tensor in outside_tensors(model, pairs).items():
+            self._into(self._fitting(name, saved["parameters"][name]["tensor"], tensor), tensor)
+        parameters = dict(pair for group in pairs for pair in group)
         index = {
             name: position
             for position, name in enumerate(name for named in names for name in named)
@@ -132,7 +174,7 @@ class _Load:
     def _state(self, parameter: Tensor, optimizer: torch.optim.Optimizer, key: str) -> Tensor:
         """The tensor that will hold one piece of optimizer state: the present one, if it fits."""
         record = self._reader.records[key]
-        if not record.shape and parameter.ndim:
+        if is_inner(key) or (not record.shape and parameter.ndim):
             return self._reader.read(key)
         layout = state_layout(parameter).lined_up(parameter.shape, record.shape)
         present = optimizer.state.get(parameter, {}).get(key.rpartition("/")[2])
@@ -155,11 +197,7 @@ class _Load:
 
     def apply(self) -> None:
         for key, wanted, target in self._copies:
-            if isinstance(target, DeferredTensor):
-                make_real(
-                    target, torch.empty(target.shape, dtype=target.dtype, device=target.device)
-                )
-            self._reader.copy(key, wanted, local_tensor(target).detach())
+            self._reader.copy(key, wanted, local_tensor(_made_real(target)).detach())
             torch.autograd.graph.increment_version([target, local_tensor(target)])
         for step in self._afterwards:
             step()
@@ -168,14 +206,15 @@ class _Load:
 def load(
     path: PathLike,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     rng: bool = True,
 ) -> Any:
     """Loads what `save` wrote, on any layout, and returns its `extra`.
 
     Every rank must call it. `rng=False` leaves the random generators alone. If the checkpoint is
-    damaged or does not fit, all ranks raise and nothing has changed.
+    damaged or does not fit, all ranks raise and nothing has changed. `optimizer` is as it was in
+    `save`: one, or a list in the same order. None skips their state.
     """
     finish_running()
     STEPS.abort_ended_steps()
@@ -183,13 +222,13 @@ def load(
     with ExitStack() as stack, outside_model():
         with propagate_errors(pg.everyone, "checkpoint: verify", CheckpointError):
             model = unwrapped(model)
-            optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
+            optimizers = as_list(optimizer)
             reader = stack.enter_context(Reader.of(Path(path)))
             work = _Load(reader, pg)
             with reader.parsing():
                 work.model(model)
-                if optimizer is not None:
-                    work.optimizer(model, optimizer)
+                if optimizers:
+                    work.optimizers(model, optimizers)
                 if rng:
                     work.random()
                 extra = decode(reader.contents["extra"], reader.read)

@@ -1,4 +1,4 @@
-"""Non-blocking locks on files that are in use, so that no other save deletes them.
+"""Locks on files that are in use, so that no other save deletes them.
 
 On NFS and Lustre, `flock` may be missing or may hold only within a host. So a lock is also a
 *lease*: an empty file beside the locked one, which its process keeps touching. A lease expires by
@@ -11,6 +11,7 @@ import re
 import secrets
 import socket
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -62,9 +63,9 @@ def _renew(lease: Path, released: threading.Event) -> None:
             os.utime(lease)
 
 
-def _lease(path: Path, exclusive: bool, stack: ExitStack) -> bool:
+def _lease(path: Path, exclusive: bool, leases: Path, stack: ExitStack) -> bool:
     parts = _short(path.name), "sx"[exclusive], _host(), os.getpid(), secrets.token_hex(4)
-    lease, released = path.with_name("-".join(map(str, (".lease", *parts)))), threading.Event()
+    lease, released = leases / "-".join(map(str, (".lease", *parts))), threading.Event()
     try:
         lease.touch()
     except OSError:
@@ -84,8 +85,11 @@ def _lock(descriptor: int, how: int) -> bool:
 
 
 @contextmanager
-def try_lock(path: Path, exclusive: bool) -> Iterator[bool]:
-    """Yields False if `path` is gone, or if another process holds a conflicting lock."""
+def try_lock(path: Path, exclusive: bool, leases: Path | None = None) -> Iterator[bool]:
+    """Yields False if `path` is gone, or if another process holds a conflicting lock.
+
+    The lease goes beside `path`, or in the folder `leases`.
+    """
     try:  # NFS grants an exclusive lock only to a writer
         is_written = exclusive and path.is_file() and os.access(path, os.W_OK)
         descriptor = os.open(path, os.O_RDWR if is_written else os.O_RDONLY)
@@ -97,4 +101,17 @@ def try_lock(path: Path, exclusive: bool) -> Iterator[bool]:
         # Unlocks explicitly, because a child forked meanwhile would keep the lock.
         stack.callback(_lock, descriptor, fcntl.LOCK_UN)
         is_locked = _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield is_locked and _lease(path, exclusive, stack) and path.exists()
+        yield is_locked and _lease(path, exclusive, leases or path.parent, stack) and path.exists()
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Waits for an exclusive lock, for work that takes only a moment."""
+    deadline = time.monotonic() + _LAPSE_SECONDS + _RENEWAL_SECONDS
+    while folder.is_dir() and time.monotonic() < deadline:
+        with try_lock(folder, exclusive=True, leases=folder) as is_held:
+            if is_held:
+                yield
+                return
+        time.sleep((1 + secrets.randbelow(50)) / 1000)  # two leases may have blocked each other
+    raise OSError(f"another process has removed {str(folder)!r}, or keeps it locked")

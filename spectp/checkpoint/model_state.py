@@ -1,8 +1,9 @@
 """A model's state dict as a checkpoint holds it: each quantised weight as its plain parts."""
 
 from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint.values import decode
@@ -38,14 +39,34 @@ def model_state(model: nn.Module) -> ModelState:
     return state
 
 
-def check_encodings(state: ModelState, saved: dict[str, str], names: Container[str]) -> None:
+def _refuse(name: str, theirs: object, ours: object) -> NoReturn:
+    raise CheckpointError(
+        f"{name!r} is {theirs} in the checkpoint, and {ours} in the model: load it into a model "
+        "that is quantised as the saved one was"
+    )
+
+
+def match_encodings(
+    model: nn.Module, state: ModelState, saved: dict[str, str], names: Container[str]
+) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Raises unless the encodings fit. Returns the conversion of each part that needs one."""
+    formats = {one.name: one.format for one in quantized_weights(model)}
+    recoders: dict[str, Callable[[Tensor], Tensor]] = {}
     for name in sorted(state.encodings.keys() | saved.keys()):
         ours, theirs = (one.get(name, "not quantised") for one in (state.encodings, saved))
         if ours != theirs and (name in saved or name in names):
-            raise CheckpointError(
-                f"{name!r} is {theirs} in the checkpoint, and {ours} in the model: load it into "
-                "a model that is quantised as the saved one was"
-            )
+            format = formats.get(name)
+            found = (format and format._recoders(theirs)) or _refuse(name, theirs, ours)
+            recoders |= {f"{name}.{part}": recode for part, recode in found.items()}
+    return recoders
+
+
+def check_codes(name: str, saved: torch.dtype, target: Tensor, is_part: bool) -> None:
+    """Weights and scales may be cast as they load. Codes would then mean other numbers."""
+    are_bytes = [dtype.itemsize == 1 for dtype in (saved, target.dtype)]
+    are_codes = any(are_bytes) if is_part else all(are_bytes) and isinstance(target, nn.Parameter)
+    if are_codes and saved != target.dtype:
+        _refuse(name, saved, target.dtype)
 
 
 def from_first_format(
@@ -58,9 +79,7 @@ def from_first_format(
         keys, start = [one.name, *companions(one)], one.name.rfind(".") + 1
         if len(keys) > 1 and saved.keys() >= set(keys):
             parts = one.format._parts_in({key[start:]: decode(saved[key], read) for key in keys})
-            if any(
-                (parts[k].numel(), parts[k].dtype) != (v.numel(), v.dtype)
-                for k, v in one.parts.items()
-            ):
+            sizes = [{k: (v.numel(), v.dtype) for k, v in p.items()} for p in (parts, one.parts)]
+            if sizes[0] != sizes[1]:
                 raise CheckpointError(f"{one.name!r} is quantised otherwise in the checkpoint")
             yield one, keys, {key: parts[key].view(part.shape) for key, part in one.parts.items()}

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint import blocks, folder
-from spectp.checkpoint.exporting import has_single_file, staging_directory
+from spectp.checkpoint.export_folder import staging_directory
 from spectp.checkpoint.files import Item, explaining, write_file
 from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
-from spectp.checkpoint.library_format import write_model, write_weights
+from spectp.checkpoint.library_format import weight_files, write_model, write_weights
+from spectp.checkpoint.optimizers import saved_optimizers
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
 from spectp.planner.plan import Plan
@@ -32,7 +33,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
     """A summary from the manifest alone."""
     with Reader.of(Path(path)) as reader, reader.parsing():
         weights = [record for key, record in reader.records.items() if key.startswith("model/")]
-        optimizer = reader.contents["optimizer"]
+        kinds = [saved["kind"] for saved in saved_optimizers(reader.contents)]
         return {
             "version": folder.version_of(reader.contents),
             "tp_degree": reader.mesh.tp,
@@ -41,7 +42,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
             "tensors": len(weights),
             "split_tensors": sum(bool(record.layout) for record in weights),
             "elements": sum(prod(record.shape) for record in weights),
-            "optimizer": optimizer and optimizer["kind"],
+            "optimizer": ", ".join(kinds) or None,
             "files": len(reader.files),
             "bytes": sum(summary["size"] for summary in reader.files.values()),
         }
@@ -86,6 +87,7 @@ def export_saved(
         raise CheckpointError("export to another folder than the checkpoint's own")
     with Reader.of(source) as reader, explaining("export to", Path(target)):
         others = [path for path in source.iterdir() if not _TRAINING_FILE.fullmatch(path.name)]
+        others = sorted({*others} - {*weight_files(source)})  # they may be another run's
         names = {path.name for path in others}
         keys = saved_weights(reader, with_ties="config.json" not in names)
         records = {name: reader.records[key] for name, key in keys.items()}
@@ -96,7 +98,6 @@ def export_saved(
             for path in others:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
             if not any(draft.rglob("adapter_config.json")):
-                limit = 0 if has_single_file(Path(target)) else limit
                 if model is None:
                     write_weights(items, draft, limit)
                 else:

@@ -10,12 +10,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from spectp.checkpoint import folder, staging
 from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
 from spectp.checkpoint.index import ALONE, Record, add_pieces
+from spectp.checkpoint.optimizers import Optimizers
 from spectp.checkpoint.snapshot import Snapshot, take_snapshot
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.axis import Axis
@@ -106,7 +106,7 @@ def _interrupting_signal() -> int | None:
 def save(
     path: PathLike,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     extra: Any = None,
@@ -116,6 +116,14 @@ def save(
     Every rank must call it, and see that folder. If it raises or is killed, the checkpoint that was
     there is intact. Buffers and `extra` are the first rank's. A signal handler may call it,
     wherever the signal finds each rank.
+
+    Args:
+        path: The checkpoint's folder.
+        model: A model, split or not.
+        optimizer: One optimizer, or a list. Tensors that they step and the model does not hold,
+            such as master copies, are saved too.
+        max_shard_size: The size at which a rank starts another file.
+        extra: Tensors, numbers, text and containers of those, which `load` returns.
     """
     pg, interrupting = group_for(model), _interrupting_signal()
     if interrupting is None:
@@ -162,7 +170,7 @@ class PendingSave:
 def async_save(
     path: PathLike,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     extra: Any = None,

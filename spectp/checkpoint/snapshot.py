@@ -10,7 +10,8 @@ from spectp.checkpoint import blocks
 from spectp.checkpoint.files import dtype_name
 from spectp.checkpoint.index import ALONE, Record
 from spectp.checkpoint.model_state import model_state
-from spectp.checkpoint.values import encode
+from spectp.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
+from spectp.checkpoint.values import encode, is_inner
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import CheckpointError
@@ -59,69 +60,36 @@ def _encode_model(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
     return encoded | {name: encoded[first] for name, first in tied.items()}
 
 
-def _encode_optimizer(
-    model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]
+def _optimizer_contents(
+    encoded: list[dict[str, Any]], tensors: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """Parameters go by name, where the optimizer numbers them."""
-    saved, owners = blocks.optimizer_state(optimizer), blocks.state_owners(model, optimizer)
-    groups = [one | {"params": [owners[i] for i in one["params"]]} for one in saved["param_groups"]]
-    return {
-        "kind": type(optimizer).__name__,
-        "groups": encode(groups, "groups", tensors),
-        "state": {
-            owners[i]: encode(one, f"optimizer/{owners[i]}", tensors)
-            for i, one in saved["state"].items()
-        },
-    }
-
-
-def _own_shards(
-    model: nn.Module, state: dict[str, Any], optimizer: Any, limit: int | str, pg: ProcessGroup
-) -> dict[str, list[dict[str, Any]]]:
-    """The model's and the optimizer's values that this rank writes, under the manifest's keys."""
-    dist_meta = {
-        n: blocks.ParamDistMeta.of(t, pg) for n, t in state.items() if isinstance(t, Tensor)
-    }
-    of_model, of_optimizer, meta = blocks.build_checkpoints(
-        blocks.parse_size(limit), model, optimizer, dist_meta=dist_meta, eliminate_replica=True
-    )
-    owners = {index: name for name, index in meta.get("param_to_os", {}).items()}
-    return {
-        "model": [{f"model/{name}": value for name, value in one.items()} for one in of_model],
-        "optimizer": [
-            {
-                f"optimizer/{owners[index]}/{key}": value
-                for index, entry in shard["state"].items()
-                for key, value in entry.items()
-            }
-            for shard in of_optimizer
-        ],
-    }
+    """The key "optimizers" makes it format 3, so it is used only where format 2 would not do."""
+    has_outside = any("parameters" in one for one in encoded)
+    if len(encoded) > 1 or has_outside or any(map(is_inner, tensors)):
+        return {"optimizer": None, "optimizers": encoded}
+    return {"optimizer": encoded[0] if encoded else None}
 
 
 def take_snapshot(
-    model: nn.Module, optimizer: Any, extra: Any, limit: int | str, pg: ProcessGroup
+    model: nn.Module, optimizers: Optimizers, extra: Any, limit: int | str, pg: ProcessGroup
 ) -> Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
-    optimizer = None if optimizer is None else blocks.bare_optimizer(optimizer)
     state, encodings, _ = model_state(model)
-    contents = {
-        "mesh": pg.mesh.as_saved(),
-        "model": _encode_model(state, tensors),
-        "optimizer": None if optimizer is None else _encode_optimizer(model, optimizer, tensors),
-        "extra": encode(extra, "extra", tensors),
-    } | ({"quantized": encodings} if encodings else {})
+    contents = {"mesh": pg.mesh.as_saved(), "model": _encode_model(state, tensors)}
+    encoded = [encode_optimizer(model, o, n, tensors) for n, o in enumerate(as_list(optimizers))]
+    contents["extra"] = encode(extra, "extra", tensors)
+    contents |= _optimizer_contents(encoded, tensors)
+    contents |= {"quantized": encodings} if encodings else {}
     records = {key: _record(key, tensor) for key, tensor in tensors.items()}
+    held: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "state": {}}
+    for key, record in records.items():
+        if pg.rank() in blocks.first_holders(record.layout, record.mesh):
+            of_kind = held.get(key.partition("/")[0], held["state"])
+            of_kind[key] = local_tensor(tensors[key]).detach()
+    size, rest = blocks.parse_size(limit), held.pop("state")
     shards = {
-        kind: [{key: value for key, value in shard.items() if key in records} for shard in files]
-        for kind, files in _own_shards(model, state, optimizer, limit, pg).items()
-    }
-    placed = {key for kind in shards.values() for shard in kind for key in shard}
-    rest = {
-        key: local_tensor(tensor).detach()
-        for key, tensor in tensors.items()
-        if key not in placed
-        and pg.rank() in blocks.first_holders(records[key].layout, records[key].mesh)
+        kind: list(map(dict, blocks.in_shards(own.items(), lambda item: item[1].nbytes, size)))
+        for kind, own in held.items()
     }
     own: dict[str, Tensor] = {}
     is_first = pg.coordinate(CP) == 0  # the other context ranks have the same random state

@@ -7,11 +7,34 @@ from typing import Any
 
 import torch
 
+from spectp.checkpoint.files import DTYPES, dtype_name
 from spectp.errors import CheckpointError
+from spectp.quantized.finding import inner_tensors
+from spectp.tensor.wrapper import Composite
 
 MAX_DEPTH = 32
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
+_INNER = "/<inner>"
+
+
+def is_inner(key: str) -> bool:
+    """Whether `key` names a tensor inside another library's tensor class."""
+    return _INNER in key
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _tensor_class(name: str) -> Any:
+    """Looks among the classes that exist already, so that a checkpoint never imports code."""
+    kinds: list[type] = [torch.Tensor]
+    for kind in kinds:
+        if _class_name(kind) == name:
+            return kind
+        kinds += kind.__subclasses__()
+    raise CheckpointError(f"the checkpoint holds a {name:.200}: import that class before loading")
 
 
 def encode(value: Any, key: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> Any:
@@ -23,6 +46,11 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor], depth: int = 
         return encode(item, f"{key}/{name}", tensors, depth + 1)
 
     if isinstance(value, torch.Tensor):
+        if (parts := inner_tensors(value)) and not isinstance(value, Composite):
+            context = value.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+            fields = [parts, context, value.shape, value.stride()]
+            described = encode(fields, key + _INNER, tensors, depth + 1)
+            return {"subclass": [_class_name(type(value)), *described]}
         while key in tensors:
             key += "'"
         tensors[key] = value
@@ -41,6 +69,8 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor], depth: int = 
     for tag, kind in _MAPPINGS.items():
         if isinstance(value, kind):
             return {tag: [[inner(name, "key"), inner(item, name)] for name, item in value.items()]}
+    if isinstance(value, torch.dtype) and is_inner(key):
+        return {"dtype": dtype_name(key, value)}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     raise CheckpointError(
@@ -59,5 +89,10 @@ def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
         return _MAPPINGS[tag](dict(decode(content, tensor)))
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](decode(content, tensor))
+    if tag == "subclass":
+        name, parts, context, shape, strides = decode(content, tensor)
+        return _tensor_class(name).__tensor_unflatten__(parts, context, torch.Size(shape), strides)
+    if tag == "dtype":
+        return DTYPES[content]
     readers: dict[str, Any] = {"tensor": tensor, "float": float, "bytes": bytes.fromhex}
     return readers[tag](content)

@@ -28,10 +28,11 @@ class _Passes(OpenCalls):
     """This thread's forward passes. Only the thread that began the latest may go on with one."""
 
     has_begun = False
+    at_end: Callable[[], None] | None = None  # of the outermost pass
 
     def begin(self) -> None:
         global _latest
-        self.has_begun, _latest = True, get_ident()
+        self.has_begun, self.at_end, _latest = True, None, get_ident()
 
     def is_overtaken(self) -> bool:
         return _latest != get_ident() and self.has_begun

@@ -11,7 +11,9 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.deferred import tape
 from spectp.deferred.subclasses import deferred_within, is_foreign
 from spectp.deferred.tensors import DeferredTensor, make_real
+from spectp.errors import ShardError
 from spectp.spec.layout import Layout
+from spectp.tensor.aliasing import held_tensors, overlapping
 
 
 class SliceReader:
@@ -30,6 +32,17 @@ def deferred_attributes(module: nn.Module) -> Iterator[Any]:
         for leaf in _torch.tree_leaves(list(vars(sub).values())):
             if isinstance(leaf, DeferredTensor) and not isinstance(leaf, nn.Parameter):
                 yield leaf
+
+
+def refuse_lazy_memory_ties(module: nn.Module) -> None:
+    """Lazy tensors are made one at a time, each in memory of its own."""
+    lazy = {n: t.slot for n, t in held_tensors(module).items() if isinstance(t, DeferredTensor)}
+    ties = overlapping({name: (slot.cell, slot.like) for name, slot in lazy.items()})
+    if name := next((name for name, _ in module.named_parameters() if name in ties), None):
+        raise ShardError(
+            f"{name!r} shares memory with {ties[name]!r}, which a lazy model cannot keep: build "
+            "it without lazy=True, or use one Parameter in both places"
+        )
 
 
 def materialize_foreign(module: nn.Module) -> None:

@@ -3,26 +3,26 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import accelerate
 import torch
 from accelerate.data_loader import prepare_data_loader
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from spectp import checkpoint
-from spectp.checkpoint.blocks import bare_optimizer, optimizer_state
 from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
-from spectp.runtime import data_ranks, random_state
+from spectp.hf.accelerator_state import SavingState
+from spectp.hf.sample_order import ResumableOrder
+from spectp.hf.streams import stream_loader
+from spectp.runtime import data_ranks
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
-from spectp.zero.wrapper_module import Wrapper, unwrapped
+from spectp.zero.wrapper_module import Wrapper
 from spectp.zero.wrappers import no_sync
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,7 +51,7 @@ def only_tensors(data: Any) -> bool:
     return True
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(SavingState):
     """A drop-in for `accelerate.Accelerator`, to which a tensor group is one process.
 
     `prepare` sets models up with `init_module`, and shards loaders over the data ranks.
@@ -62,9 +62,6 @@ class Accelerator(accelerate.Accelerator):
         zero_stage: As for `init_module`, and so is `compute_dtype`. If it is above 0 and no mesh
             is given, all ranks are data ranks.
     """
-
-    _models: list[nn.Module]
-    _optimizers: list[Any]
 
     def __init__(
         self,
@@ -153,9 +150,19 @@ class Accelerator(accelerate.Accelerator):
         return data_ranks.sizes_of(torch.initial_seed(), data_ranks.barrier(self.pg))[0]
 
     def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        if is_stream and self.dispatch_batches is not False and pg.world_size() > 1:
+            return stream_loader(
+                loader,
+                pg,
+                self.split_batches,
+                device=self.device if moves else None,
+                use_stateful_dataloader=self.use_stateful_dataloader,
+                _non_blocking=self.non_blocking,
+            )
         # For one process, accelerate leaves the shuffle to the default generator.
         synchronized = ["torch"] if pg.mesh.dp == 1 < pg.replica.size else []
-        return prepare_data_loader(
+        prepared = prepare_data_loader(
             loader,
             self.device,
             num_processes=pg.dp_world_size(),
@@ -170,6 +177,9 @@ class Accelerator(accelerate.Accelerator):
             non_blocking=self.non_blocking,
             use_stateful_dataloader=self.use_stateful_dataloader,
         )
+        if not (is_stream or self.use_stateful_dataloader or prepared.batch_sampler is None):
+            ResumableOrder.install(prepared)
+        return prepared
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -261,51 +271,3 @@ class Accelerator(accelerate.Accelerator):
         """Writes safetensors that plain `from_pretrained` opens. All ranks must call it."""
         data_ranks.barrier(self.pg)
         checkpoint.export(save_directory, model, max_shard_size=max_shard_size)
-
-    @contextmanager
-    def _without_weights(self) -> Iterator[tuple[nn.Module, Any, list[Any]]]:
-        """Hides models and optimizers from accelerate, which saves or loads the rest of the state.
-
-        Yields all models as one module, the optimizer that a checkpoint can hold beside it, and the
-        other optimizers.
-        """
-        models, optimizers = self._models, self._optimizers
-        inner = list(dict.fromkeys(map(unwrapped, models)))
-        model = inner[0] if len(inner) == 1 else nn.ModuleList(inner)
-        own, bare = set(map(id, model.parameters())), list(map(bare_optimizer, optimizers))
-        fits = (o for o in bare if all(id(p) in own for g in o.param_groups for p in g["params"]))
-        first = next(fits, None)
-        data_ranks.barrier(self.pg)
-        self._models, self._optimizers = [], []
-        try:
-            yield model, first, [one for one in bare if one is not first]
-        finally:
-            self._models, self._optimizers = models, optimizers
-
-    def save_state(self, output_dir: Any = None, *args: Any, **options: Any) -> Any:
-        """Models and optimizers go to a spectp checkpoint. All ranks must call it."""
-        with self._without_weights() as (model, optimizer, others):
-
-            def save(models: Any, weights: Any, folder: str) -> None:
-                checkpoint.save(folder, model, optimizer, extra=[*map(optimizer_state, others)])
-
-            with self.register_save_state_pre_hook(save):
-                folder = super().save_state(output_dir, *args, **options)
-        self.wait_for_everyone()
-        return folder
-
-    def load_state(self, input_dir: Any = None, *args: Any, **options: Any) -> None:
-        """Takes what `save_state` wrote, on any number of ranks."""
-        with self._without_weights() as (model, optimizer, others):
-
-            def load(models: Any, folder: str) -> None:
-                states = checkpoint.load(Path(folder), model, optimizer)
-                for other, state in zip(others, states, strict=True):
-                    other.load_state_dict(state)
-                loaded.append(random_state.capture())
-
-            loaded: list[dict[str, Any]] = []
-            with self.register_load_state_pre_hook(load):
-                super().load_state(input_dir, *args, **options)
-        # accelerate has restored a state by process index, which may not fit this mesh.
-        random_state.restore(loaded[0])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from spectp.checkpoint.folder import MANIFEST
 from spectp.checkpoint.index import Reader, ranges_of
-from spectp.checkpoint.library_format import parts_of
+from spectp.checkpoint.library_format import is_newer_than_checkpoint, parts_of, weight_files
 from spectp.checkpoint.offline import saved_weights
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
@@ -125,12 +125,20 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
     return (model, report) if reports else model
 
 
+def _holds_checkpoint(folder: Path) -> bool:
+    """A library's files beside a checkpoint come first, unless an earlier Trainer has left them."""
+    files = {file for file in folder.glob("*model*.safetensors") if "-rank" not in file.name}
+    if (folder / "trainer_state.json").exists():
+        stock = weight_files(folder)
+        files = files | {*stock} if is_newer_than_checkpoint(stock, folder) else files - {*stock}
+    return (folder / MANIFEST).is_file() and not files
+
+
 @contextmanager
 def lazy_pretrained(name: str, kind: Any = None, **options: Any) -> Iterator[Any]:
     """What the library's `from_pretrained` returns, with weights to be read in the context."""
     folder = Path(name, options.get("subfolder") or "")
-    has_files = any(file.name.count("-rank") == 0 for file in folder.glob("*model*.safetensors"))
-    is_checkpoint = (folder / MANIFEST).is_file() and not has_files
+    is_checkpoint = _holds_checkpoint(folder)
     if is_checkpoint and "config" not in options and not (folder / "config.json").exists():
         raise CheckpointError(f"{name!r} is a checkpoint with no config.json: pass config= too")
     kind = kind or class_of(name, options)

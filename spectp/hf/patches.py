@@ -1,5 +1,6 @@
 """Every patch that these adapters make to another library. Each lasts for one context."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,15 +8,19 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import still_building
+from spectp.errors import ShardError
 from spectp.hf.lazy_files import LazySafetensors, lazy_torch_load
 from spectp.tensor.classes import ShardedTensor
 
 _GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
+_DISTRIBUTED_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single")
 
 
 @contextmanager
@@ -53,6 +58,29 @@ def gathering_over_data_ranks(trainer: Any) -> Iterator[None]:
             method = getattr(trainer.accelerator, name)
             stack.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, partial(method, reduction="mean") if name == "reduce" else method)
+        yield
+
+
+def _refuse_rows(gather: Any, *args: Any, **options: Any) -> Any:
+    given = inspect.signature(gather).bind(*args, **options).arguments
+    tensor, group = list(given.values())[1], given.get("group")
+    if group in (None, dist.group.WORLD) and tensor.ndim > 1 and tensor.is_floating_point():
+        raise ShardError(
+            "this loss gathers rows from all processes, and would take the copies on tensor and "
+            "context ranks for other samples. Turn its gathering off (a tensor group has its whole "
+            "batch already), gather over trainer.pg.dp_process_group(), or pass tp_degree=1"
+        )
+    return gather(*args, **options)
+
+
+@contextmanager
+def refusing_gathers_over_copies(pg: ProcessGroup) -> Iterator[None]:
+    """Patches torch.distributed's all-gathers, where some processes have the same samples."""
+    with ExitStack() as stack:
+        for name in _DISTRIBUTED_GATHERS if pg.replica.size > 1 else ():
+            if (gather := getattr(dist, name, None)) is not None:
+                stack.callback(setattr, dist, name, gather)
+                setattr(dist, name, partial(_refuse_rows, gather))
         yield
 
 

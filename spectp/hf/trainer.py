@@ -24,6 +24,7 @@ from spectp.errors import ShardError
 from spectp.hf import patches
 from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
 from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
+from spectp.hf.loss_terms import share_of_loss
 from spectp.hf.loss_weights import LossWeight, loss_weights
 from spectp.hf.trainer_checkpoints import Checkpointing
 from spectp.runtime.data_ranks import barrier, seed_apart
@@ -156,13 +157,24 @@ class _Around:
         # and auxiliary terms keep their weight.
         if num_items_in_batch is not None and share.part:
             num_items_in_batch = num_items_in_batch * share.part
-        accelerator, weight = self.accelerator, share.part * self.pg.dp_world_size()
-        accelerator.batch_info, accelerator.loss_weight = share.batch_info, weight
+        accelerator = self.accelerator
+        accelerator.batch_info = share.batch_info
+        accelerator.loss_weight = share.part * self.pg.dp_world_size()
         try:
             loss: Tensor = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
+            weight = accelerator.loss_weight
         finally:
             accelerator.batch_info, accelerator.loss_weight = None, 1.0
         return loss * weight if weight else torch.zeros_like(loss)
+
+    def compute_loss(self: Any, *args: Any, **options: Any) -> Any:
+        with patches.refusing_gathers_over_copies(self.pg):
+            found = super().compute_loss(*args, **options)  # type: ignore[misc]
+        loss, share = found[0] if isinstance(found, tuple) else found, self._loss_weight
+        if share and torch.is_grad_enabled() and isinstance(loss, Tensor):
+            rows, axis = share.batch_info.samples if share.batch_info else 1, barrier(self.pg)
+            self.accelerator.loss_weight = share_of_loss(loss, rows, share.part, axis) * axis.size
+        return found
 
     def _track_num_input_tokens(self: Any, inputs: Any) -> None:
         self.accelerator.batch_info = (

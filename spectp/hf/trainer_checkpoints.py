@@ -1,17 +1,21 @@
 """A Trainer's `checkpoint-N` and final model."""
 
 import os
+import random
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_pt_utils import safe_globals
 
-from spectp import _torch, checkpoint
+from spectp import _torch, checkpoint, devices
 from spectp.checkpoint.exporting import is_adapted, write_config
 from spectp.checkpoint.folder import MANIFEST, read_manifest
+from spectp.checkpoint.library_format import is_newer_than_checkpoint, weight_files
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
@@ -54,10 +58,40 @@ def _what_is_saved(model: nn.Module, folder: str) -> nn.Module:
     return _Part(model, {*read_manifest(Path(folder))["model"], *_what_trains(model).state_dict()})
 
 
-def _is_stock(folder: str) -> bool:
-    """Whether the stock Trainer wrote `folder`. One without weights gets our loader's error."""
+def _needs_own_files(model: nn.Module) -> bool:
+    """Whether the model's library, such as peft, opens a `checkpoint-N` only by its own files."""
+    is_of_transformers = isinstance(model, transformers.PreTrainedModel)
+    return is_adapted(model) or (hasattr(model, "save_pretrained") and not is_of_transformers)
+
+
+def _stock_files(folder: Path, model: nn.Module) -> list[Path]:
+    """What only the stock Trainer writes to a `checkpoint-N` of this model."""
+    patterns = [OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth"]
+    patterns += ["config.json"] if is_adapted(model) else ["adapter_model.*", "adapter_config.json"]
+    found = [path for pattern in patterns for path in folder.glob(pattern)]
+    return found + weight_files(folder) * (is_adapted(model) or not _needs_own_files(model))
+
+
+def _is_stock(folder: str, model: nn.Module) -> bool:
+    """Whether the stock Trainer wrote there last. Without weights, our loader gives the error."""
+    if Path(folder, MANIFEST).exists():
+        return is_newer_than_checkpoint(_stock_files(Path(folder), unwrapped(model)), Path(folder))
     names = os.listdir(folder) if os.path.isdir(folder) else []
-    return MANIFEST not in names and any("model" in name and "-rank" not in name for name in names)
+    return any("model" in name and "-rank" not in name for name in names)
+
+
+def _load_stock_random_state(folder: str, data_rank: int) -> None:
+    """The stock method looks for a file by process index, which here counts tensor ranks too."""
+    names = f"rng_state_{data_rank}.pth", "rng_state.pth", "rng_state_0.pth"
+    if path := next(filter(Path.exists, (Path(folder, name) for name in names)), None):
+        with safe_globals():
+            state = torch.load(path, weights_only=True)
+        random.setstate(state["python"])
+        numpy.random.set_state(state["numpy"])
+        torch.set_rng_state(state["cpu"])
+        if (of_devices := state.get(devices.kind())) is not None and devices.count():
+            listed = of_devices if isinstance(of_devices, list) else [of_devices]
+            devices.default_generator(devices.own()).set_state(listed[data_rank % len(listed)])
 
 
 class Checkpointing(transformers.Trainer):
@@ -73,16 +107,19 @@ class Checkpointing(transformers.Trainer):
         """Writes a folder that plain `from_pretrained` opens. Every rank must call it."""
         folder, model = Path(output_dir or self.args.output_dir or ""), unwrapped(self.model)
         barrier(self.pg)
-        if not _internal_call or is_adapted(model):
-            checkpoint.export(folder, model)
         if _internal_call and self.args.save_only_model:
             checkpoint.save(folder, _what_trains(model))
         elif _internal_call:
             extra = {"scheduler": self.lr_scheduler and self.lr_scheduler.state_dict()}
             checkpoint.save(folder, _what_trains(model), self.optimizer, extra=extra)
+        if exports := not _internal_call or _needs_own_files(model):
+            checkpoint.export(folder, model)
         with propagate_errors(self.pg.everyone, "save_model", CheckpointError):
             if self.args.should_save:
-                self._save_descriptions(folder, _internal_call and not is_adapted(model))
+                # Loaders would take an earlier run's files for this one's.
+                for stale in _stock_files(folder, model) if _internal_call else ():
+                    stale.unlink(missing_ok=True)
+                self._save_descriptions(folder, with_config=not exports)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -104,7 +141,7 @@ class Checkpointing(transformers.Trainer):
         self, resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
         folder, self._random_state = resume_from_checkpoint, None
-        if _is_stock(folder):
+        if _is_stock(folder, self.model):
             super()._load_from_checkpoint(folder, model)
         else:
             checkpoint.load(folder, _what_is_saved(unwrapped(self.model), folder), rng=False)
@@ -113,7 +150,7 @@ class Checkpointing(transformers.Trainer):
         self._load_from_checkpoint(os.fspath(self.state.best_model_checkpoint or ""))
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        if folder is None or _is_stock(folder):
+        if folder is None or _is_stock(folder, self.model):
             super()._load_optimizer_and_scheduler(folder)
         elif checkpoint.inspect(folder)["optimizer"]:
             present, model = random_state.capture(), _what_is_saved(unwrapped(self.model), folder)
@@ -126,6 +163,6 @@ class Checkpointing(transformers.Trainer):
     def _load_rng_state(self, folder: str | None) -> None:
         if self._random_state is not None:
             random_state.restore(self._random_state)
-        elif folder is not None and _is_stock(folder):
-            super()._load_rng_state(folder)
+        elif folder is not None and _is_stock(folder, self.model):
+            _load_stock_random_state(folder, self.pg.dp_local_rank())
         seed_apart(self.pg)

@@ -73,6 +73,9 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
         result = context.run(compute)
         if isinstance(result, Sharded) and result._meta.layout.partial:
             result = redistribute(result, _sequence_layout(result._meta), meta.pg)
+        elif result.dtype == torch.float16 and not layout_of(result).on(TP):  # summed already
+            whole = meta.dense(result.shape, layout_of(result))
+            result = redistribute(result, _sequence_layout(whole), meta.pg)
     else:
         result = compute()
     if spec is not None and spec.output_replicate:

@@ -10,7 +10,7 @@ The dispatcher asks `_rule` once for each key, and then runs the recipe that it 
   also what autocast and dispatch modes get, which must see the ATen ops on the whole tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,14 +23,14 @@ from spectp.ops.summa import summa_ab, summa_abt
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
-from spectp.tensor import backends, dispatch
+from spectp.tensor import backends, dispatch, float16
 from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.boundaries import full_tensor, redistribute
+from spectp.tensor.boundaries import full_tensor, redistribute, reduce_partial
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
-from spectp.tensor.wrapper import Sharded, layout_of, order_of, stored, wrap
+from spectp.tensor.wrapper import Sharded, assemble, layout_of, order_of, stored, wrap
 
 _PLAIN_1D = ComputeSpec(ComputePattern.TP1D)
 
@@ -119,6 +119,8 @@ class _Node(torch.autograd.Function):
         weight = None if weight is None else shard_of(weight, metas[1].layout.summed, pg)
         grad = shard_of(grad, layer.result_layout, pg)
         is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
+        if grad.dtype == torch.float16 and any(meta.layout.partial for meta in metas):
+            return None, *_float16_gradients(layer, grad, x, weight, wanted, is_transposed)
         shards = _gradients(layer.mm, grad, x, weight, wanted, is_transposed)
         pairs = zip(shards, metas, strict=True)
         return None, *[wrap(one, m) if one is not None and m.layout else one for one, m in pairs]
@@ -128,7 +130,13 @@ _record_node = _torch.applier(_Node)
 
 
 def _gradients(
-    mm: Any, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool], is_transposed: bool = False
+    mm: Any,
+    grad: Tensor,
+    x: Any,
+    weight: Any,
+    wanted: Sequence[bool],
+    is_transposed: bool = False,
+    bias_dtype: torch.dtype | None = None,
 ) -> tuple[Any, Any, Any]:
     rows = grad.reshape(-1, grad.shape[-1])
     of_x = mm(rows, weight).view(*grad.shape[:-1], weight.shape[1]) if wanted[0] else None
@@ -136,7 +144,17 @@ def _gradients(
     if wanted[1]:
         x = x.reshape(-1, x.shape[-1])
         of_weight = mm(x.t(), rows).t() if is_transposed else mm(rows.t(), x)
-    return of_x, of_weight, rows.sum(0) if wanted[2] else None
+    return of_x, of_weight, rows.sum(0, dtype=bias_dtype) if wanted[2] else None
+
+
+def _float16_gradients(
+    layer: _Layer, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool], is_transposed: bool
+) -> Iterator[Tensor | None]:
+    """Sums the ranks' parts at once and in float32, since a part may overflow float16."""
+    shards = _gradients(float16.partial_mm, grad, x, weight, wanted, is_transposed, torch.float32)
+    for shard, meta in zip(shards, layer.gradients, strict=True):
+        part = None if shard is None else assemble(shard, meta.layout, layer.pg, meta.order)
+        yield None if part is None else reduce_partial(part).half()
 
 
 def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:

@@ -19,6 +19,7 @@ from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, CP, DEPTH, ROW
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import reduce_partial
+from spectp.tensor.float16 import partial_mm
 from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.wrapper import Sharded, layout_of
 
@@ -42,18 +43,20 @@ def _summed_at(along: Along, block: Tensor, target: int) -> Tensor:
 
 
 def _ab(a: Tensor, b: Tensor, grid: _Grid) -> Tensor:
-    c = a.new_zeros(a.shape[0], b.shape[1])
+    is_float16 = a.dtype == torch.float16
+    c = a.new_zeros(a.shape[0], b.shape[1], dtype=torch.float32 if is_float16 else None)
     for step, size in enumerate(grid.inner):
-        c.addmm_(
-            _shared(grid.col, a, step, (a.shape[0], size)),
-            _shared(grid.row, b, step, (size, b.shape[1])),
-        )
+        left = _shared(grid.col, a, step, (a.shape[0], size))
+        right = _shared(grid.row, b, step, (size, b.shape[1]))
+        c = c.add_(partial_mm(left, right)) if is_float16 else c.addmm_(left, right)
     return c
 
 
 def _abt(c: Tensor, b: Tensor, grid: _Grid) -> Tensor:
     blocks = [
-        _summed_at(grid.col, c @ _shared(grid.row, b, step, (size, b.shape[1])).t(), step)
+        _summed_at(
+            grid.col, partial_mm(c, _shared(grid.row, b, step, (size, b.shape[1])).t()), step
+        )
         for step, size in enumerate(grid.inner)
     ]
     return blocks[grid.col.rank]
@@ -61,7 +64,9 @@ def _abt(c: Tensor, b: Tensor, grid: _Grid) -> Tensor:
 
 def _atb(a: Tensor, c: Tensor, grid: _Grid) -> Tensor:
     blocks = [
-        _summed_at(grid.row, _shared(grid.col, a, step, (a.shape[0], size)).t() @ c, step)
+        _summed_at(
+            grid.row, partial_mm(_shared(grid.col, a, step, (a.shape[0], size)).t(), c), step
+        )
         for step, size in enumerate(grid.inner)
     ]
     return blocks[grid.row.rank]
@@ -73,7 +78,7 @@ class _Product(torch.autograd.Function):
         ctx.product, ctx.grid = product, grid
         wants_left, wants_right = ctx.needs_input_grad[1:3]
         ctx.save_for_backward(left if wants_right else None, right if wants_left else None)
-        return product(left, right, grid)
+        return product(left, right, grid).to(left.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

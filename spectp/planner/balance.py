@@ -158,8 +158,8 @@ def choose_cuts(
     groups = [list(_unit_groups(region, analysis)) for region in regions]
     counts = iter(_assign([group for some in groups for group in some], parts))
     for region, some in zip(regions, groups, strict=True):
-        owners = [torch.arange(parts).repeat_interleave(torch.tensor(next(counts))) for _ in some]
-        ranks = torch.cat(owners)[torch.cat([group.units for group in some]).argsort()]
+        assigned = [torch.arange(parts).repeat_interleave(torch.tensor(next(counts))) for _ in some]
+        ranks = torch.cat(assigned)[torch.cat([group.units for group in some]).argsort()]
 
         def owners(labels: Tensor, region: _Region = region, ranks: Tensor = ranks) -> Tensor:
             places = torch.searchsorted(region.units, analysis.units.find(labels).contiguous())

@@ -82,6 +82,12 @@ class Draft:
         for module in modules:
             self.apply_mode(module, "replicate")
 
+    def keep_tied(self, ties: Mapping[str, str]) -> None:
+        """Keeps parameters that share memory whole, whatever their modules' modes say."""
+        for name in ties.keys() & self.parameters.keys():
+            self.decisions[name] = Decision(note=f"shares memory with {ties[name]}")
+            self._given.add(name)
+
     def align(self) -> None:
         """Fits each bias to its weight, which a tie or the planner may have cut another way."""
         for module in self.modules.values():

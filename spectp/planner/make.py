@@ -7,15 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from spectp.deferred.materialize import refuse_lazy_memory_ties
+from spectp.deferred.subclasses import is_foreign
 from spectp.deferred.tensors import refuse_inside_lazy_context
 from spectp.errors import ShardError, expect
 from spectp.planner.auto import plan_by_dataflow
 from spectp.planner.draft import Draft
 from spectp.planner.plan import Plan
 from spectp.planner.quantized import as_floats, fitted_to_blocks
-from spectp.quantized.finding import quantized_weights, warn_of_unknown
+from spectp.quantized.finding import Found, quantized_weights, warn_of_unknown
 from spectp.spec.mesh import Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
+from spectp.tensor.aliasing import held_tensors, memory_ties
 
 MODES = ("auto", "row", "col", "2.5d")
 Overrides = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -56,6 +59,8 @@ def make_plan(
     mesh = Mesh(tp_degree, 1, (1 if depth is None else depth) if on_grid else None)
     compute = _compute_spec(compute_spec, mode, mesh, sequence_parallel)
     quantized = list(quantized_weights(module, recursive))
+    refuse_lazy_memory_ties(module)
+    ties = memory_ties(held_tensors(module))
     with as_floats(module, quantized):
         draft = Draft(module, mesh, recursive)
         if isinstance(plan, Plan):
@@ -68,12 +73,26 @@ def make_plan(
                 quiet = bool(plan) or tp_degree == 1
                 plan_by_dataflow(draft, example_inputs, on_grid, quiet, quantized)
             draft.keep_whole(one.module for one in quantized if one.format is None)
+            draft.keep_tied(ties)
             draft.override(plan or {})
             draft.align()
             made = draft.finish(compute, verbatim=mode != "auto")
+    if split := next((name for name in ties if name in made and made.layout(name).effective), None):
+        raise ShardError(
+            f"{split!r} shares memory with {ties[split]!r}, and splitting would untie them: leave "
+            "it whole in plan=, or use one Parameter in both places"
+        )
+    # An integer matrix that the user has split is a plain tensor, and no format's codes.
+    quantized = [one for one in quantized if not _is_split_as_plain(one, made)]
     if tp_degree > 1:
         warn_of_unknown(quantized)
     return fitted_to_blocks(made, quantized)
+
+
+def _is_split_as_plain(found: Found, plan: Plan) -> bool:
+    is_plain = found.format is None and not is_foreign(found.weight) and found.name in plan
+    is_matrix = is_plain and plan[found.name].shape == found.weight.shape  # and not packed
+    return is_matrix and bool(plan.layout(found.name))
 
 
 def _compute_spec(

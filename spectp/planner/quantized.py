@@ -15,7 +15,7 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.planner.dataflow import ParamDim
 from spectp.planner.plan import Plan, PlanEntry
-from spectp.planner.trace import restoring
+from spectp.planner.restoring import restoring
 from spectp.quantized.cutting import fit, steps_of
 from spectp.quantized.finding import Found
 from spectp.spec.specs import spec_of

@@ -1,12 +1,8 @@
 """Records the dataflow of one forward pass, and leaves the model as it found it."""
 
-import random
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +11,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from spectp import _torch, devices
+from spectp import _torch
 from spectp.deferred import tape
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import ShardError, expect
+from spectp.planner.restoring import restoring
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -204,43 +201,6 @@ def _is_missing(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DeferredTensor | ShardedTensor) or tensor.is_meta
 
 
-@contextmanager
-def restoring(module: nn.Module) -> Iterator[None]:
-    """Puts back every attribute of every module, and all random generators."""
-    containers = []
-    for sub in module.modules():
-        inner = (value for value in vars(sub).values() if isinstance(value, dict | list | set))
-        for one in (vars(sub), *inner):
-            containers.append(
-                (one, list(one.items() if isinstance(one, dict) else one) if one else ())
-            )
-    numpy = sys.modules.get("numpy")
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.enter_context(devices.keeping_random_state(module))
-        try:
-            yield
-        finally:
-            for container, contents in containers:
-                if (container or contents) and _has_changed(
-                    container, contents
-                ):  # some refuse every write
-                    container.clear()
-                    (container.extend if isinstance(container, list) else container.update)(
-                        contents
-                    )
-
-
-def _has_changed(container: Any, contents: Any) -> bool:
-    if isinstance(container, dict):
-        present, contents = [*chain(*container.items())], [*chain(*contents)]
-    else:
-        present = list(container)
-    return len(present) != len(contents) or any(map(is_not, present, contents))
-
-
 def call(module: nn.Module, inputs: Any) -> Any:
     """Calls `module` on a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Mapping):
@@ -278,7 +238,7 @@ class Tracer:
         recorder, events, start = self.recorder, self.trace.events, len(self.trace.events)
         recorder.failed_call = None
         try:
-            with restoring(module), _Composites(recorder), recorder:
+            with restoring(module, inputs), _Composites(recorder), recorder:
                 output = call(module, inputs)
         except Exception:
             self.progress = len(events) - start
@@ -306,7 +266,13 @@ def tracing(root: nn.Module) -> Iterator[Tracer]:
     """Within the context, `root` is in eval mode, and placeholders replace its weights."""
     tracer = Tracer(any(map(_is_missing, root.parameters())))
     recorder = tracer.recorder
-    with restoring(root), _torch.compiler_off(), torch.inference_mode(False), torch.no_grad():
+    with (
+        restoring(root) as held,
+        _torch.compiler_off(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        recorder.protected |= {_torch.storage_id(tensor): tensor for tensor in held}
         substitutes: dict[int, torch.Tensor] = {}
         for name, parameter in root.named_parameters():
             value = tracer.substitute(parameter)
@@ -323,9 +289,6 @@ def tracing(root: nn.Module) -> Iterator[Tracer]:
                     if tensor is not None and id(tensor) not in substitutes:
                         substitutes[id(tensor)] = tracer.substitute(tensor).clone()
                     table[key] = tensor if tensor is None else substitutes[id(tensor)]
-            for tensor in vars(sub).values():
-                if type(tensor) is torch.Tensor and not tensor.is_sparse:
-                    recorder.protected[_torch.storage_id(tensor)] = tensor
         try:
             yield tracer
         finally:

@@ -144,6 +144,7 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         )
         # That CPU kernel rounds its result to bfloat16, which a partial sum must not be.
         needs_rows = step > 1 or (weight.is_cpu and module.support_avx512bf16_for_cpu)
+        format._treats_tokens_apart = True
         format.steps = (rows if rows % step else step), None if needs_rows else state.blocksize
         return format, _four_bit_parts(weight.data, state, 1 if rows % step else rows // step)
 
@@ -211,7 +212,9 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
 
     def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
         rest = {key.removeprefix("weight."): one for key, one in state.items() if key != "weight"}
-        return _four_bit_parts(state["weight"], functional.QuantState.from_dict(rest, "cpu"), 1)
+        saved = functional.QuantState.from_dict(rest, "cpu")
+        is_alike = saved.quant_type == self.quant_type
+        return _four_bit_parts(state["weight"], saved, 1) if is_alike else {}
 
     def _forward(self, module: Any) -> Any:
         module.quant_state = None  # a second reference to the whole weight's scales
@@ -253,6 +256,7 @@ class EightBit(QuantizedFormat, of=bnb.nn.Int8Params):
             weight.to(weight.device)
         scales = module.state.SCB if weight.SCB is None else weight.SCB
         format = cls(weight.shape, threshold=float(module.state.threshold))
+        format._treats_tokens_apart = not format.threshold  # an outlier marks its whole column
         return format, {"codes": weight.data, "scales": scales.to(weight.device)}
 
     def as_operand(self, parts: Parts) -> Tensor:

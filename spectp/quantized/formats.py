@@ -1,6 +1,6 @@
 """What spectp must know about a way of quantising a matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -29,10 +29,11 @@ class QuantizedFormat:
     # k times shorter has one entry for each block of k. Parts that are not listed stay whole.
     dims: Mapping[str, Sequence[int | None]] = {}
     # Cuts of rows and of columns must also be multiples of these. None forbids cutting columns,
-    # for arithmetic that looks at a whole row of the input.
+    # for arithmetic that looks at the input as a whole. The sequence is then not cut either.
     steps: tuple[int, int | None] = (1, 1)
     passes_gradients = True  # to the input
     _is_differentiable = True  # in its library
+    _treats_tokens_apart = False  # known to, even though it needs their rows whole
     _parameter_class: ClassVar[Any] = None
 
     def __init_subclass__(cls, of: type | tuple[type, ...] = ()) -> None:
@@ -70,6 +71,15 @@ class QuantizedFormat:
     def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
         """From the state dict of the library's layer, as checkpoints of format 1 hold it."""
         return {}
+
+    def _recoders(self, encoding: str) -> dict[str, Callable[[Tensor], Tensor]]:
+        """How to convert whole parts that were saved in another `encoding`, if no bit is lost."""
+        return {}
+
+    @property
+    def _needs_all_tokens(self) -> bool:
+        """Arithmetic that looks at a whole row of the input may look at the other rows too."""
+        return self.steps[1] is None and not self._treats_tokens_apart
 
     @property
     def everything(self) -> Ranges:

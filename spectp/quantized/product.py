@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from spectp.ops.compute_spec import finish, sequence_cut
-from spectp.spec.layout import Layout
+from spectp.spec.layout import WHOLE, Layout
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import needs_grad, reduce_partial
+from spectp.tensor.float16 import partial_linear
 from spectp.tensor.recipes import KEEP_PARTIALS
 
 
@@ -37,13 +38,20 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, is_inference: bool = Fal
     pg, splits = place.pg, place.layout.splits
     of_rows = Layout.of(split for split in splits if split.dim == 0)
     of_input = Layout.of(split._replace(dim=last) for split in splits if split.dim == 1)
-    tokens, features = sequence_cut(x), [split._replace(dim=last) for split in of_rows.splits]
+    tokens = WHOLE if format._needs_all_tokens else sequence_cut(x)
+    features = [split._replace(dim=last) for split in of_rows.splits]
     of_result = Layout.of((*tokens.splits, *features), of_input.axes)
     x = x if format.passes_gradients else x.detach()
     x = to_shard(x, Layout.of(tokens.splits + of_input.splits), pg, of_rows.axes)
     own_bias = None if bias is None or of_input else to_shard(bias, of_rows, pg, tokens.axes)
 
+    # The library's kernel would round this rank's part of the sum to float16.
+    may_overflow = bool(of_input) and x.dtype == torch.float16
+
     def run(x: Tensor, bias: Tensor | None) -> Tensor:
+        if may_overflow:
+            floats = format.dequantize(weight._shard())[: place.row_count]
+            return partial_linear(x, floats.half())
         if place.row_count:
             return weight._multiply(x, bias, is_inference)
         # The kernel still runs, on a block of zeros, since only it knows the result's dtype.
@@ -55,6 +63,7 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, is_inference: bool = Fal
     else:
         local = run(x, own_bias)
     result = from_shard(local, of_result, pg)
+    result = reduce_partial(result).half() if may_overflow else result
     return finish(
         place,
         lambda: result if KEEP_PARTIALS.get() else reduce_partial(result),

@@ -1,17 +1,20 @@
 """torchao's quantised matrices. This file is imported only once torchao has been."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchao.prototype.quantization.int4 import Int4OpaqueTensor
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
-from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor
+from torchao.quantization import Float8Tensor, Int8Tensor, IntxUnpackedToInt8Tensor, PerRow
 from torchao.utils import TorchAOBaseTensor
 
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor
+from spectp.quantized import int4_packing
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.tensor import backends
@@ -49,6 +52,9 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
         format.passes_gradients = not any(settings.get(name) for name in _OF_INPUT)
         if not format.passes_gradients or parts.keys() - cls.dims.keys():
             format.steps = cls.steps[0], None
+        by_input = getattr(settings.get("act_quant_kwargs"), "granularity", None)
+        is_by_token = isinstance(by_input, PerRow) and by_input.dim == -1
+        format._treats_tokens_apart = format.passes_gradients or is_by_token
         return format, parts
 
     @property
@@ -84,7 +90,12 @@ class PackedInt4(Blockwise, of=Int4OpaqueTensor):
 
     @property
     def encoding(self) -> str:
-        return f"{super().encoding}, packed for {torch.backends.cpu.get_cpu_capability()}"
+        return f"{super().encoding}, packed for {int4_packing.native()}"
+
+    def _recoders(self, encoding: str) -> dict[str, Callable[[Tensor], Tensor]]:
+        rest, _, packing = encoding.partition(", packed for ")
+        is_alike = rest == super().encoding
+        return {"qdata": partial(int4_packing.repacked, packing=packing)} if is_alike else {}
 
     @classmethod
     def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:

@@ -5,21 +5,24 @@ where batches run out, a rank runs the model on a *dummy batch*, which does not 
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from itertools import cycle, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from spectp.comm.process_group import ProcessGroup
 from spectp.runtime import random_state
 from spectp.runtime.data_ranks import barrier
+from spectp.runtime.streams import dispatched
 
 _LOADER_OPTIONS = (
     "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator "
     "prefetch_factor persistent_workers in_order"
 )
+_only = itemgetter(0)
 
 
 class BatchInfo(NamedTuple):
@@ -31,34 +34,44 @@ class BatchInfo(NamedTuple):
 
 
 class _BatchSharder:
-    def __init__(self, loader: DataLoader[Any], pg: ProcessGroup, pads: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], pg: ProcessGroup, pads: bool, size: int | None
+    ) -> None:
         self._pg, self._rank, self.ranks = pg, pg.dp_local_rank(), pg.dp_world_size()
         self._pads = pads
-        self.size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.size = size or loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.drops = loader.drop_last or getattr(loader.batch_sampler, "drop_last", False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pg": None}  # a worker process is no rank
 
-    def shard(
-        self, batches: Iterable[list[Any]], drops_steps: bool
-    ) -> Iterator[tuple[Any, BatchInfo]]:
-        source, first = self._drawn_alike(iter(batches)), list[Any]()
-        while step := list(islice(source, self.ranks)):
+    def steps(
+        self, batches: Iterator[list[Any]], drops_steps: bool
+    ) -> Iterator[list[tuple[Any, BatchInfo]]]:
+        """For each step, every data rank's samples."""
+        first: list[Any] = []
+        while step := list(islice(batches, self.ranks)):
             first = first or [sample for batch in step for sample in batch]
             if drops_steps and len(step) < self.ranks:
                 return
-            size, total = self.size or len(step[0]), sum(map(len, step))
-            own = step[self._rank] if self._rank < len(step) else []
-            batch_info = BatchInfo(len(own), bool(own) and len(own) >= (self.size or 0), total)
-            if self._pads and self.ranks > 1 and not batch_info.is_full:
-                start = max(0, self._rank * size - total)
-                own = [*own, *islice(cycle(first), start, start + size - len(own))]
-            yield own or step[0], batch_info
+            yield [self._share(step, rank, first) for rank in range(self.ranks)]
+
+    def _share(self, step: list[list[Any]], rank: int, first: list[Any]) -> tuple[Any, BatchInfo]:
+        size, total = self.size or len(step[0]), sum(map(len, step))
+        own = step[rank] if rank < len(step) else []
+        batch_info = BatchInfo(len(own), bool(own) and len(own) >= (self.size or 0), total)
+        if self._pads and self.ranks > 1 and not batch_info.is_full:
+            start = max(0, rank * size - total)
+            own = [*own, *islice(cycle(first), start, start + size - len(own))]
+        return own or step[0], batch_info
+
+    def shard(self, batches: Iterator[Any], drops_steps: bool) -> Iterator[tuple[Any, BatchInfo]]:
+        """This rank's part of `steps`, where every rank runs the sampler."""
+        return map(itemgetter(self._rank), self.steps(self._drawn_alike(batches), drops_steps))
 
     def _drawn_alike(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Iterates under one random state, since the data ranks' default generators differ."""
-        if self.ranks == 1 or get_worker_info() is not None:
+        if self.ranks == 1:
             yield from batches
             return
         state = pickle.dumps(random_state.states())
@@ -116,7 +129,7 @@ class _Batches(Dataset[Any]):
 
 
 class _Stream(IterableDataset[Any]):
-    """Every rank reads all of the stream, and collates its own part."""
+    """Each item is one step: every data rank's batch."""
 
     def __init__(self, loader: DataLoader[Any], sharder: _BatchSharder, drops_steps: bool) -> None:
         self._dataset: Any = loader.dataset
@@ -128,9 +141,9 @@ class _Stream(IterableDataset[Any]):
             if len(batch) == size or not self._sharder.drops:
                 yield batch
 
-    def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
-        for samples, batch_info in self._sharder.shard(self._batches(), self._drops_steps):
-            yield self._collate(samples if self._sharder.size else samples[0]), batch_info
+    def __iter__(self) -> Iterator[list[tuple[Any, BatchInfo]]]:
+        for step in self._sharder.steps(self._batches(), self._drops_steps):
+            yield [(self._collate(own if self._sharder.size else own[0]), i) for own, i in step]
 
 
 class _SizedStream(_Stream):
@@ -141,23 +154,27 @@ class _SizedStream(_Stream):
 
 
 def sharded_loader(
-    loader: DataLoader[Any], pg: ProcessGroup, *, is_training: bool, pads: bool = False
+    loader: DataLoader[Any],
+    pg: ProcessGroup,
+    *,
+    is_training: bool,
+    pads: bool = False,
+    batch_size: int | None = None,
 ) -> DataLoader[Any]:
     """A loader of (batch, BatchInfo). With `pads`, the first samples fill up short batches.
 
     In training, `drop_last` drops a step in which some rank has no batch, as it would drop a short
-    global batch.
+    global batch. `batch_size` overrides a stream's.
     """
-    sharder = _BatchSharder(loader, pg, pads)
+    sharder = _BatchSharder(loader, pg, pads, batch_size)
     drops_steps = is_training and sharder.drops
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS.split()}
-    data: Any
-    if isinstance(loader.dataset, IterableDataset):
-        kind: Callable[..., Any] = _SizedStream if isinstance(loader.dataset, Sized) else _Stream
-        data = kind(loader, sharder, drops_steps)
-    else:
-        data, options["batch_sampler"] = (
-            _Batches(loader),
-            _ShardedBatchSampler(loader, sharder, drops_steps),
-        )
-    return DataLoader(data, collate_fn=itemgetter(0), **options)
+    if not isinstance(loader.dataset, IterableDataset):
+        sampler = _ShardedBatchSampler(loader, sharder, drops_steps)
+        return DataLoader(_Batches(loader), batch_sampler=sampler, collate_fn=_only, **options)
+    kind = _SizedStream if isinstance(loader.dataset, Sized) else _Stream
+    pins = options.pop("pin_memory")
+    steps = DataLoader(kind(loader, sharder, drops_steps), collate_fn=_only, **options)
+    # With a generator of its own, the outer loader draws nothing that one process would not.
+    stream, unused = dispatched(steps, pg), torch.Generator()
+    return DataLoader(stream, collate_fn=_only, pin_memory=pins, generator=unused)

@@ -54,7 +54,7 @@ def seed_apart(pg: ProcessGroup) -> None:
     barrier(pg)
     state = random_state.fingerprint()
     if len(set(sizes_of(state, pg.replica))) > 1:
-        random_state.share(pg.replica)
+        random_state.share_all(pg.replica)
     # Only torch's is compared: a script may leave the others unseeded.
     state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
     if state in sizes_of(state, pg.axis(DP))[: pg.dp_local_rank()]:

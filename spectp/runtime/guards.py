@@ -38,7 +38,8 @@ class _Start(NamedTuple):
 
     model: int
     inputs: int
-    random: int
+    torch_random: int
+    other_random: int
     late_count: int
     late_inputs: int
     is_training: bool
@@ -47,10 +48,12 @@ class _Start(NamedTuple):
     is_compiled: bool
 
 
-_MESSAGE = struct.Struct("5I4?")
+_MESSAGE = struct.Struct("6I4?")
 
 
 class _Guard(RootHook):
+    has_compiled_draws = False  # dynamo draws them before its graph, and so the guard, can run
+
     def __init__(self, model: nn.Module | None, pg: ProcessGroup, serial: int) -> None:
         super().__init__(model)
         self._pg, self._serial, self._copies = pg, serial, 0
@@ -78,7 +81,8 @@ class _Guard(RootHook):
         mine = _Start(
             self._serial,
             fingerprint(inputs, on_device if self._late else None),
-            random_state.fingerprint(),
+            random_state.fingerprint(random_state.of_torch()),
+            random_state.fingerprint(random_state.of_python_and_numpy()),
             *(self._late.arrived() if self._late else (0, 0)),
             model is not None and model.training,
             has_gradients,
@@ -124,11 +128,21 @@ def _reconcile(
         _refuse_inputs(inputs, f"{differing('inputs')} and {first}", axis)
     if (others := differing("late_inputs")) and not differing("late_count"):
         _refuse_inputs({}, f"in an earlier pass, {others} and {first}", axis)
-    if differing("random"):
-        random_state.share(axis)
+    if differing("torch_random"):
+        random_state.share(axis, random_state.of_torch())
+    if others := differing("other_random"):
+        # Ranks may be seeded apart to load different samples, so they agree only for the pass.
+        if not any(start.is_compiled for start in starts):
+            passes.at_end = random_state.borrow_python_and_numpy(axis)
+        elif _Guard.has_compiled_draws:
+            raise RankError(
+                f"a compiled graph draws from Python's random, and {others} and {first} are seeded "
+                "apart: seed random and numpy alike on the ranks of a tensor group"
+            )
+    has_drawn_apart = differing("torch_random") or differing("other_random")
     # Passes without gradients skip the search for new parameters, unless the random states
     # differed.
-    if differing("random") or any(start.has_new_parameters for start in starts):
+    if has_drawn_apart or any(start.has_new_parameters for start in starts):
         new = agreed_new_parameters(model, is_new_to_guards, axis)
         for parameter in new:
             make_equal(parameter, pg, axis)
@@ -151,10 +165,21 @@ def _refuse_inputs(inputs: Any, ranks: str, axis: Axis) -> NoReturn:
     )
 
 
+@_torch.run_while_tracing
+def _note_compiled_draws() -> bool:
+    _Guard.has_compiled_draws |= _torch.graph_draws_from_python()
+    return True
+
+
 @_torch.never_compiled_alone
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
-    if not is_dynamo_compiling():
-        passes.leave(_torch.module_call())
+    if is_dynamo_compiling():
+        _note_compiled_draws()
+        return
+    passes.leave(_torch.module_call())
+    if (finish := passes.at_end) is not None and not passes:
+        passes.at_end = None
+        finish()
 
 
 @_torch.never_compiled_alone
@@ -183,7 +208,7 @@ def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
         stop_together(sub, pg)
         cut_sequences(sub, pg)
     if guards:
-        random_state.share(pg.replica, module.modules())
+        random_state.share_all(pg.replica, module.modules())
         mark_guarded(module.parameters())
         _Guard(module, pg, new_serial(pg.replica)).install(module)
         for guarded in entrances(module):

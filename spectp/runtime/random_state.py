@@ -14,38 +14,30 @@ from torch import nn
 from spectp import devices
 from spectp.comm.axis import Axis
 from spectp.comm.raw_memory import checksum, memory_of
-
-Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
-
-
-def accessors(value: object) -> Accessors | None:
-    """How to get and set the state of `value`, if it is a generator."""
-    if isinstance(value, torch.Generator):
-        return value.get_state, value.set_state
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate, value.setstate
-    if isinstance(value, numpy.random.RandomState):
-        return partial(value.get_state, legacy=False), value.set_state
-    if isinstance(value, numpy.random.Generator):
-        bits = value.bit_generator
-        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
-    return None
+from spectp.generators import Accessors, accessors
 
 
-def _defaults() -> list[Accessors]:
+def of_torch() -> list[Accessors]:
     generators = [torch.default_generator]
     if devices.is_started():
         generators.append(devices.default_generator(devices.own()))
+    return [(generator.get_state, generator.set_state) for generator in generators]
+
+
+def of_python_and_numpy() -> list[Accessors]:
     return [
-        *((generator.get_state, generator.set_state) for generator in generators),
         (random.getstate, random.setstate),
         (partial(numpy.random.get_state, legacy=False), numpy.random.set_state),
     ]
 
 
-def fingerprint() -> int:
+def _defaults() -> list[Accessors]:
+    return of_torch() + of_python_and_numpy()
+
+
+def fingerprint(generators: list[Accessors] | None = None) -> int:
     crc = 0
-    for get, _ in _defaults():
+    for get, _ in generators or _defaults():
         state = get()
         is_tensor = isinstance(state, torch.Tensor)
         crc = checksum(state, crc) if is_tensor else zlib.crc32(pickle.dumps(state), crc)
@@ -64,16 +56,31 @@ def set_states(new: list[Any], generators: list[Accessors] | None = None) -> Non
         put(torch.frombuffer(bytearray(state), dtype=torch.uint8) if is_tensor else state)
 
 
-def share(axis: Axis, modules: Iterable[nn.Module] = ()) -> None:
-    """A tensor group acts as one process, so all get its first rank's state.
-
-    That goes for the default generators, and for those that `modules` hold.
-    """
+def share(axis: Axis, generators: list[Accessors]) -> None:
+    """A tensor group acts as one process, so all get its first rank's state."""
     if axis.size > 1:
-        held = (accessors(value) for module in modules for value in vars(module).values())
-        generators = [*_defaults(), *filter(None, held)]
         first = axis.exchange_bytes("the random state", pickle.dumps(states(generators)))[0]
         set_states(pickle.loads(first), generators)
+
+
+def share_all(axis: Axis, modules: Iterable[nn.Module] = ()) -> None:
+    """Shares the default generators, and those that `modules` hold."""
+    held = (accessors(value) for module in modules for value in vars(module).values())
+    share(axis, [*_defaults(), *filter(None, held)])
+
+
+def borrow_python_and_numpy(axis: Axis) -> Callable[[], None]:
+    """Shares those streams until the result is called. One that was equal already just goes on."""
+    generators = of_python_and_numpy()
+    own = [(one, states([one]), fingerprint([one])) for one in generators]
+    share(axis, generators)
+    apart = [(one, state) for one, state, before in own if fingerprint([one]) != before]
+
+    def give_back() -> None:
+        for generator, state in apart:
+            set_states(state, [generator])
+
+    return give_back
 
 
 def capture() -> dict[str, Any]:

@@ -42,7 +42,7 @@ from spectp.tensor.wrapper import CLASSES, Sharded, stored
 # Attributes that belong to one tensor object and are not copied to another.
 _OWN_STATE = (
     "_meta _local _declared _holders _param_source _compute_dtype _source _chain _uses _viewed "
-    "_guarded_shape _data_counter"
+    "_guarded_shape _data_counter _is_tied_by_memory"
 )
 
 
@@ -180,6 +180,7 @@ class SpecParameter(SpecTensor, nn.Parameter):
     _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
     _steps_taken = 0  # by the optimizers whose first parameter this is
     _is_independent = False  # of the other data ranks' copies, by `zero_stage=None`
+    _is_tied_by_memory = False  # so it must stay whole, and where it is
 
     def __new__(
         cls,
@@ -270,7 +271,10 @@ class ShardedTensor(Sharded, SpecTensor):
 
     def untyped_storage(self) -> Any:
         """The wrapper's own is empty. The compiler only tells tensors apart by it."""
-        return super().untyped_storage() if _torch.compiler_is_running() else self.storage()
+        if not _torch.compiler_is_running():
+            return self.storage()
+        flattening.refuse_aliased_inputs(self, _torch.inputs_checked_for_aliases())
+        return super().untyped_storage()
 
     def tolist(self) -> Any:
         return boundaries.full_tensor(self.detach()).tolist()

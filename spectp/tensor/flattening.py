@@ -6,8 +6,9 @@ long it is: then one graph serves every batch size and length.
 """
 
 import zlib
+from collections import defaultdict
 from functools import cache, lru_cache
-from itertools import zip_longest
+from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ import torch
 
 from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
+from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import DEPTH, ROW, Mesh
 from spectp.tensor import backends, unshard
+from spectp.tensor.aliasing import overlap
 from spectp.tensor.boundaries import full_tensor, gradient_layout
 from spectp.tensor.lazy_view import Link, Source, lazy
 from spectp.tensor.meta import Meta, describe
@@ -100,6 +103,28 @@ def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, stride
     if dtype is not None:
         tensor._compute_dtype = dtype
     return tensor
+
+
+def refuse_aliased_inputs(asked: Sharded, inputs: list[tuple[Any, bool]]) -> None:
+    """torch compares the wrappers' storages, so it would miss that their shards are one memory."""
+    if asked is not next((one for one, _ in inputs if isinstance(one, Sharded)), None):
+        return  # the first sharded input checks for all
+    by_storage = defaultdict(list)
+    for one, is_written in inputs:
+        if isinstance(one, torch.Tensor) and _torch.is_ordinary(shard := stored(one)):
+            by_storage[_torch.storage_id(shard)].append((one, is_written))
+    pairs = (pair for group in by_storage.values() for pair in combinations(group, 2))
+    for (first, writes_first), (second, writes_second) in pairs:
+        is_ours = isinstance(first, Sharded) or isinstance(second, Sharded)
+        if is_ours and (writes_first or writes_second):
+            views = [_torch.example_view(stored(one)) for one in (first, second)]
+            # A rank that holds nothing of one view raises too, as the ranks that hold it may.
+            if overlap(*views) or bool(views[0].numel()) != bool(views[1].numel()):
+                raise ShardError(
+                    "this compiled function writes to a sharded input that shares memory with "
+                    "another input, which torch cannot compile: pass one tensor and take the view "
+                    "inside the function, or pass a clone()"
+                )
 
 
 def _coercible(grad: torch.Tensor) -> torch.Tensor:

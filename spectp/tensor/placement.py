@@ -41,6 +41,10 @@ def placement(tensor: torch.Tensor) -> Placement:
     return declared
 
 
+def is_tied_by_memory(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_is_tied_by_memory", False)
+
+
 def group_of_tensors(tensors: Iterable[torch.Tensor]) -> ProcessGroup | None:
     return next((pg for pg, _, _ in map(placement, tensors) if pg is not None), None)
 
@@ -122,7 +126,7 @@ def set_layout(
 def _take_value(tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: Any) -> None:
     with torch.no_grad(), _torch.no_torch_function():
         local = shard_of(value, stored_layout(layout, pg), pg).detach()
-        if layout_of(value) != stored_layout(layout, pg):
+        if layout_of(value) != stored_layout(layout, pg) and not is_tied_by_memory(tensor):
             local = owning(local, value)
         install(tensor, local, pg, layout, compute, order_of(value))
 

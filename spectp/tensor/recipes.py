@@ -15,7 +15,7 @@ from torch import Tensor
 from spectp import _torch
 from spectp.comm.collectives import all_reduce_over
 from spectp.spec.layout import Layout
-from spectp.tensor import backends, unshard
+from spectp.tensor import backends, float16, unshard
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
 from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import reduce_partial
@@ -79,8 +79,10 @@ class OnShards(Recipe):
         is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         is_product = is_aten and rule.product and not any(meta.compute for meta in metas)
         self._widens = is_half and is_product and bool(solution.summed)
+        self._sums_products = rule.product and bool(solution.summed) and written is None
+        self._may_overflow = self._sums_products and all(t.dtype == torch.float16 for t in tensors)
         self.stays = self.moves.count(None) == len(pairs)
-        self._is_direct = self.stays and solution.adds and not self._widens
+        self._is_direct = self.stays and solution.adds and not (self._widens or self._may_overflow)
         # Autocast's copy of a weight keeps the weight's ComputeSpec.
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
         self._samples = next(
@@ -100,10 +102,8 @@ class OnShards(Recipe):
     def run(self, args: Args, kwargs: Kwargs, shards: Any, named: Kwargs) -> Any:
         if not self._is_direct:
             moved = self._moved(tensor_arguments(args, kwargs))
-            if self._widens and not _keeps_partials():
-                shards, named = with_tensors(args, kwargs, [shard.float() for shard in moved])
-                with _torch.no_torch_function():
-                    return self._finish(self.op(*shards, **named)).to(moved[0].dtype)
+            if self._may_overflow or (self._widens and not _keeps_partials()):
+                return self._summed_in_float32(args, kwargs, moved)
             shards, named = with_tensors(args, kwargs, moved)
         if self.written is not None:
             target = tensor_arguments(args, kwargs)[self.written] if self.written else args[0]
@@ -117,6 +117,17 @@ class OnShards(Recipe):
         if isinstance(result, Tensor):
             return self._finish(result)
         return tuple(None if out is None else self._finish(out, i) for i, out in enumerate(result))
+
+    def _summed_in_float32(self, args: Args, kwargs: Kwargs, moved: list[Tensor]) -> Tensor:
+        operands = [shard.float() for shard in moved] if self._widens else moved
+        args, kwargs = with_tensors(args, kwargs, operands)
+        with _torch.no_torch_function():
+            if self._widens:
+                local = self.op(*args, **kwargs)
+            else:
+                op = self.rule.local or self.op
+                local = float16.partial_product(op, self.function, args, kwargs)
+            return self._finish(local, may_stay_partial=False).to(moved[0].dtype)
 
     def _moved(self, tensors: list[Any]) -> list[Tensor]:
         rule, shards = self.rule, []
@@ -132,9 +143,11 @@ class OnShards(Recipe):
             shards[rule.addend] = torch.zeros_like(shards[rule.addend])
         return shards
 
-    def _finish(self, local: Tensor, index: int = 0) -> Tensor:
+    def _finish(self, local: Tensor, index: int = 0, may_stay_partial: bool = True) -> Tensor:
         axes, reduce = self.solution.summed, self.rule.reduce
-        reduced = bool(axes) and not (self.is_aten and reduce == "sum" and _keeps_partials())
+        reduced = bool(axes) and not (
+            may_stay_partial and self.is_aten and reduce == "sum" and _keeps_partials()
+        )
         if reduced:
             local = all_reduce_over(local, self.pg, axes, reduce)
             if len(axes) == len(self.solution.outputs[index].axes):
@@ -161,11 +174,13 @@ class OnShards(Recipe):
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]
             shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)
-        if self.is_idle:
-            result = self._idle(args, kwargs, shards)
-        else:
-            args, kwargs = with_tensors(args, kwargs, shards)
-            result = self.function(*args, **kwargs)
+        dtypes = [computing_dtype(shard) for shard in shards if shard.is_floating_point()]
+        if self._sums_products and len(rule.outputs) == 1 and dtypes[:2] == [torch.float16] * 2:
+            shards = [s.half().float() if s.is_floating_point() else s for s in shards]
+            with torch.autocast(shards[0].device.type, enabled=False):
+                local = self._call(rule.local or self.op, args, kwargs, shards)
+            return reduce_partial(from_shard(local, solution.outputs[0], pg, rule.order)).half()
+        result = self._call(self.function, args, kwargs, shards)
         if isinstance(result, Tensor):
             result = from_shard(result, solution.outputs[0], pg, rule.order)
             return result if KEEP_PARTIALS.get() else reduce_partial(result)
@@ -173,6 +188,12 @@ class OnShards(Recipe):
         return tuple(
             reduce_partial(from_shard(out, layout, pg, rule.order)) for out, layout in outputs
         )
+
+    def _call(self, function: Any, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
+        if self.is_idle:
+            return self._idle(args, kwargs, shards)
+        args, kwargs = with_tensors(args, kwargs, shards)
+        return function(*args, **kwargs)
 
     def _idle(self, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
         """The result on a rank with no share of the work, where many kernels would fail.

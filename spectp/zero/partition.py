@@ -10,7 +10,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
-from spectp.tensor.placement import stored_layout
+from spectp.tensor.placement import is_tied_by_memory, stored_layout
 from spectp.tensor.wrapper import layout_of
 
 _ROWS_A_RANK = 16  # with fewer, the remainder would unbalance the ranks
@@ -50,6 +50,8 @@ def with_zero_split(layout: Layout, shape: tuple[int, ...], pg: ProcessGroup, ax
 
 def share_of(parameter: Tensor, pg: ProcessGroup, axis: str) -> Share | None:
     """How `parameter` is split along `axis`, or would be. None if it cannot be."""
+    if is_tied_by_memory(parameter):
+        return None
     layout = layout_of(parameter)
     if layout.on(axis) is None:
         layout = with_zero_split(layout, parameter.shape, pg, axis)

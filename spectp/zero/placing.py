@@ -23,7 +23,13 @@ from spectp.tensor import backends
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.keys import RECIPES
-from spectp.tensor.placement import Placements, install, set_layout, stored_layout
+from spectp.tensor.placement import (
+    Placements,
+    install,
+    is_tied_by_memory,
+    set_layout,
+    stored_layout,
+)
 from spectp.tensor.wrapper import Composite, is_lazy
 
 
@@ -45,7 +51,7 @@ def make_equal(tensor: torch.Tensor, pg: ProcessGroup, axis: Axis) -> None:
 
 
 def _rehouse(tensor: torch.Tensor, is_loading: bool) -> None:
-    if isinstance(tensor, ShardedTensor):
+    if isinstance(tensor, ShardedTensor) and not is_tied_by_memory(tensor):
         tensor._local = backends.on_huge_pages(tensor._local)
     if is_loading:  # glibc would keep the holes that whole tensors and first copies leave
         with suppress(AttributeError):

@@ -11,9 +11,11 @@ from spectp.comm.agreement import new_serial
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
+from spectp.deferred.materialize import refuse_lazy_memory_ties
 from spectp.errors import ShardError, expect
 from spectp.quantized.converting import with_parts
 from spectp.quantized.finding import quantized_weights, stored_tensors, warn_of_unknown
+from spectp.tensor.aliasing import held_tensors
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import Placements, group_of_tensors, placement
 from spectp.tensor.wrapper import layout_of
@@ -24,7 +26,7 @@ from spectp.zero.model_state import ModelState, model_state, remove_hooks
 from spectp.zero.optimizer_step import watch_optimizers
 from spectp.zero.param_state import ZeroSettings, is_sharded
 from spectp.zero.placing import agree_on_kernels, check_same_everywhere, place_parameters
-from spectp.zero.storage import storage_layouts
+from spectp.zero.storage import mark_memory_ties, storage_layouts
 
 
 def zero_settings(stage: int, compute_dtype: torch.dtype | None = None) -> ZeroSettings:
@@ -84,6 +86,7 @@ def set_up(
     STEPS.abort_ended_steps()
     watch_optimizers()
     watch_loads(module)
+    mark_memory_ties(held_tensors(module))
     placements = with_parts(module, placements, pg, recursive)
     named: dict[Tensor, str] = {p: name for name, p in module.named_parameters(recurse=recursive)}
     if settings is not None:
@@ -119,6 +122,7 @@ def set_up_data_axes(
     """`set_up` for a model that keeps the tensor layouts it has. Returns its group."""
     expect(module, nn.Module, "expected an nn.Module")
     pg = data_group(module.parameters(), pg)
+    refuse_lazy_memory_ties(module)
     check_same_everywhere(module, pg, {}, settings)
     devices.match_module(module)
     adopt_all(module.modules())

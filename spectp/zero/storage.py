@@ -8,13 +8,20 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.quantized.finding import stored_tensors
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import LOCAL
+from spectp.tensor.aliasing import memory_ties
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.placement import placement, set_layout
+from spectp.tensor.placement import is_tied_by_memory, placement, set_layout
 from spectp.tensor.wrapper import layout_of
 from spectp.zero.engine import Engine
 from spectp.zero.param_state import ZeroSettings, is_sharded
 from spectp.zero.partition import splittable, with_zero_split
 from spectp.zero.placing import make_equal
+
+
+def mark_memory_ties(tensors: Mapping[str, Tensor]) -> None:
+    for name in memory_ties(tensors):
+        if isinstance(tensor := tensors[name], SpecParameter):
+            tensor._is_tied_by_memory = True
 
 
 def storage_layout(
@@ -30,7 +37,7 @@ def storage_layout(
     is_narrowed = dtype is not None and tensor.is_floating_point() and not is_part
     is_narrowed = is_narrowed and dtype is not None and dtype.itemsize < tensor.element_size()
     shards = settings.stage == 3 or (settings.stage > 0 and is_narrowed) or is_sharded(tensor)
-    if shards and pg.mesh.degree(axis) > 1:
+    if shards and pg.mesh.degree(axis) > 1 and not is_tied_by_memory(tensor):
         return with_zero_split(layout, tensor.shape, pg, axis)
     is_cast = dtype is not None or layout_of(tensor).zero_split is not None
     return with_zero_split(layout, tensor.shape, pg, LOCAL) if is_cast else layout.unsharded
@@ -57,6 +64,7 @@ def adopt_parameters(
     new: dict[Tensor, str], pg: ProcessGroup, settings: ZeroSettings, may_split: bool = True
 ) -> None:
     """A collective. Gives these named parameters the first rank's values, and manages them."""
+    mark_memory_ties({str(index): tensor for index, tensor in enumerate(new)})
     for tensor in stored_tensors(new):
         make_equal(tensor, pg, pg.everyone)
     for tensor, layout in storage_layouts(new if may_split else (), {}, pg, settings).items():

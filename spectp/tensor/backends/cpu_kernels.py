@@ -2,7 +2,8 @@
 
 Where a trial shows them to be faster in float32, oneDNN multiplies matrices, and the kernels behind
 `embedding_bag` a single row, as in decoding. Half precision that oneDNN lacks on this processor is
-multiplied in float32. `torch.backends.mkldnn.enabled = False` stops all that.
+multiplied in float32. `torch.backends.mkldnn.enabled = False` stops all that, and
+`torch.use_deterministic_algorithms(True)` stops what a trial has chosen.
 
 In a compiled graph, on any processor, a single row is multiplied and summed elementwise. Inductor
 makes that one loop over the weight, fused with what comes before and after it.
@@ -124,18 +125,25 @@ def _large_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return result
 
 
+def _may_replace(dtype: torch.dtype) -> bool:
+    """Float32's kernels are chosen by the clock, which may choose otherwise in the next run."""
+    is_barred = dtype == torch.float32 and torch.are_deterministic_algorithms_enabled()
+    return _torch.onednn_enabled() and not is_barred
+
+
 def _linear(operands: Sequence[Any], is_large: bool) -> Linear:
     faster, default = _faster_linear(*operands), _large_linear if is_large else F.linear
     if faster is None:
         return default
-    return lambda *operands: (faster if _torch.onednn_enabled() else default)(*operands)
+    dtype = operands[0].dtype
+    return lambda *operands: (faster if _may_replace(dtype) else default)(*operands)
 
 
 def _for_matrices(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Linear | None:
     applies = a.ndim == b.ndim == 2 and not _torch.statically_known_true(
         b.numel() < _LEAST_ELEMENTS
     )
-    applies = applies and _torch.onednn_enabled()
+    applies = applies and _may_replace(a.dtype)
     return _faster_linear(a, b.t(), bias) if applies else None
 
 
@@ -212,6 +220,6 @@ def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
     return F.embedding(ids, table, padding_idx)
 
 
-def settings() -> tuple[Choice | None, bool]:
+def settings() -> tuple[Choice | None, bool, bool]:
     """The state that the choice of a kernel depends on, besides the operands."""
-    return _choice, _torch.onednn_enabled()
+    return _choice, _torch.onednn_enabled(), _may_replace(torch.float32)
