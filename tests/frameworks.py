@@ -34,7 +34,7 @@ class Mesh(NamedTuple):
 
 ALONE = Mesh()  # stands for the stock classes
 TENSOR, BOTH = Mesh(2), Mesh(2, 2, 3)
-CONTEXT, HYBRID = Mesh(1, 2, 3, 2), Mesh(1, 4, 2, copies=2)
+CONTEXT, HYBRID = Mesh(1, 2, 3, 2), Mesh(1, 2, 2, 2, copies=2)
 DATA = [Mesh(1, 2, stage) for stage in range(4)]
 
 

@@ -1,6 +1,8 @@
 """This process's connections to the other ranks, made once and shared by all ProcessGroups."""
 
+import atexit
 import socket
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -19,6 +21,14 @@ from spectp.comm.watchdog import Watchdog
 
 Ranks = tuple[int, ...]
 _BACKEND_MARGIN_SECONDS = 10  # our timeout, which names the rank, must fire first
+
+
+def _let_gloo_finish() -> None:
+    """gloo's thread frees a collective's tensors after it reports the end, and needs the GIL for
+    that. If Python has begun to shut down by then, the process aborts. Destroying the groups
+    instead would wait for any collective that a dead rank has left unfinished.
+    """
+    time.sleep(0.1)
 
 
 class World:
@@ -50,6 +60,8 @@ class World:
             return
         self._control = control = self._new_group([range(self.size)], backend="gloo")
         self._watchdog = Watchdog(control)
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
         hosts: list[Any] = [None] * self.size
         own = socket.gethostname(), usable_cores(), devices.identity()
         dist.all_gather_object(hosts, own, group=control)

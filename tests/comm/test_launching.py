@@ -113,3 +113,22 @@ def test_torchrun_restarts_a_job(tmp_path):
     command += ["--local-addr=127.0.0.1", "--max-restarts=2", tmp_path / "job.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (done.returncode, "".join(done.stdout.split())[-2:]) == (0, "44"), done.stderr
+
+
+@pytest.mark.sweep
+def test_a_job_that_ends_right_after_a_collective_exits_cleanly(tmp_path):
+    """gloo's threads are put last in line for the core, so they still run as Python exits."""
+    script = """
+        import os, pathlib, spectp
+        pg = spectp.ProcessGroup(transport="torch")
+        core = sorted(os.sched_getaffinity(0))[-pg.rank()]
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(task.name), {core})
+            if "gloo_run" in (task / "comm").read_text():
+                os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+        pg.everyone.exchange_json("", 1)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    for _ in range(6):
+        subprocess.run([*command, "--local-addr=127.0.0.1", tmp_path / "job.py"], check=True)

@@ -158,6 +158,16 @@ def autocast(device):
         return f"differs by {spectp.verify(model, (ids, ids)):.0e}"
 
 
+@check("float16 partial sums")
+def float16_sums(device):
+    layer = nn.Linear(64, 8, bias=False, device=device, dtype=torch.float16)
+    nn.init.ones_(layer.weight)
+    x = torch.tensor([8192.0] * 32 + [-8192.0] * 31 + [-8064.0], device=device).half()
+    spectp.init_module(layer, mode="row")
+    assert spectp.local_tensor(layer.weight).shape[1] < 64
+    assert layer(x.expand(2, 64)).eq(128).all()
+
+
 @check("dropout")
 def dropout(device):
     pg = spectp.ProcessGroup()
