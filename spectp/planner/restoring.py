@@ -5,9 +5,9 @@ import random
 import sys
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import chain, count, cycle
 from operator import is_not
 from types import MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -25,7 +25,11 @@ _CONTAINERS = dict, list, set, deque
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 # The standard library's other objects, such as queues and loggers, may be in use by other threads.
 _CLOSED_MODULES = (sys.stdlib_module_names | {"spectp"}) - {"types", "argparse", "collections"}
+_BUILT_IN = frozenset({*_CONTAINERS, OrderedDict})
+_ITERATORS = frozenset({count, cycle, *(type(iter(one)) for one in ([], (), range(0)))})
 _UNSET = object()
+
+Contents = list[tuple[Any, Sequence[Any]]]  # each container, with its items
 
 
 def _items(container: Any) -> list[Any]:
@@ -36,7 +40,7 @@ def _items(container: Any) -> list[Any]:
     return list(chain.from_iterable(kind.items(container)))
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def _refill(container: Any, items: Sequence[Any]) -> None:
     present = _items(container)
     if len(present) == len(items) and not any(map(is_not, present, items)):
         return  # some containers refuse every write
@@ -60,15 +64,23 @@ def _reset_array(array: numpy.ndarray, saved: numpy.ndarray) -> None:
 
 def _lend_copies_of_iterators(attributes: dict[str, Any]) -> None:
     """An iterator cannot be rewound, so the trial advances a copy."""
-    for name in [name for name, value in attributes.items() if hasattr(type(value), "__next__")]:
-        if type(attributes[name]).__module__ in ("itertools", "builtins"):
-            with suppress(TypeError), warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)
-                attributes[name] = copy.copy(attributes[name])
+    for name in [name for name, value in attributes.items() if type(value) in _ITERATORS]:
+        with suppress(TypeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            attributes[name] = copy.copy(attributes[name])
 
 
-def _save(value: Any, stack: ExitStack) -> list[Any]:
-    """Has `stack` put `value` back as it is now. Returns the values that it refers to."""
+def _refill_all(contents: Contents) -> None:
+    for container, items in contents:
+        if items or container:
+            _refill(container, items)
+
+
+def _save(value: Any, stack: ExitStack, contents: Contents) -> Sequence[Any]:
+    """Notes how to put `value` back as it is now. Returns the values that it refers to."""
+    if isinstance(value, _CONTAINERS):
+        contents.append((value, items := _items(value)))
+        return items[:_MAX_ITEMS]
     if generator := accessors(value):
         stack.callback(generator[1], generator[0]())
         return []
@@ -76,9 +88,6 @@ def _save(value: Any, stack: ExitStack) -> list[Any]:
         if value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
             stack.callback(_reset_array, value, value.copy())
         return []
-    if isinstance(value, _CONTAINERS):
-        stack.callback(_refill, value, items := _items(value))
-        return items[:_MAX_ITEMS]
     if isinstance(value, tuple | MethodType):
         return list(value[:_MAX_ITEMS]) if isinstance(value, tuple) else [value.__self__]
     library = str(type(value).__module__).partition(".")[0]
@@ -90,7 +99,7 @@ def _save(value: Any, stack: ExitStack) -> list[Any]:
             found.append(getattr(value, slot.__name__, _UNSET))
             stack.callback(_reset_slot, slot, value, found[-1])
     if isinstance(attributes := getattr(value, "__dict__", None), dict):
-        stack.callback(_refill, attributes, _items(attributes))
+        contents.append((attributes, _items(attributes)))
         found += attributes.values()
         _lend_copies_of_iterators(attributes)
     return found
@@ -106,11 +115,18 @@ def restoring(module: nn.Module, inputs: Any = None) -> Iterator[list[torch.Tens
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.enter_context(devices.keeping_random_state(module))
+        contents: Contents = []
+        stack.callback(_refill_all, contents)
         seen: dict[int, Any] = {}
         level = [*module.modules(), inputs]
         for _ in range(_MAX_DEPTH):
             new = {id(one): one for one in level if type(one) not in _ATOMS and id(one) not in seen}
             seen |= new
-            level = [inner for value in new.values() for inner in _save(value, stack)]
+            level = []
+            for value in new.values():
+                if type(value) in _BUILT_IN and not value:  # as most of a module's tables are
+                    contents.append((value, ()))
+                else:
+                    level += _save(value, stack, contents)
         tensors = (one for one in seen.values() if type(one) is torch.Tensor)
         yield [one for one in tensors if one.layout is torch.strided and not one.is_nested]

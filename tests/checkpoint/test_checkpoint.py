@@ -194,7 +194,7 @@ DAMAGE = {
     "flipped": (lambda path, file: flip(file, -1), "model0.safetensors' is corrupt"),
     "header": (lambda path, file: flip(file, 20), "model0.safetensors' is corrupt"),
     "manifest": (lambda path, file: flip(path / "manifest.json", 900), "manifest.json"),
-    "newer": (lambda path, file: rewrite(path, lambda m: m.update(version=3)), "version 3"),
+    "newer": (lambda path, file: rewrite(path, lambda m: m.update(version=4)), "version 4"),
     "outside": (
         lambda path, file: rewrite(
             path, lambda m: m["contents"]["files"].update({"../x": {"size": 1}})

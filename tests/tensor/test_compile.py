@@ -389,6 +389,7 @@ def test_compiling_is_no_stall_and_a_death_is_named():
     assert caught.type is KeyError or "exit code 0" in str(caught.value)
 
 
+@pytest.mark.sweep
 def test_inductor_twice_on_one_disk_cache(tmp_path, monkeypatch):
     """The second run is where a rank could be handed another's graph."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

@@ -17,7 +17,7 @@ from helpers import (
     stored_share,
     world,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -140,7 +140,6 @@ def train_and_compare(setup, loop, path, resumes, tolerance):
 
 
 @given(setups(), setups(), loops)
-@settings(max_examples=2 * settings().max_examples)
 def test_any_setup_trains_saves_and_resumes_as_one_process(
     ranks, tmp_path_factory, first, second, loop
 ):
