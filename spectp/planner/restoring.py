@@ -26,7 +26,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 # The standard library's other objects, such as queues and loggers, may be in use by other threads.
 _CLOSED_MODULES = (sys.stdlib_module_names | {"spectp"}) - {"types", "argparse", "collections"}
 _BUILT_IN = frozenset({*_CONTAINERS, OrderedDict})
-_ITERATORS = frozenset({count, cycle, *(type(iter(one)) for one in ([], (), range(0)))})
+_ITERATORS = frozenset({count, cycle, type(iter([0])), type(iter((0,))), type(iter(range(1)))})
 _UNSET = object()
 
 Contents = list[tuple[Any, Sequence[Any]]]  # each container, with its items
