@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from spectp import _torch, checkpoint
 from spectp.checkpoint.blocks import bare_optimizer
-from spectp.checkpoint.folder import read_manifest
-from spectp.checkpoint.library_format import showing
+from spectp.checkpoint.folder import MANIFEST, read_manifest
+from spectp.checkpoint.library_format import is_newer_than_checkpoint, showing, weight_files
 from spectp.comm.process_group import ProcessGroup
 from spectp.hf.sample_order import loader_state, resume_loader
+from spectp.hf.stock_checkpoints import load_accelerator_weights, restore_accelerator_random
 from spectp.quantized.finding import stored_tensors
 from spectp.runtime import data_ranks, random_state
 from spectp.tensor.boundaries import full_tensor, local_tensor, redistribute
@@ -107,7 +108,7 @@ class SavingState(accelerate.Accelerator):
         return folder
 
     def load_state(self, input_dir: Any = None, *args: Any, **options: Any) -> None:
-        """Takes what `save_state` wrote, on any number of ranks."""
+        """Takes what `save_state` wrote, or accelerate's own, on any number of ranks."""
         models, optimizers, model = self._models, self._optimizers, self._as_one_model()
         hooks, loaded = list(self._load_model_state_pre_hook.values()), dict[str, Any]()
 
@@ -115,8 +116,14 @@ class SavingState(accelerate.Accelerator):
             remaining = list(models)
             for hook in hooks:
                 hook(remaining, folder)
-            with _keeping([one for one in models if one not in remaining]):
-                loaded["extra"] = _load(folder, model, optimizers)
+            if _is_stock(Path(folder)):
+                load_accelerator_weights(Path(folder), list(map(unwrapped, remaining)), optimizers)
+                restore_accelerator_random(folder, self.pg.dp_local_rank())
+                data_ranks.seed_apart(self.pg)
+                loaded["extra"] = {"loaders": []}
+            else:
+                with _keeping([one for one in models if one not in remaining]):
+                    loaded["extra"] = _load(folder, model, optimizers)
             loaded["random"] = random_state.capture()
 
         with self._hiding_weights(_load_model_state_pre_hook={0: load}):
@@ -143,6 +150,11 @@ def _keeping(models: list[nn.Module]) -> Iterator[None]:
     yield
     for tensor, shard in zip(tensors, kept, strict=True):
         local_tensor(tensor).detach().copy_(shard)
+
+
+def _is_stock(folder: Path) -> bool:
+    is_newer = is_newer_than_checkpoint(folder.glob("optimizer*.bin"), folder)
+    return is_newer or (bool(weight_files(folder)) and not (folder / MANIFEST).exists())
 
 
 def _load(folder: str, model: nn.Module, optimizers: list[Any]) -> dict[str, Any]:

@@ -1,24 +1,22 @@
 """A Trainer's `checkpoint-N` and final model."""
 
 import os
-import random
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_pt_utils import safe_globals
 
-from spectp import _torch, checkpoint, devices
+from spectp import _torch, checkpoint
 from spectp.checkpoint.exporting import is_adapted, write_config
 from spectp.checkpoint.folder import MANIFEST, read_manifest
 from spectp.checkpoint.library_format import is_newer_than_checkpoint, weight_files
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError
+from spectp.hf.stock_checkpoints import restore_trainer_random
 from spectp.quantized.finding import companions, quantized_weights
 from spectp.runtime import random_state
 from spectp.runtime.data_ranks import barrier, seed_apart
@@ -78,20 +76,6 @@ def _is_stock(folder: str, model: nn.Module) -> bool:
         return is_newer_than_checkpoint(_stock_files(Path(folder), unwrapped(model)), Path(folder))
     names = os.listdir(folder) if os.path.isdir(folder) else []
     return any("model" in name and "-rank" not in name for name in names)
-
-
-def _load_stock_random_state(folder: str, data_rank: int) -> None:
-    """The stock method looks for a file by process index, which here counts tensor ranks too."""
-    names = f"rng_state_{data_rank}.pth", "rng_state.pth", "rng_state_0.pth"
-    if path := next(filter(Path.exists, (Path(folder, name) for name in names)), None):
-        with safe_globals():
-            state = torch.load(path, weights_only=True)
-        random.setstate(state["python"])
-        numpy.random.set_state(state["numpy"])
-        torch.set_rng_state(state["cpu"])
-        if (of_devices := state.get(devices.kind())) is not None and devices.count():
-            listed = of_devices if isinstance(of_devices, list) else [of_devices]
-            devices.default_generator(devices.own()).set_state(listed[data_rank % len(listed)])
 
 
 class Checkpointing(transformers.Trainer):
@@ -164,5 +148,5 @@ class Checkpointing(transformers.Trainer):
         if self._random_state is not None:
             random_state.restore(self._random_state)
         elif folder is not None and _is_stock(folder, self.model):
-            _load_stock_random_state(folder, self.pg.dp_local_rank())
+            restore_trainer_random(folder, self.pg.dp_local_rank())
         seed_apart(self.pg)

@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from frameworks import BOTH, DATA, TENSOR, assert_spread, run_on, weights
+from frameworks import ALONE, BOTH, DATA, TENSOR, assert_spread, run_on, weights
 from helpers import each, is_split, mlp
 from test_accelerator import accelerator_for
 from test_trainer_classes import llama
@@ -93,3 +93,29 @@ def test_a_state_with_its_second_optimizer_in_extra_still_loads(tmp_path):
         return optimizers[1].param_groups[0]["lr"]
 
     assert run_on(TENSOR, job) == 0.5
+
+
+@each("mesh", [TENSOR, DATA[3]], swept=[DATA[3]], ids=str)
+def test_the_stock_accelerators_state_resumes(mesh, tmp_path):
+    def job(mesh):
+        accelerator = accelerator_for(mesh)
+        model = llama(tie_word_embeddings=True, attention_dropout=0.3 * is_one_group)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        ids = torch.arange(8).view(2, 4)
+
+        def step():
+            accelerator.backward(model.train()(ids, labels=ids).loss)
+            optimizer.step(), optimizer.zero_grad()
+
+        if mesh is ALONE:
+            step(), accelerator.save_state(tmp_path)
+        else:
+            accelerator.load_state(tmp_path)
+        step()
+        assert_spread(model, mesh)
+        return weights(model)
+
+    is_one_group = mesh.dp == 1  # data ranks draw their own dropout
+    unbroken = run_on(ALONE, job)
+    torch.testing.assert_close(run_on(mesh, job), unbroken, rtol=1e-3, atol=1e-4)

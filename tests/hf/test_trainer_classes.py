@@ -17,6 +17,7 @@ from frameworks import (
     run_on,
     weights,
 )
+from helpers import is_split
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -276,3 +277,40 @@ def test_a_stock_checkpoint_and_one_of_the_first_release_resume(tmp_path):
     for source in (ALONE, TENSOR):
         resumed = run_on(DATA[1], lambda mesh, source=source: job(mesh, source))
         torch.testing.assert_close(resumed, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.sweep
+def test_sentence_transformers_saves_and_resumes(tmp_path):
+    import datasets
+    import sentence_transformers as st
+    from sentence_transformers.losses import MultipleNegativesRankingLoss
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path / "base")
+    tiny_models.build("BertModel").save_pretrained(tmp_path / "base")
+    pairs = {"anchor": ["a b", "c", "d e f", "g"] * 2, "positive": ["b", "c d", "f", "h a"] * 2}
+
+    def job(mesh, *resume):
+        model = st.SentenceTransformer(str(tmp_path / "base"))
+        arguments = st.SentenceTransformerTrainingArguments(
+            str(tmp_path / "run"),
+            per_device_train_batch_size=4,
+            max_steps=2,
+            save_steps=1,
+            learning_rate=1e-2,
+            adam_epsilon=1e-3,
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        data, loss = datasets.Dataset.from_dict(pairs), MultipleNegativesRankingLoss(model)
+        kind = spectp.hf.parallel(st.SentenceTransformerTrainer)
+        kind(model, arguments, data, loss=loss, **mesh.options).train(*resume)
+        assert any(map(is_split, model.parameters()))
+        return weights(model)
+
+    unbroken = run_on(TENSOR, job)
+    resumed = run_on(TENSOR, lambda mesh: job(mesh, str(tmp_path / "run" / "checkpoint-1")))
+    torch.testing.assert_close(resumed, unbroken)
+    opened = st.SentenceTransformer(str(tmp_path / "run" / "checkpoint-2"))
+    torch.testing.assert_close(weights(opened), unbroken)
