@@ -50,6 +50,7 @@ class Watchdog:
         # The last slow collective: its connection, number and description.
         self.waiting = "", 0, ""
         self._expected: dict[str, _Expected] = {}
+        self._excused: tuple[str, int] | None = None  # the collective that a compiling rank delays
         self._gone: list[int] = []
         self._alarm: str | None = None
         self._answers: dict[int, dict[str, Any]] = {}
@@ -88,7 +89,10 @@ class Watchdog:
             time.sleep(0.01)
         answers = dict(self._answers)
         compiling = [rank for rank, answer in answers.items() if answer["compiling"]]
-        if compiling and patient:
+        collective, excused = (connection, self.entered[connection]), self._excused
+        self._excused = collective if compiling else None
+        # A rank that has only just finished compiling gets one more timeout to arrive.
+        if patient and (compiling or excused == collective):
             return
         entered = {rank: answer["entered"].get(connection, 0) for rank, answer in answers.items()}
         behind = [rank for rank in others if entered.get(rank, -1) < self.entered[connection]]

@@ -56,6 +56,7 @@ def test_generate(saved, capfd):
     assert (streamed.strip(), "a second" in speed) == (text, True)
 
 
+@pytest.mark.sweep
 def test_generate_compiled(saved, capfd, monkeypatch):
     tokens = saved[1].generate(torch.tensor([[5, 9]]), max_new_tokens=6)[0, 2:]
     arguments = "generate", saved[0], "--compile", "w5 w9", "--max-new-tokens", 6

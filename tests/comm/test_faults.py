@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TESTS, assert_same_weights, each, mlp, mlp_pair, on_ranks, rank, shard
+from helpers import TESTS, assert_same_weights, mlp, mlp_pair, on_ranks, rank, shard
 from torch import nn
 
 import spectp
@@ -59,7 +59,8 @@ def test_every_survivor_names_the_dead_rank(transport, victim):
             assert process.returncode != 0
 
 
-@each("transport", ["auto", "torch"], swept=["torch"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("transport", ["auto", "torch"])
 def test_ctrl_c_ends_all_ranks(transport):
     with job(2, 2, transport) as (first, second):
         second.send_signal(signal.SIGSTOP)

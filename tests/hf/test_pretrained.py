@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny_models
 import torch
 import transformers
-from helpers import assert_close, assert_same_weights, each, on_ranks, rank, stored_share
+from helpers import assert_close, assert_same_weights, on_ranks, rank, stored_share
 
 import spectp
 from spectp.checkpoint import CheckpointError, library_format, streaming_gather
@@ -167,7 +167,8 @@ def test_sentence_transformers(tmp_path):
     torch.testing.assert_close([found, opened], [expected, expected])
 
 
-@each("transport", ["auto", "torch"], swept=["torch"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("transport", ["auto", "torch"])
 def test_a_slow_export_shows_progress_and_is_no_stall(transport, tmp_path, monkeypatch, capfd):
     write = library_format.write_file
     monkeypatch.setattr(library_format, "write_file", lambda *a: time.sleep(4) or write(*a))

@@ -174,7 +174,8 @@ def test_sequence_parallelism_at_any_length(name):
         assert spectp.verify(model, tiny_models.text_batch(2, length)["input_ids"]) < 1e-4
 
 
-@each("name", ["BertForMaskedLM", "LlamaForCausalLM"], swept=["BertForMaskedLM"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
 @on_ranks(4)
 def test_activations_are_split_too(name):
     options = {"num_key_value_heads": 4} if "Llama" in name else {}

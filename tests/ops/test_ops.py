@@ -217,10 +217,10 @@ def test_register_op_stops_the_gathering():
 
 
 def test_a_part_of_torch_s_own_samples():
-    """Every 48th op and module, and those that are hard on wrappers. `make sweep` runs them all."""
+    """Every 96th op and module, and those that are hard on wrappers. `make sweep` runs them all."""
     hard = (
         "fft.fft polar conj matmul linalg.matrix_rank lu tensor_split unsqueeze native_layer_norm"
     )
     command = [sys.executable, str(TESTS / "torch_samples.py"), "--ranks", "3"]
-    result = subprocess.run([*command, "--every", "48", "--also", *hard.split()], check=False)
+    result = subprocess.run([*command, "--every", "96", "--also", *hard.split()], check=False)
     assert result.returncode == 0

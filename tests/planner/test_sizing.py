@@ -60,6 +60,7 @@ def test_the_line_of_code_gives_that_layout_and_its_traffic(saved, ask):
         assert found == pytest.approx((one["weights_bytes"], one["traffic_bytes"]), rel=0.02)
 
 
+@pytest.mark.sweep
 def test_if_nothing_fits_it_says_what_would(ask):
     job = "--tp 1 --devices 1 --train --tokens 2k --memory 20MB"
     answer = ask(job)

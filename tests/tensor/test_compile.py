@@ -237,6 +237,7 @@ def test_a_compiled_optimizer_step_and_clipping(foreach):
 
 
 @on_ranks(2)
+@pytest.mark.sweep
 def test_a_compiled_transformer_and_inference_mode():
     model, plain = with_twin(tiny_models.build("LlamaForCausalLM", num_hidden_layers=1))
     batch, compiled = tiny_models.text_batch(), torch.compile(model, backend="aot_eager")

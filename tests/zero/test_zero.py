@@ -10,7 +10,6 @@ import transformers
 from helpers import (
     assert_close,
     assert_same_weights,
-    each,
     is_split,
     kinds,
     mlp,
@@ -157,7 +156,8 @@ def test_stage_3_when_ranks_use_different_parameters(transport):
     assert stored_share(model) == 0.5
 
 
-@each("bucket", [0, 2**10, 2**23], swept=[0, 2**23])
+@pytest.mark.sweep
+@pytest.mark.parametrize("bucket", [0, 2**10, 2**23])
 @on_ranks(2)
 def test_stage_2_with_closures_and_casts(bucket):
     def build(seed):
