@@ -378,6 +378,14 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def reinsert_hooks(module: torch.nn.Module) -> None:
+    """For after `prepend=True`. In torch 2.11, dynamo's guards count hooks in insertion order."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        ordered = list(hooks.items())
+        hooks.clear()
+        hooks.update(ordered)
+
+
 def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
     """Removes the forward hooks and pre-hooks that are `unwanted`."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):

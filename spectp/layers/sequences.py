@@ -103,3 +103,4 @@ def cut_sequences(module: nn.Module, pg: ProcessGroup | None) -> None:
         module.register_forward_pre_hook(_Cutter(pg, widths, may_write))
         if may_write:
             module.register_forward_hook(_after_forward, prepend=True)
+            _torch.reinsert_hooks(module)

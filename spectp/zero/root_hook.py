@@ -54,6 +54,7 @@ class RootHook:
     def install(self, model: nn.Module) -> None:
         for module in entrances(model):
             module.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
+            _torch.reinsert_hooks(module)
 
     @_torch.never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
