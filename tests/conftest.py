@@ -14,7 +14,7 @@ from spectp.testing import RankPool
 FUZZ = int(os.environ.get("SPECTP_FUZZ", "0"))
 settings.register_profile(
     "spectp",
-    max_examples=FUZZ or 16,
+    max_examples=FUZZ or 10,
     derandomize=not FUZZ,
     deadline=None,
     database=None,

@@ -167,6 +167,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         hook = ModelState(parent, inner.pg, ZeroSettings(), 0)
         hook.is_container = True
         parent.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        _torch.reinsert_hooks(parent)
 
 
 @cache

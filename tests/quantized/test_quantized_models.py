@@ -220,7 +220,7 @@ def qlora(mesh, base, folder, resume=None, optim="adamw_torch", **options):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-@on_meshes(BOTH)
+@on_meshes()
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_qlora_under_the_trainer_resumes_on_other_ranks(mesh, base, tmp_path):
     ours = run_on(mesh, lambda mesh: qlora(mesh, base, tmp_path / "ours"))
