@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny_models
 import torch
 import transformers
-from frameworks import ALONE, BOTH, Mesh, on_meshes, run_on
+from frameworks import ALONE, Mesh, on_meshes, run_on
 from helpers import TESTS, assert_close, assert_same_gradients, each, is_split, on_ranks, world
 from quantizers import (
     TORCHAO,
