@@ -133,11 +133,10 @@ def parameter_names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[
     return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
 
 
-def state_owners(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[int, str]:
-    """The name of the parameter behind each index of the optimizer's state dict."""
-    indices = (i for group in optimizer_state(optimizer)["param_groups"] for i in group["params"])
-    names = (name for group in parameter_names(model, optimizer) for name in group)
-    return dict(zip(indices, names, strict=True))
+def state_owners(saved: dict[str, Any], names: list[list[str]]) -> dict[int, str]:
+    """The name behind each index of an optimizer's state dict. `names` has each group's."""
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    return dict(zip(indices, (name for group in names for name in group), strict=True))
 
 
 def _nbytes(value: Any) -> int:
@@ -190,7 +189,8 @@ def build_checkpoints(
     optimizer = bare_optimizer(optimizer)
     saved = optimizer_state(optimizer)
     if param_to_os is None:
-        param_to_os = {name: index for index, name in state_owners(model, optimizer).items()}
+        names = parameter_names(model, optimizer)
+        param_to_os = {name: index for index, name in state_owners(saved, names).items()}
     owners = {index: name for name, index in param_to_os.items()}
     if unknown := [index for index in saved["state"] if owners.get(index) not in state]:
         raise CheckpointError(

@@ -46,8 +46,7 @@ def encode_optimizer(
 ) -> dict[str, Any]:
     """Parameters go by name, where the optimizer numbers them."""
     saved, named = blocks.optimizer_state(optimizer), named_groups(model, optimizer, position)
-    indices = (index for group in saved["param_groups"] for index in group["params"])
-    owners = dict(zip(indices, (name for group in named for name, _ in group), strict=True))
+    owners = blocks.state_owners(saved, [[name for name, _ in group] for group in named])
     groups = [one | {"params": [owners[i] for i in one["params"]]} for one in saved["param_groups"]]
     outside = {
         name: encode(tensor, f"optimizer/{name}", tensors)

@@ -69,19 +69,17 @@ class SavingState(accelerate.Accelerator):
         raise NotImplementedError
 
     @contextmanager
-    def _replacing(self, **attributes: Any) -> Iterator[None]:
-        before = {name: vars(self)[name] for name in attributes}
-        self.__dict__.update(attributes)
+    def _hiding_weights(self, **hooks: Any) -> Iterator[None]:
+        """accelerate sees no models or optimizers meanwhile, and only the given tables of hooks."""
+        data_ranks.barrier(self.pg)
+        objects = [_Registered(one, self.is_local_main_process) for one in self._custom_objects]
+        shown = {"_models": [], "_optimizers": [], "_custom_objects": objects} | hooks
+        before = {name: vars(self)[name] for name in shown}
+        self.__dict__.update(shown)
         try:
             yield
         finally:
             self.__dict__.update(before)
-
-    def _hiding_weights(self, **hooks: Any) -> Any:
-        data_ranks.barrier(self.pg)
-        is_writer = self.is_local_main_process
-        objects = [_Registered(one, is_writer) for one in self._custom_objects]
-        return self._replacing(_models=[], _optimizers=[], _custom_objects=objects, **hooks)
 
     def _as_one_model(self) -> nn.Module:
         inner = list(dict.fromkeys(map(unwrapped, self._models)))

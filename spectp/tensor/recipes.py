@@ -174,8 +174,7 @@ class OnShards(Recipe):
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]
             shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)
-        dtypes = [computing_dtype(shard) for shard in shards if shard.is_floating_point()]
-        if self._sums_products and len(rule.outputs) == 1 and dtypes[:2] == [torch.float16] * 2:
+        if self._sums_products and len(rule.outputs) == 1 and _multiplies_in_float16(shards):
             shards = [s.half().float() if s.is_floating_point() else s for s in shards]
             with torch.autocast(shards[0].device.type, enabled=False):
                 local = self._call(rule.local or self.op, args, kwargs, shards)
@@ -250,6 +249,11 @@ class ViewShortcut(Views):
         for view in views:
             view._viewed = base if base._viewed is None else base._viewed
         return views[0] if is_single else views
+
+
+def _multiplies_in_float16(operands: list[Tensor]) -> bool:
+    dtypes = [computing_dtype(operand) for operand in operands if operand.is_floating_point()]
+    return dtypes[:2] == [torch.float16] * 2
 
 
 def computing_dtype(tensor: Tensor) -> torch.dtype:
