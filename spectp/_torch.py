@@ -119,6 +119,11 @@ def is_accumulating() -> bool:
         return False
 
 
+def runs_whole_graph() -> bool:
+    """In a node's backward: whether this is `backward()` without `inputs`, not `autograd.grad`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
 def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of all `tensors` together, in float32 even if they are in half precision."""
     wide = torch.float32 if all(tensor.itemsize < 4 for tensor in tensors) else None
@@ -376,6 +381,10 @@ def node_number(node: Any) -> int:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which `module` keeps its own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def reinsert_hooks(module: torch.nn.Module) -> None:

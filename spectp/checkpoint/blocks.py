@@ -12,7 +12,7 @@ from spectp.checkpoint.model_state import model_state
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP, Mesh
+from spectp.spec.mesh import DP, EP, Mesh
 from spectp.spec.specs import DistSpec, spec_of
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
@@ -48,7 +48,7 @@ class ParamDistMeta:
     def of(cls, tensor: Tensor, pg: ProcessGroup) -> "ParamDistMeta":
         own, layout, _ = placement(tensor)
         pg, layout = own or pg, layout.effective
-        tp, zero = layout.unsharded.splits, layout.zero_split
+        tp, zero = layout.unsharded.splits, layout.zero_split or layout.on(EP)
         shard_shape = layout.unsharded.local_shape(tensor.shape, pg.mesh, pg.rank())
         return cls(
             pg.coordinate(zero.axis if zero else DP),

@@ -23,7 +23,7 @@ from spectp.checkpoint.files import (
 from spectp.checkpoint.folder import DATA_FILE, reading
 from spectp.errors import CheckpointError
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import DP, MAX_RANKS, Mesh
+from spectp.spec.mesh import DP, EP, MAX_RANKS, Mesh
 from spectp.spec.specs import ShardSpec, spec_of
 
 ALONE = Mesh(1)
@@ -42,17 +42,23 @@ class Record:
     pieces: list[dict[str, Any]]  # each: rank, file, offset, checksums
 
     def in_saved_axes(self) -> "Record":
-        """The same pieces, on the format's mesh: tensor ranks, and ZeRO's shards as "dp"."""
-        mesh, zero = self.mesh, self.layout.zero_split
-        if zero is None:
+        """The same pieces, on the format's mesh: tensor ranks, and the outermost split as "dp".
+
+        Where ZeRO splits a rank's experts further, the expert axis becomes a factor of "tp".
+        """
+        mesh, outer = self.mesh, self.layout.zero_split or self.layout.on(EP)
+        if outer is None:
             return replace(self, mesh=Mesh(mesh.tp, mesh.dp, mesh.depth))
+        rest, inner, depth = self.layout.without(outer.axis), mesh.tp, mesh.depth
+        if rest.on(EP):
+            factors = (s._replace(axis="tp/{}x{}".format(*mesh.span(s.axis))) for s in rest.splits)
+            rest, inner, depth = Layout.of(factors), mesh.tp * mesh.ep, None
         pieces = [
-            piece | {"rank": mesh.coordinate(zero.axis, rank) * mesh.tp + rank % mesh.tp}
+            piece | {"rank": mesh.coordinate(outer.axis, rank) * inner + rank % inner}
             for piece in self.pieces
             for rank in [piece["rank"]]
         ]
-        layout = self.layout.unsharded.plus(zero._replace(axis=DP))
-        saved = Mesh(mesh.tp, zero.cut.parts, mesh.depth)
+        layout, saved = rest.plus(outer._replace(axis=DP)), Mesh(inner, outer.cut.parts, depth)
         return replace(self, layout=layout, mesh=saved, pieces=pieces)
 
     def to_json(self, key: str) -> dict[str, Any]:

@@ -173,6 +173,17 @@ class Axis:
         self._run(call, piece, received, pieces, outs)
         return join(outs, old_dim, old)
 
+    def exchange_rows(
+        self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], detail: str
+    ) -> torch.Tensor:
+        """Sends each rank in turn its number of `rows`. Returns what arrives, in rank order."""
+        _check_length(rows, 0, sum(sent))
+        arrived = rows.new_empty(resized(rows.shape, 0, sum(received)))
+        incoming = (len(arrived) - received[self.rank]) * rows.shape[1:].numel()
+        call = Call("all_to_all", rows.shape[1:], rows.dtype, detail)
+        self._run(call, rows, incoming, packed(rows).split(sent), arrived.split(received))
+        return arrived
+
     def broadcast_(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         """Overwrites `tensor` with that of the rank at position `source`."""
         if self.size > 1:

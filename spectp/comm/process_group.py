@@ -1,4 +1,4 @@
-"""The mesh of ranks, with its tensor, context and data axes."""
+"""The mesh of ranks, with its tensor, context, expert and data axes."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from spectp.comm.device_mesh import read_device_mesh
 from spectp.comm.torch_transport import Channel
 from spectp.comm.world import World
 from spectp.errors import ShardError
-from spectp.spec.mesh import CP, DP, GRID, TP, Mesh, Role, role_of
+from spectp.spec.mesh import CP, DP, EP, EXPERT_AXES, GRID, TP, Mesh, Role, role_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -25,7 +25,8 @@ class ProcessGroup:
 
     Args:
         tp_degree: How many neighbouring ranks split each weight. By default, all that the other
-            degrees leave, or 1 if `dp_replicate_degree` is given without `dp_degree`.
+            degrees leave, or 1 if `dp_replicate_degree` or `ep_degree` is given without
+            `dp_degree`.
         dp_degree: How many replicas compute batches of their own. By default, all that are left.
         depth: Arranges the tensor ranks as depth x q x q, for 2.5D.
         transport: "auto", or "torch" to do without shared memory.
@@ -33,6 +34,8 @@ class ProcessGroup:
         cp_degree: How many tensor groups split each sequence.
         dp_replicate_degree: How many copies of the ZeRO state there are (hybrid sharding). It
             divides `dp_degree`, and adds no ranks.
+        ep_degree: How many of the data x context ranks share one set of a model's experts. It
+            divides their number in one copy of the ZeRO state, and adds no ranks.
 
     Raises:
         ShardError: The degrees do not fit the number of ranks.
@@ -51,12 +54,13 @@ class ProcessGroup:
         timeout: float | None = None,
         cp_degree: int = 1,
         dp_replicate_degree: int = 1,
+        ep_degree: int = 1,
     ) -> None:
         _check_transport(transport)
         timeout = settings.timeout_seconds(timeout)
         with _torch.no_dispatch_modes():
             size = World.current().size
-        mesh = _mesh(size, tp_degree, dp_degree, depth, cp_degree, dp_replicate_degree)
+        mesh = _mesh(size, tp_degree, dp_degree, depth, cp_degree, dp_replicate_degree, ep_degree)
         self._start(mesh, transport, timeout)
 
     def _start(self, mesh: Mesh, transport: str, timeout: float) -> None:
@@ -68,7 +72,7 @@ class ProcessGroup:
             self._rank = world.rank
             for name in (_WORLD, TP, DP, CP, mesh.replica_axis, *(GRID if mesh.depth else ())):
                 self.axis(name)
-            for name in mesh.data_axes:
+            for name in (*mesh.data_axes, *((EP, *EXPERT_AXES) if mesh.ep > 1 else ())):
                 self.axis(name), self.axis(name, Channel.AGREED)
         GROUPS[self.key] = self
 
@@ -197,6 +201,15 @@ class ProcessGroup:
     def dp_process_group(self) -> dist.ProcessGroup | None:
         return self._torch_group(DP)
 
+    def ep_local_rank(self) -> int:
+        return self.coordinate(EP)
+
+    def ep_world_size(self) -> int:
+        return self.mesh.ep
+
+    def ep_process_group(self) -> dist.ProcessGroup | None:
+        return self._torch_group(EP)
+
     def transport(self, axis: str = TP) -> str:
         """How CPU tensors travel along `axis`: "shared memory", "torch", or "none" on one rank."""
         along = self.axis(axis)
@@ -226,6 +239,7 @@ class ProcessGroup:
         shown += f", depth={mesh.depth}" * bool(mesh.depth)
         shown += f", cp_degree={mesh.cp}" * (mesh.cp > 1)
         shown += f", dp_replicate_degree={mesh.dp_replicate}" * (mesh.dp_replicate > 1)
+        shown += f", ep_degree={mesh.ep}" * (mesh.ep > 1)
         return f"ProcessGroup({shown})" + (f" on ranks {mesh.members}" if mesh.members else "")
 
 
@@ -235,9 +249,9 @@ def _check_transport(transport: str) -> None:
 
 
 def _mesh(
-    size: int, tp: int | None, dp: int | None, depth: int | None, cp: int, copies: int
+    size: int, tp: int | None, dp: int | None, depth: int | None, cp: int, copies: int, ep: int
 ) -> Mesh:
-    tp = 1 if tp is None and dp is None and copies != 1 else tp
+    tp = 1 if tp is None and dp is None and (copies, ep) != (1, 1) else tp
     given = Mesh(1 if tp is None else tp, 1 if dp is None else dp, cp=cp)
     if size % given.size or (tp and dp and given.size != size):
         names = (("tp_degree", tp), ("cp_degree", cp > 1 and cp), ("dp_degree", dp))
@@ -249,4 +263,4 @@ def _mesh(
             "torchrun --nproc-per-node"
         )
     tp = tp or size // given.size
-    return Mesh(tp, size // (tp * cp), depth, cp, copies)
+    return Mesh(tp, size // (tp * cp), depth, cp, copies, ep=ep)

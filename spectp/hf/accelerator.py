@@ -58,7 +58,8 @@ class Accelerator(SavingState):
 
     Args:
         pg: The mesh. By default that of the degrees, or of a model that is split already.
-        tp_degree: As for `ProcessGroup`, and so are `cp_degree` and `dp_replicate_degree`.
+        tp_degree: As for `ProcessGroup`, and so are `cp_degree`, `ep_degree` and
+            `dp_replicate_degree`.
         zero_stage: As for `init_module`, and so is `compute_dtype`. If it is above 0 and no mesh
             is given, all ranks are data ranks.
     """
@@ -72,10 +73,11 @@ class Accelerator(SavingState):
         zero_stage: int = 0,
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
+        ep_degree: int = 1,
         **options: Any,
     ) -> None:
         config = ParallelConfig(
-            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
         )
         self._parallelizer = Parallelizer(pg, config)
         start_distributed()

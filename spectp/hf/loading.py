@@ -27,6 +27,7 @@ from spectp.hf.patches import deferring_weights
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.layout import Layout
+from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.setup import zero_settings
 
 _INCOMPATIBLE_OPTIONS = (
@@ -200,7 +201,9 @@ def from_pretrained(
         with propagate_errors(pg.everyone, "from_pretrained", CheckpointError):
             name = os.fspath(name_or_folder)
             found = stack.enter_context(lazy_pretrained(name, model_class, **options))
-        for model in parts_of(found[0] if isinstance(found, tuple) else found):
+        models = parts_of(found[0] if isinstance(found, tuple) else found)
+        stack.enter_context(requiring_experts(models, pg))
+        for model in models:
             model = model if device is None else model.to(device)
             init_module(model, pg=pg, zero_stage=zero_stage, **sharding)
     return found

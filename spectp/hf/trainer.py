@@ -94,6 +94,7 @@ class _Around:
         zero_stage: int = 0,
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
+        ep_degree: int = 1,
         **options: Any,
     ) -> None:
         def own(value: Any) -> Any:
@@ -101,7 +102,7 @@ class _Around:
             return see_all_ranks(copy.copy(value)) if is_arguments else value
 
         config = ParallelConfig(
-            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
         )
         self._parallelizer = Parallelizer(pg, config)
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
@@ -206,8 +207,8 @@ def parallel(trainer_class: T) -> T:
     """Makes a subclass of a Trainer that trains on a mesh.
 
     Beside its own arguments, the subclass takes those of `spectp.hf.Accelerator`: `pg`,
-    `tp_degree`, `cp_degree`, `dp_replicate_degree`, `zero_stage` and `compute_dtype`. A step's
-    global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
+    `tp_degree`, `cp_degree`, `ep_degree`, `dp_replicate_degree`, `zero_stage` and `compute_dtype`.
+    A step's global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
 
     Args:
         trainer_class: `transformers.Trainer`, or a subclass such as TRL's.

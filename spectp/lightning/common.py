@@ -30,10 +30,11 @@ class OnMesh:
         zero_stage: int = 0,
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
+        ep_degree: int = 1,
         **options: Any,
     ) -> None:
         config = ParallelConfig(
-            tp_degree, cp_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
         )
         self._parallelizer = Parallelizer(pg, config)
         super().__init__(**options)

@@ -87,7 +87,9 @@ def _log_likelihoods(
 @rule_for(F.cross_entropy)
 def _rule(op: Any, input: Tensor, *_: Any, **__: Any) -> Any:
     is_split = (
-        isinstance(input, Sharded) and not is_lazy(input) and not input._meta.layout.zero_split
+        isinstance(input, Sharded)
+        and not is_lazy(input)
+        and not input._meta.layout.is_data_parallel
     )
     return _cross_entropy if is_split and input.ndim >= 2 else None
 

@@ -7,7 +7,7 @@ from math import lcm
 from typing import NamedTuple
 
 from spectp.quantized.formats import Parts, QuantizedFormat
-from spectp.spec.cut import Cut, even_sizes
+from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
 from spectp.spec.mesh import TP, Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
@@ -43,9 +43,7 @@ def _keeps_blocks(cut: Cut, step: int | None) -> bool:
 
 
 def _in_blocks(size: int, step: int, parts: int, turn: int) -> Cut:
-    counts = even_sizes(-(-size // step), parts)
-    sizes = [counts[(rank - turn) % parts] * step for rank in range(parts)]
-    return Cut.from_segments([sizes]).window(0, size)
+    return Cut.rotated(-(-size // step), parts, turn).scaled(step).window(0, size)
 
 
 def fit(

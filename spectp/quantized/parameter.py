@@ -222,7 +222,7 @@ class QuantizedParameter(Composite, SpecParameter):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Place, bool]]:
         """Gives the compiler bare shards unless ZeRO-3 splits them, as wrappers guard slowly."""
         for part in self._parts().values():
-            if isinstance(part, ShardedTensor) and part._meta.layout.zero_split:
+            if isinstance(part, ShardedTensor) and part._meta.layout.is_data_parallel:
                 return self._place.attributes[False], (self._place, False)
         return self._place.attributes[True], (self._place, True)
 

@@ -11,7 +11,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.deferred.tensors import refuse_inside_lazy_context
 from spectp.errors import ShardError, expect
-from spectp.ops.products import register_optional_ops
+from spectp.ops.grouped import register_optional_ops
 from spectp.planner.make import Overrides, make_plan
 from spectp.planner.plan import Plan
 from spectp.runtime.guards import install_hooks
@@ -20,6 +20,7 @@ from spectp.spec.mesh import DP
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import Placements, group_of_tensors
+from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.placing import check_same_everywhere
 from spectp.zero.setup import refuse_independent, set_up, zero_settings
 from spectp.zero.wrapper_module import Wrapper
@@ -98,8 +99,9 @@ def init_module(
             plan=plan,
             sequence_parallel=sequence_parallel,
         )
-        if settings is None:
-            refuse_independent(module, compute_dtype)
+        with requiring_experts([module], pg):
+            if settings is None:
+                refuse_independent(module, pg, compute_dtype)
     specs = {name: (entry.spec, entry.compute) for name, entry in made.items()}
     check_same_everywhere(module, pg, specs, settings)
     if made.depth is not None and made.depth != pg.mesh.depth:

@@ -11,6 +11,8 @@ from spectp.errors import ShardError, expect
 from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.mesh import DP
 from spectp.tensor.placement import group_of_tensors
+from spectp.zero.engine import Engine
+from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.model_state import model_state
 from spectp.zero.placing import make_equal
 from spectp.zero.setup import set_up_data_axes, zero_settings
@@ -23,6 +25,7 @@ class ParallelConfig:
 
     tp_degree: int | None = None
     cp_degree: int = 1
+    ep_degree: int = 1
     dp_replicate_degree: int = 1
     zero_stage: int = 0
     compute_dtype: torch.dtype | None = None
@@ -37,7 +40,7 @@ class ParallelConfig:
     def degrees(self) -> dict[str, int]:
         """Those that were given, as arguments of ProcessGroup."""
         given = {} if self.tp_degree is None else {"tp_degree": self.tp_degree}
-        others = {"cp_degree": self.cp_degree, "dp_replicate_degree": self.dp_replicate_degree}
+        others = {key: vars(self)[key] for key in ("cp_degree", "ep_degree", "dp_replicate_degree")}
         return given | {name: n for name, n in others.items() if n is not None and n != 1}
 
 
@@ -90,11 +93,15 @@ class Parallelizer:
         model = unwrapped(model)
         self.follow(model)
         pg, stage, dtype = self.commit(), self.config.zero_stage, self.config.compute_dtype
-        if group_of_tensors(model.parameters()) is None:
-            inputs = getattr(model, "example_input_array", None)
-            init_module(model, pg=pg, example_inputs=inputs, zero_stage=stage, compute_dtype=dtype)
-        elif (pg.mesh.size > pg.mesh.tp or dtype is not None) and not self._is_set_up(model):
-            set_up_data_axes(model, pg, zero_settings(stage, dtype))
+        is_first = pg.mesh.ep > 1 and not Engine.of(pg).coordinator.has_experts
+        with requiring_experts([model] if is_first else [], pg):
+            if group_of_tensors(model.parameters()) is None:
+                inputs = getattr(model, "example_input_array", None)
+                init_module(
+                    model, pg=pg, example_inputs=inputs, zero_stage=stage, compute_dtype=dtype
+                )
+            elif (pg.mesh.size > pg.mesh.tp or dtype is not None) and not self._is_set_up(model):
+                set_up_data_axes(model, pg, zero_settings(stage, dtype))
         if device is not None:
             model.to(device)
         if autocast_dtype and (state := model_state(model)) and state.all_gather:
@@ -104,9 +111,9 @@ class Parallelizer:
         state = model_state(model)
         if state is None or state.is_container or state.model() is not model:
             return False
-        copies = state.pg.mesh.dp_replicate
+        theirs, ours = ((pg.mesh.dp_replicate, pg.mesh.ep) for pg in (state.pg, self.pg))
         wanted = zero_settings(self.config.zero_stage, self.config.compute_dtype)
-        return state.settings.covers(wanted) and copies == self.pg.mesh.dp_replicate
+        return state.settings.covers(wanted) and theirs == ours
 
     def align_buffers(self, model: nn.Module) -> None:
         """Gives all data ranks the first one's buffers, such as a batch norm's statistics."""

@@ -71,6 +71,12 @@ class Cut:
         return cut.of_size(size // repeat * repeat)
 
     @classmethod
+    def rotated(cls, size: int, parts: int, turn: int) -> "Cut":
+        """As `even`, but rank `turn` is the first to get an index that is left over."""
+        sizes = even_sizes(size, parts)
+        return cls.from_segments([[sizes[(rank - turn) % parts] for rank in range(parts)]])
+
+    @classmethod
     def concatenated(cls, cuts: Sequence["Cut"]) -> "Cut":
         joined = cls.from_runs(cuts[0].parts, (run for cut in cuts for run in cut.all_runs))
         return joined.of_size(sum(cut.size for cut in cuts))

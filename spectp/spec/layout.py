@@ -10,7 +10,20 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from spectp.spec.cut import Cut, even_sizes
-from spectp.spec.mesh import DEPTH, DP, DP_REPLICATE, LOCAL, ROW, Mesh, Role, role_of
+from spectp.spec.mesh import (
+    DEPTH,
+    DP,
+    DP_REPLICATE,
+    EP,
+    EP_COPIES,
+    EXPERT_AXES,
+    LOCAL,
+    ROW,
+    DataAxes,
+    Mesh,
+    Role,
+    role_of,
+)
 
 
 class Split(NamedTuple):
@@ -51,21 +64,36 @@ class Layout:
         return any(role_of(axis) is Role.MODEL for axis in self.axes)
 
     @cached_property
+    def is_data_parallel(self) -> bool:
+        """Whether ranks with different tokens split it: ZeRO's ranks, or expert ranks."""
+        return any(role_of(split.axis) is Role.DATA for split in self.splits)
+
+    @cached_property
     def zero_split(self) -> Split | None:
         """The split that is only for storage, as ZeRO makes."""
-        return next((split for split in self.splits if role_of(split.axis) is Role.DATA), None)
+        splits = (split for split in self.splits if split.axis != EP)
+        return next((split for split in splits if role_of(split.axis) is Role.DATA), None)
+
+    @cached_property
+    def without_zero(self) -> "Layout":
+        """The layout once ZeRO has gathered the tensor. Tensor and expert ranks still split it."""
+        return self.without(self.zero_split.axis) if self.zero_split else self
 
     @cached_property
     def unsharded(self) -> "Layout":
-        """The layout once ZeRO has gathered the tensor. Tensor ranks still split it."""
+        """The layout once all data axes are gathered. Tensor ranks still split it."""
         return self.without(*(axis for axis in self.axes if role_of(axis) is Role.DATA))
 
     @property
     def copy_axis(self) -> str:
         """The data axis along which ranks store the same piece."""
         if self.zero_split is None or self.zero_split.axis == LOCAL:
-            return DP
+            return EP_COPIES if self.on(EP) else DP
         return LOCAL if self.zero_split.axis == DP else DP_REPLICATE
+
+    def data_axes(self, mesh: Mesh) -> DataAxes:
+        """Over which a parameter with this layout is stored, and its gradient reduced."""
+        return EXPERT_AXES if self.on(EP) else mesh.data_axes
 
     @cached_property
     def axes(self) -> frozenset[str]:
@@ -101,6 +129,14 @@ class Layout:
         return self.plus(
             Split(axis, dim, outer.subdivided(parts) if outer else Cut.even(size, parts))
         )
+
+    def by_experts(self, shares: Cut) -> "Layout":
+        """With dim 0 split along the expert axis, and any other cut of it within those `shares`."""
+        others = (
+            split._replace(cut=shares.subdivided(split.cut.parts)) if split.dim == 0 else split
+            for split in self.unsharded.splits
+        )
+        return Layout.of((*others, Split(EP, 0, shares)))
 
     def keeping(self, axis: str, other: "Layout") -> "Layout":
         """With `other`'s split along `axis`, if it has one."""

@@ -9,6 +9,9 @@ The other axes are products or factors of these:
     dp           dp_replicate x dp_shard: the ranks with different batches
     dp_cp        dp x cp: the ranks whose gradients are reduced together
     dp_shard_cp  dp_shard x cp: the ranks that share one copy of the ZeRO state
+    ep           the inner factor of dp_shard_cp: the ranks that share one set of experts
+    ep_shard     its outer factor, along which ZeRO splits a rank's experts
+    ep_copies    dp_replicate x ep_shard: the ranks that have the same experts
     tp+cp        the ranks that compute one batch together, called a *replica*
     depth, row, col     the factors of tp under 2.5D
     tp/<stride>x<size>  the factors of tp when one spec splits several dims
@@ -26,6 +29,7 @@ from spectp.errors import ShardError
 
 DP, CP, TP, DEPTH, ROW, COL = "dp", "cp", "tp", "depth", "row", "col"
 DP_REPLICATE, DP_SHARD, DP_CP, DP_SHARD_CP = "dp_replicate", "dp_shard", "dp_cp", "dp_shard_cp"
+EP, EP_SHARD, EP_COPIES = "ep", "ep_shard", "ep_copies"
 TP_CP, LOCAL = "tp+cp", "local"
 GRID = (DEPTH, ROW, COL)
 MAX_RANKS = 1 << 16  # in a file or on the command line
@@ -35,12 +39,14 @@ class Role(enum.Enum):
     """What it means for a tensor to be split along an axis."""
 
     MODEL = enum.auto()  # the ranks hold one batch, and ops compute on the shards
-    DATA = enum.auto()  # the split is only for storage, and ops in a model gather the tensor
+    DATA = enum.auto()  # the ranks have different tokens, and ops in a model gather the tensor
+
+
+_DATA_AXES = DP, DP_REPLICATE, DP_SHARD, DP_CP, DP_SHARD_CP, EP, EP_SHARD, EP_COPIES, LOCAL
 
 
 def role_of(axis: str) -> Role:
-    is_data = axis in (DP, DP_REPLICATE, DP_SHARD, DP_CP, DP_SHARD_CP, LOCAL)
-    return Role.DATA if is_data else Role.MODEL
+    return Role.DATA if axis in _DATA_AXES else Role.MODEL
 
 
 class DataAxes(NamedTuple):
@@ -49,6 +55,9 @@ class DataAxes(NamedTuple):
     shard: str  # ZeRO splits the parameter, its gradient and its optimizer state along this
     replicate: str  # hybrid sharding keeps a copy of each shard along this
     reduce: str  # the product of the two
+
+
+EXPERT_AXES = DataAxes(EP_SHARD, DP_REPLICATE, EP_COPIES)
 
 
 @dataclass(frozen=True)
@@ -61,9 +70,11 @@ class Mesh:
     cp: int = 1
     dp_replicate: int = 1
     members: tuple[int, ...] | None = None
+    ep: int = 1
 
     def __post_init__(self) -> None:
-        degrees = {f"{axis}_degree": getattr(self, axis) for axis in (TP, DP, CP, DP_REPLICATE)}
+        axes = TP, DP, CP, DP_REPLICATE, EP
+        degrees = {f"{axis}_degree": getattr(self, axis) for axis in axes}
         for name, degree in (degrees | {"depth": self.depth}).items():
             if (type(degree) is not int or degree < 1) and (name, degree) != ("depth", None):
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
@@ -72,6 +83,13 @@ class Mesh:
                 f"dp_replicate_degree={self.dp_replicate} does not divide the {self.dp} data "
                 "rank(s). It is the number of copies of the ZeRO state, and adds no ranks: choose "
                 "a divisor of dp_degree"
+            )
+        if (sharing := self.dp // self.dp_replicate * self.cp) % self.ep:
+            of_copy = " of one copy of the ZeRO state" * (self.dp_replicate > 1)
+            raise ShardError(
+                f"ep_degree={self.ep} does not divide the {sharing} data x context rank(s)"
+                f"{of_copy}. It is the number of those that share one set of experts, and adds no "
+                f"ranks: choose a divisor of {sharing}, or use fewer tensor ranks"
             )
         if self.depth is not None and self.depth * self.side**2 != self.tp:
             sizes = ", ".join(str(self.depth * q * q) for q in range(1, 6))
@@ -92,7 +110,10 @@ class Mesh:
 
     @property
     def data_axes(self) -> DataAxes:
-        """Each axis has the simplest name that its ranks have, which is often "dp"."""
+        """Each axis has the simplest name that its ranks have, which is often "dp".
+
+        Experts that are split over expert ranks have `EXPERT_AXES` instead.
+        """
         reduce, shard = (DP, DP_SHARD) if self.cp == 1 else (DP_CP, DP_SHARD_CP)
         return DataAxes(reduce if self.dp_replicate == 1 else shard, DP_REPLICATE, reduce)
 
@@ -159,6 +180,9 @@ def _span(mesh: Mesh, axis: str) -> tuple[int, int]:
         DP_REPLICATE: (replica * shards, mesh.dp_replicate),
         DP_SHARD_CP: (mesh.tp, shards * mesh.cp),
         DP_CP: (mesh.tp, mesh.dp * mesh.cp),
+        EP: (mesh.tp, mesh.ep),
+        EP_SHARD: (mesh.tp * mesh.ep, shards * mesh.cp // mesh.ep),
+        EP_COPIES: (mesh.tp * mesh.ep, mesh.dp * mesh.cp // mesh.ep),
         TP_CP: (1, replica),
         LOCAL: (1, 1),
     }

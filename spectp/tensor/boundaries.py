@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import CP
-from spectp.tensor.redistribute import owning, resolve_lazy, shard_of
+from spectp.spec.mesh import CP, EP
+from spectp.tensor.redistribute import convert, owning, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
 
@@ -24,6 +24,21 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 def gradient_layout(tensor: torch.Tensor) -> Layout:
     """Data ranks each have a gradient of their own, until `spectp.zero` averages them."""
     return layout_of(tensor).summed.unsharded
+
+
+def leaf_gradient_layout(leaf: torch.Tensor) -> Layout:
+    """`gradient_layout`, except that an expert's gradient stays on the rank that has the expert."""
+    return layout_of(leaf).summed.without_zero
+
+
+def for_own_experts(grad: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
+    """Averages a rank's own gradient of all experts over the expert ranks, if `layout` has any."""
+    if not layout.on(EP) or layout_of(grad).on(EP):
+        return grad
+    with _torch.no_torch_function():
+        local = shard_of(grad, layout.unsharded, pg) / pg.mesh.ep
+        mean = convert(local, Layout.of(layout.unsharded.splits, [EP]), layout, pg)
+        return assemble(mean, layout, pg, order_of(grad))
 
 
 def _moved(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
@@ -125,7 +140,7 @@ class _LeafHook:
         layout = (
             Layout.of(self._layout.splits, [CP]) if self._may_stay_partial(grad) else self._layout
         )
-        laid = redistribute(grad, layout, self._pg)
+        laid = redistribute(for_own_experts(grad, layout, self._pg), layout, self._pg)
         return None if laid is grad else laid
 
 
@@ -135,7 +150,7 @@ def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:
     if not isinstance(next(iter(hooks.values()), None), _LeafHook):
         others = dict(hooks)
         hooks.clear()
-        leaf.register_hook(hook := _LeafHook(gradient_layout(leaf), pg))
+        leaf.register_hook(hook := _LeafHook(leaf_gradient_layout(leaf), pg))
         hook.all_hooks = _torch.gradient_hooks(leaf)
         hooks.update(others)
 

@@ -25,9 +25,9 @@ _gradients = weakref.WeakSet[torch.UntypedStorage]()
 
 
 def _is_over_data_ranks(tensor: Tensor) -> bool:
-    if not isinstance(tensor, Sharded) or (split := tensor._meta.layout.zero_split) is None:
+    if not isinstance(tensor, Sharded) or not tensor._meta.layout.without(LOCAL).is_data_parallel:
         return False
-    return split.axis != LOCAL and tensor._meta.pg.mesh.dp > 1 and not tensor._meta.is_traced
+    return tensor._meta.pg.mesh.dp > 1 and not tensor._meta.is_traced
 
 
 def mark_gradient(grad: Tensor | None) -> None:
@@ -41,7 +41,7 @@ def is_sharded_gradient(tensor: Tensor) -> bool:
 
 def _may_be_own(tensor: Tensor) -> bool:
     is_number = tensor.dtype.is_floating_point or tensor.dtype.is_complex
-    return is_number and tensor.shape.numel() > 1 and layout_of(tensor).zero_split is None
+    return is_number and tensor.shape.numel() > 1 and not layout_of(tensor).is_data_parallel
 
 
 def averaged(tensor: Tensor, pg: ProcessGroup) -> Tensor:

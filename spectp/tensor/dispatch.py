@@ -14,7 +14,8 @@ from torch import Tensor, is_grad_enabled
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.tensor import mixed_precision, special_ops, unshard
+from spectp.spec.mesh import EP
+from spectp.tensor import mixed_precision, own_experts, special_ops, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -90,6 +91,8 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     if kwargs.get("out") is not None and function not in USER_RULES:
         return special_ops.call_with_out(function, args, kwargs)
     if unshard.in_model() and (_first_operand(function) == 0 or function in _CASTS):
+        if own_experts.computing and any(layout_of(tensor).on(EP) for tensor in tensors):
+            return own_experts.call(function, args, kwargs)
         if mixed_precision.is_product_under_autocast(function):
             return mixed_precision.with_lazy_casts(call, function, args, kwargs, native)
         with _torch.no_torch_function():
@@ -111,7 +114,7 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
 
 def call_with_others(function: Any, others: set[type], args: Args, kwargs: Kwargs) -> Any:
     """Another library's wrapper subclass knows the function, but perhaps not its ATen ops."""
-    if any(issubclass(kind, Composite) for kind in others):
+    if any(issubclass(kind, Composite | own_experts.OwnExperts) for kind in others):
         return NotImplemented
     if _first_operand(function) != 0 or not any(map(_torch.dispatches, others)):
         return call(function, args, kwargs)
@@ -173,7 +176,9 @@ def holds_its_value(tensor: Tensor) -> bool:
     """Is it plain, or is its shard there to be used as it is?"""
     if not isinstance(tensor, Sharded):
         return tensor.layout is torch.strided and _torch.is_ordinary(tensor)
-    return not (tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).zero_split)
+    return not (
+        tensor._meta.is_lazy or tensor._meta.layout.partial or layout_of(tensor).is_data_parallel
+    )
 
 
 def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:

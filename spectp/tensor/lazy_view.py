@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spectp import _torch
-from spectp.spec.layout import WHOLE
+from spectp.spec.layout import WHOLE, Layout
 from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.meta import Meta
 from spectp.tensor.redistribute import gathered, resolve_lazy, shard_of
@@ -72,13 +72,22 @@ def described(like: torch.Tensor, base: Meta, **changes: Any) -> Meta:
     return base.replace(shape=like.shape, strides=like.stride(), dtype=like.dtype, **changes)
 
 
+def _layout_of_view(op: _torch.Op, base: Sharded, rest: Args) -> Layout:
+    """The transpose of a weight that ZeRO has yet to gather shows rules its tensor split."""
+    if op is not torch.ops.aten.transpose.int or not base._meta.is_lazy:
+        return WHOLE
+    first, second = (dim % max(base.ndim, 1) for dim in rest)
+    swapped, splits = {first: second, second: first}, base._meta.layout.splits
+    return Layout.of(split._replace(dim=swapped.get(split.dim, split.dim)) for split in splits)
+
+
 def defer(op: _torch.Op, base: Sharded, *rest: Any, **kwargs: Any) -> Any:
     """The result of the view op `op`, as lazy views."""
     source, chain = source_and_chain(base)
     _, shapes = placeholders(op, base, rest, kwargs)
 
     def view(like: torch.Tensor, index: int | None) -> torch.Tensor:
-        meta = described(like, base._meta, layout=WHOLE)
+        meta = described(like, base._meta, layout=_layout_of_view(op, base, rest))
         return lazy(source, (*chain, Link(op, rest, kwargs, index)), meta)
 
     if isinstance(shapes, torch.Tensor):

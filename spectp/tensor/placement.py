@@ -31,7 +31,7 @@ def stored_layout(layout: Layout, pg: ProcessGroup) -> Layout:
     On a grid with q = 1 they split the batch over depth, and a compute dtype casts the weight.
     """
     lone_block = pg.mesh.tp > 1 and ROW in layout.axes and pg.mesh.side == 1
-    return layout if lone_block or layout.zero_split else layout.effective
+    return layout if lone_block or layout.is_data_parallel else layout.effective
 
 
 def placement(tensor: torch.Tensor) -> Placement:
@@ -119,7 +119,7 @@ def set_layout(
     _take_value(tensor, tensor, pg, layout, compute)
     if grad is not None:
         # A whole gradient may be a data rank's own, which only the engine can shard.
-        layout = stored_layout(layout if layout_of(grad).zero_split else layout.unsharded, pg)
+        layout = stored_layout(layout if layout_of(grad).is_data_parallel else layout.unsharded, pg)
         tensor.grad = boundaries.redistribute(grad.detach(), layout, pg)
 
 

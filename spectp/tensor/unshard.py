@@ -1,4 +1,4 @@
-"""Ops on tensors that ZeRO has sharded.
+"""Ops on tensors that ZeRO has sharded, or that expert ranks have.
 
 Plain tensors differ from one data rank to the next, and so may sizes and scalars taken from them.
 So whenever the model uses a sharded tensor, or it meets a plain one, it is *unsharded*: replaced by
@@ -16,16 +16,16 @@ from spectp import _torch
 from spectp.comm.collectives import Along, collective, stack_over
 from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
-from spectp.spec.mesh import DP_REPLICATE, LOCAL
+from spectp.spec.mesh import DP, EP, LOCAL
 from spectp.tensor.lazy_view import Source, lazy
 from spectp.tensor.redistribute import convert, shard_of
-from spectp.tensor.wrapper import Sharded, assemble, layout_of
+from spectp.tensor.wrapper import Sharded, assemble, layout_of, stored
 
 forward = OpenCalls()  # the forward passes of models whose parameters are gathered or cast
 
 
 def is_zero_sharded(tensor: Tensor) -> bool:
-    return layout_of(tensor).zero_split is not None
+    return layout_of(tensor).is_data_parallel
 
 
 def in_model() -> bool:
@@ -56,11 +56,11 @@ def must_unshard(op: _torch.Op, tensors: list[Tensor], written: list[Tensor]) ->
     return tracked and not keeps_shards
 
 
-def _first_change(before: Tensor, candidates: Tensor, stored: Tensor) -> Tensor:
-    """`stored`, with each element replaced by the first candidate that differs from `before`."""
+def _first_change(before: Tensor, candidates: Tensor, shard: Tensor) -> Tensor:
+    """`shard`, with each element replaced by the first candidate that differs from `before`."""
     for theirs in reversed(candidates.unbind()):
-        stored = torch.where(theirs != before, theirs.to(stored.dtype), stored)
-    return stored
+        shard = torch.where(theirs != before, theirs.to(shard.dtype), shard)
+    return shard
 
 
 class Unsharded(Source):
@@ -71,27 +71,32 @@ class Unsharded(Source):
         self.dtype, self.compute_dtype = dtype, tensor._compute_dtype
         self._param_source = tensor._param_source
 
-    def read(self) -> Tensor:
+    def gathered_by_zero(self) -> Tensor:
+        """The plain shard that the tensor and expert axes leave to this rank."""
         if self._param_source and (whole := self._param_source.read(self.dtype)) is not None:
-            return whole
+            return stored(whole)
         meta, shard = self.tensor._meta, self.tensor._local
         shard = shard.to(self.dtype) if self.dtype.itemsize < shard.itemsize else shard
-        whole = convert(shard, meta.layout, meta.layout.unsharded, meta.pg).to(self.dtype)
-        return assemble(whole, meta.layout.unsharded, meta.pg, meta.order, meta.compute)
+        return convert(shard, meta.layout, meta.layout.without_zero, meta.pg).to(self.dtype)
+
+    def read(self) -> Tensor:
+        meta, layout = self.tensor._meta, self.tensor._meta.layout
+        whole = convert(self.gathered_by_zero(), layout.without_zero, layout.unsharded, meta.pg)
+        return assemble(whole, layout.unsharded, meta.pg, meta.order, meta.compute)
 
     def write(self, value: Tensor) -> None:
         """Each data rank has its own `value`. An element takes the first that changes it."""
         meta, shard = self.tensor._meta, self.tensor._local
-        pg, others, split = meta.pg, meta.layout.unsharded, meta.layout.zero_split
-        assert split is not None
-        values = shard_of(value, others, pg).unsqueeze(0)
-        if split.axis != LOCAL:
-            ranks, cut = split.cut.parts, others.local_cut(split, pg.mesh, pg.rank())
-            along = Along(pg, split.axis, 0, Cut.even(ranks, ranks), split.dim + 1, cut)
-            values = collective("all_to_all", values, along)
+        pg, present = meta.pg, meta.layout.unsharded
+        values = shard_of(value, present, pg).unsqueeze(0)
+        for split in filter(None, (meta.layout.on(EP), meta.layout.without(LOCAL).zero_split)):
+            ranks, cut = split.cut.parts, present.local_cut(split, pg.mesh, pg.rank())
+            senders = Cut.even(ranks * len(values), ranks)
+            along = Along(pg, split.axis, 0, senders, split.dim + 1, cut)
+            values, present = collective("all_to_all", values, along), present.plus(split)
         after = _first_change(shard.to(self.dtype), values, shard)
-        if meta.layout.copy_axis == DP_REPLICATE and pg.mesh.dp_replicate > 1:
-            after = _first_change(shard, stack_over(after, pg, DP_REPLICATE), shard)
+        if (copies := meta.layout.copy_axis) != DP and pg.mesh.degree(copies) > 1:
+            after = _first_change(shard, stack_over(after, pg, copies), shard)
         with _torch.tracking_versions():
             shard.copy_(after)
 

@@ -6,7 +6,7 @@ and then keep the half-precision copies of all buckets until the next step.
 
 import enum
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -60,6 +60,7 @@ class _Bucket(NamedTuple):
     shares: list[Share]
     kind: _Kind
     is_small: bool
+    axis: str
 
 
 class GatheredBucket:
@@ -102,8 +103,7 @@ class ParamAllGather:
 
     def __init__(self, engine: Engine, settings: ZeroSettings, serial: int) -> None:
         self._engine, self._settings, self._serial = engine, settings, serial
-        self._pg, self._axis_name = engine.pg, engine.pg.mesh.data_axes.shard
-        self._keeps_copies = settings.stage < 3
+        self._pg, self._keeps_copies = engine.pg, settings.stage < 3
         self.table_dtype: torch.dtype | None = None  # if set, embedding tables travel in it
         self.buckets: dict[int, _Bucket] = {}
         # By bucket and dtype. Small buckets serve many layers, so large ones must not evict them.
@@ -117,15 +117,16 @@ class ParamAllGather:
         self.free()
         self._kept.clear()
         number, self.buckets = max(self.buckets, default=-1) + 1, {}
-        by_kind, table_ids = {kind: list[Sharded]() for kind in _Kind}, set(map(id, tables))
+        by_kind, table_ids = defaultdict[tuple[_Kind, str], list[Sharded]](list), {*map(id, tables)}
         for parameter in parameters:
             kind = _Kind.MATRICES if parameter.ndim > 1 else _Kind.VECTORS
-            by_kind[_Kind.TABLES if id(parameter) in table_ids else kind].append(parameter)
-        for kind, alike in by_kind.items():
+            axis = parameter._meta.layout.data_axes(self._pg.mesh).shard
+            by_kind[_Kind.TABLES if id(parameter) in table_ids else kind, axis].append(parameter)
+        for (kind, axis), alike in by_kind.items():
             for bucket in buckets(alike, lambda parameter: parameter, SMALL_ELEMENTS):
-                shares = [s for p in bucket if (s := share_of(p, self._pg, self._axis_name))]
+                shares = [s for p in bucket if (s := share_of(p, self._pg, axis))]
                 is_small = bucket[0].shape.numel() < SMALL_ELEMENTS
-                self.buckets[number] = _Bucket(bucket, shares, kind, is_small)
+                self.buckets[number] = _Bucket(bucket, shares, kind, is_small, axis)
                 for position, parameter in enumerate(bucket):
                     parameter._param_source = BucketSlot(self, number, position)
                 number += 1
@@ -149,7 +150,9 @@ class ParamAllGather:
             return None
         with self._outliving_inference_mode():
             whole = self._fetch((number, self._travelling_dtype(bucket, dtype)), position)
-        return assemble(whole.to(dtype), meta.layout.unsharded, self._pg, meta.order, meta.compute)
+        return assemble(
+            whole.to(dtype), meta.layout.without_zero, self._pg, meta.order, meta.compute
+        )
 
     def _outliving_inference_mode(self) -> AbstractContextManager[object]:
         is_needed = self._keeps_copies and torch.is_inference_mode_enabled()
@@ -161,11 +164,9 @@ class ParamAllGather:
             return False
         if not may_look_at(parameter._local):
             return True
-        own = take(gathered.wait()[position], share.dim, share.cut, self._rank())
+        rank = self._pg.coordinate(bucket.axis)
+        own = take(gathered.wait()[position], share.dim, share.cut, rank)
         return not has_changed(parameter._local, own)
-
-    def _rank(self) -> int:
-        return self._pg.coordinate(self._axis_name)
 
     def _fetch(self, key: tuple[int, int], position: int) -> Tensor:
         in_backward, bucket = _torch.in_backward(), self.buckets[key[0]]
@@ -197,10 +198,7 @@ class ParamAllGather:
     def start(self, key: tuple[int, int], channel: Channel) -> GatheredBucket:
         bucket, dtype = self.buckets[key[0]], _DTYPES[key[1]]
         shards = [p._local.to(dtype or p._meta.dtype) for p in bucket.parameters]
-        versions, axis = (
-            [*map(_version, bucket.parameters)],
-            self._pg.axis(self._axis_name, channel),
-        )
+        versions, axis = [*map(_version, bucket.parameters)], self._pg.axis(bucket.axis, channel)
         return GatheredBucket(versions, shards, bucket.shares, axis, f"weights {key[0]}")
 
     def gather_op(self, bucket: int, dtype: int, in_backward: bool) -> CommOp:
@@ -240,6 +238,9 @@ class ParamAllGather:
             if gathered.versions != [*map(_version, self.buckets[key[0]].parameters)]:
                 del self._kept[key]
 
+    def end_generation(self) -> None:
+        self._engine.coordinator.wait_for(Request(RequestKind.END_OF_GENERATION, False))
+
     def end_forward(self) -> None:
         kind_of_pass = torch.is_grad_enabled() + 2 * self._settings.sync
         request = Request(RequestKind.END_OF_FORWARD, False, kind_of_pass=kind_of_pass)
@@ -260,5 +261,5 @@ def _start(
         return source.start(key, channel)
     empty = (torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes)
     shards = [one.fill_(torch.nan if one.is_floating_point() else 0) for one in empty]
-    axis = pg.axis(pg.mesh.data_axes.shard, channel)
+    axis = pg.axis(shares[0].layout.data_axes(pg.mesh).shard, channel)
     return GatheredBucket([None] * len(shards), shards, shares, axis, f"weights {key[0]}")

@@ -3,12 +3,14 @@
 A rank that needs the others submits a *request*. In a *vote*, every rank announces its request and
 all do what any has asked for. A rank keeps voting, and so serving the others, until its own is met:
 
-    request          sent when                          met when
-    WEIGHTS          an op reads a sharded bucket       at once: all ranks gather it
-    REDUCE           a bucket of gradients is full      all ranks are in backward
-    END_OF_FORWARD   the model returns                  no rank needs weights for a forward pass
-    END_OF_BACKWARD  backward ends, or a step syncs     all ranks send it
-    BARRIER          before a trainer's own collective  all ranks send it
+    request            sent when                          met when
+    WEIGHTS            an op reads a sharded bucket       at once: all ranks gather it
+    EXPERTS            rows must go to experts, or back   it is the most urgent one that is left
+    REDUCE             a bucket of gradients is full      all ranks are in backward
+    END_OF_FORWARD     the model returns                  no rank needs others for a forward pass
+    END_OF_GENERATION  `generate` returns                 no rank is in a forward pass
+    END_OF_BACKWARD    backward ends, or a step syncs     all ranks send it
+    BARRIER            before a trainer's own collective  all ranks send it
 
 The coordinator also owns the prefetch trace, and so is in one of two states:
 
@@ -30,10 +32,26 @@ from spectp.zero.prefetch import CommOp, Gathering, PrefetchTrace
 
 class RequestKind(enum.IntEnum):
     WEIGHTS = enum.auto()
+    EXPERTS = enum.auto()
     END_OF_FORWARD = enum.auto()
+    END_OF_GENERATION = enum.auto()
     REDUCE = enum.auto()
     END_OF_BACKWARD = enum.auto()
     BARRIER = enum.auto()
+
+
+class ExpertStep(enum.IntEnum):
+    """The four all-to-alls of a layer of experts."""
+
+    DISPATCH = enum.auto()
+    COMBINE = enum.auto()
+    COMBINE_BACKWARD = enum.auto()
+    DISPATCH_BACKWARD = enum.auto()
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether it returns what the step before has sent, so that all ranks will ask for it."""
+        return self in (ExpertStep.COMBINE, ExpertStep.DISPATCH_BACKWARD)
 
 
 class Request(NamedTuple):
@@ -45,25 +63,50 @@ class Request(NamedTuple):
     dtype: int = 0
     was_written: bool = False
     kind_of_pass: int = 0  # at the end of a forward pass: a code for what will follow it
+    # For EXPERTS: the model's layer of experts, the ExpertStep, and in backward the layer's call.
+    layer: int = 0
+    step: int = 0
+    call: int = 0
     # The remaining fields report on the rank, and may differ between ranks on one path.
     may_have_drifted: bool = False  # some copies of weights have been written to
     missed_trace: bool = False
     has_gradients: bool = False  # some still wait to be reduced
     has_reduced: bool = False  # some have been sent in this backward pass
+    rows: bytes = b""  # for EXPERTS: what a rank without rows must know of the others'
 
     @property
     def weights(self) -> tuple[int, int, int]:
         return self.model, self.bucket, self.dtype
 
+    @property
+    def exchange(self) -> tuple[int, int, int, int, int]:
+        return self.kind, self.model, self.layer, self.step, self.call
 
-_REQUEST = struct.Struct("B?IiB?B????")
+    @property
+    def urgency(self) -> tuple[int, ...]:
+        """Of EXPERTS: ranks that are behind go first, so that they may catch up with the others."""
+        step = ExpertStep(self.step)
+        place = self.layer if self.in_backward else -self.layer
+        return step.is_reply, not self.in_backward, place, -step, self.call, self.model
+
+
+_REQUEST = struct.Struct("B?IiB?BHBI????16s")
 _PATH_FIELDS = Request._fields.index("may_have_drifted")
-_TRANSIENT = {RequestKind.WEIGHTS, RequestKind.END_OF_FORWARD}  # such a rank will ask again
+_NEEDS = {RequestKind.WEIGHTS, RequestKind.EXPERTS}
+_IN_PASS = {*_NEEDS, RequestKind.END_OF_FORWARD}
+_TRANSIENT = {*_IN_PASS, RequestKind.END_OF_GENERATION}  # such a rank will ask again
 
 
 class WeightSource(Protocol):
     def gather_op(self, bucket: int, dtype: int, in_backward: bool) -> CommOp:
         """Its name is (model, bucket, dtype, in_backward)."""
+
+    def free(self) -> None: ...
+
+
+class ExpertSource(Protocol):
+    def serve(self, request: Request, votes: list[Request]) -> None:
+        """Takes part in the exchange that `request` begins, with no rows of this rank's own."""
 
 
 class GradientSource(Protocol):
@@ -85,10 +128,19 @@ class Coordinator:
         self._voters = pg.axis(pg.mesh.data_axes.reduce)
         self._trace, self._missed_trace = PrefetchTrace(self._voters), False
         self._models = weakref.WeakValueDictionary[int, WeightSource]()
+        self._layers = weakref.WeakValueDictionary[tuple[int, int], ExpertSource]()
+        self.is_serving_experts = False
         self.in_backward = False  # whether the request being served comes from a backward pass
 
     def add_model(self, serial: int, source: WeightSource) -> None:
         self._models[serial] = source
+
+    def add_experts(self, serial: int, layer: int, source: ExpertSource) -> None:
+        self._layers[serial, layer] = source
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._layers)
 
     @property
     def is_replaying(self) -> bool:
@@ -169,6 +221,31 @@ class Coordinator:
                 own = started
         return own
 
+    def _serve_experts(self, mine: Request, votes: list[Request]) -> bool:
+        """Returns whether it is the turn of this rank's request, which the caller then runs."""
+        chosen = max((v for v in votes if v.kind == RequestKind.EXPERTS), key=lambda v: v.urgency)
+        is_unanimous = all(vote.exchange == chosen.exchange for vote in votes)
+        if ExpertStep(chosen.step).is_reply and not is_unanimous:
+            raise RankError(
+                "only some ranks have finished a layer of experts: it has failed on the others, or "
+                "their backward pass asks for other gradients. Restart from a checkpoint"
+            )
+        if is_unanimous:
+            self._trace.end_phase((chosen.model, chosen.layer, chosen.step), counts_repeats=False)
+        if mine.exchange == chosen.exchange:
+            return True
+        if (source := self._layers.get((chosen.model, chosen.layer))) is None:
+            raise RankError("another data rank runs a model with experts that this one lacks")
+        before, self.is_serving_experts = self.is_serving_experts, True
+        try:
+            source.serve(chosen, votes)
+        finally:
+            self.is_serving_experts, self.in_backward = before, mine.in_backward
+        for model in self._models.values():  # this rank may be outside any pass that would do so
+            model.free()
+        self._replay(mine)
+        return False
+
     def _vote_until_met(self, mine: Request) -> tuple[Gathering | None, list[Request]]:
         kind = RequestKind
         while True:
@@ -181,12 +258,17 @@ class Coordinator:
             reduces = is_last or (kind.REDUCE in kinds and all(v.in_backward for v in votes))
             if reduces:
                 self.gradients.reduce(votes)
-            if len(kinds) == 1 and not kinds & {kind.WEIGHTS, kind.REDUCE}:
+            if len(kinds) == 1 and not kinds & {*_NEEDS, kind.REDUCE}:
                 ending = mine.kind, max(vote.kind_of_pass for vote in votes)
                 self._trace.end_phase(ending, counts_repeats=not is_last)
+            # A rank that has just been served may be on its way to the same experts.
+            is_idle = not reduces and kind.WEIGHTS not in kinds
+            has_turn = kind.EXPERTS in kinds and is_idle and self._serve_experts(mine, votes)
             if {
                 kind.WEIGHTS: True,
-                kind.END_OF_FORWARD: all(v.in_backward for v in votes if v.kind == kind.WEIGHTS),
+                kind.EXPERTS: has_turn,
+                kind.END_OF_FORWARD: all(v.in_backward for v in votes if v.kind in _NEEDS),
+                kind.END_OF_GENERATION: all(v.in_backward for v in votes if v.kind in _IN_PASS),
                 kind.REDUCE: reduces,
                 kind.END_OF_BACKWARD: is_last,
                 kind.BARRIER: kinds == {kind.BARRIER},

@@ -14,13 +14,13 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum
 from spectp.errors import RankError
 from spectp.quantized.finding import stored_tensors
-from spectp.spec.mesh import DP, DP_REPLICATE
+from spectp.spec.mesh import DP, DP_REPLICATE, EP_COPIES
 from spectp.tensor.wrapper import layout_of, stored
 from spectp.zero.param_state import ParamState
 
-_COPY_AXES = DP, DP_REPLICATE  # of whole tensors, and of ZeRO's shards
+_COPY_AXES = DP, DP_REPLICATE, EP_COPIES  # of whole tensors, ZeRO's shards, and experts
 _SAMPLES = 64
-_CHECKSUMS = struct.Struct("3I2d")
+_CHECKSUMS = struct.Struct("4I3d")
 
 
 def checksums(tensors: Sequence[Tensor | None]) -> list[int | None]:
@@ -52,8 +52,8 @@ def differing_copies(
 def refuse_drifted_weights(states: Sequence[ParamState], pg: ProcessGroup) -> None:
     """A collective. A weight's old value is gone, so different writes cannot be merged."""
     names = []
-    for axis in _COPY_AXES:
-        alike = [state for state in states if state.is_sharded == (axis == DP_REPLICATE)]
+    for axis in _COPY_AXES[: 2 + (pg.mesh.ep > 1)]:
+        alike = [state for state in states if state.copy_axis == axis]
         tensors = [state.parameter if state.is_alive else None for state in alike]
         for state, differs in zip(alike, differing_copies(tensors, axis, pg), strict=True):
             if differs:
@@ -81,7 +81,7 @@ class GradientChecksums:
         self._start_over()
 
     def _start_over(self) -> None:
-        self._late, self._count, self._norms = LateValues(), 0, [0.0, 0.0]
+        self._late, self._count, self._norms = LateValues(), 0, [0.0] * len(_COPY_AXES)
 
     def pack(self, states: Sequence[ParamState]) -> bytes:
         sums, on_device = (
@@ -117,8 +117,8 @@ class GradientChecksums:
         for column, axis in enumerate(_COPY_AXES, 1):
             for first, *others in ([rows[rank] for rank in line] for line in mesh.lines(axis)):
                 found |= any(row[column] != first[column] for row in others)
-                norms = (row[column + 2] for row in others if row[0] == first[0])
-                if any(_are_apart(norm, first[column + 2]) for norm in norms):
+                norms = (row[column + len(_COPY_AXES)] for row in others if row[0] == first[0])
+                if any(_are_apart(norm, first[column + len(_COPY_AXES)]) for norm in norms):
                     self._start_over()
                     raise RankError(
                         "before an earlier step, the data ranks changed their gradients in place "

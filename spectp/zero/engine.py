@@ -121,10 +121,12 @@ class Engine:
     def _on_gradient(self, state: ParamState) -> None:
         self._models_in_backward.add(state.settings)
         # Other ranks may need this one's shards until their backward has ended.
-        if state.is_sharded or state.settings.sync is not Sync.NONE:
+        if state.is_sharded or state.settings.has_experts or state.settings.sync is not Sync.NONE:
             self.await_end_of_backward()
 
     def await_end_of_backward(self, *_: object) -> None:
+        if self.coordinator.is_serving_experts:  # that backward pass is another rank's
+            return
         if (task := _torch.graph_task()) not in self._backward_tasks:
             ended, failed = partial(self._end_backward, task), partial(self._fail_backward, task)
             _torch.after_backward(gradient_hooks.EndOfBackward(ended, failed))

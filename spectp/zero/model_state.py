@@ -18,6 +18,7 @@ from spectp.tensor import mixed_precision, unshard
 from spectp.tensor.wrapper import Sharded
 from spectp.zero.all_gather import ParamAllGather
 from spectp.zero.engine import Engine
+from spectp.zero.generation import wait_after_generating
 from spectp.zero.interrupted_steps import refuse_half_updated
 from spectp.zero.new_parameters import agreed_new_parameters, has_new_parameters
 from spectp.zero.outside_parameters import adopt_from_inputs, is_unmanaged
@@ -66,15 +67,17 @@ class ModelState(RootHook):
         for part in dict.fromkeys(p for p in parts if next(p.parameters(), None) is not None):
             part.register_forward_pre_hook(self._begin_part, with_kwargs=True)
             part.register_forward_hook(self._end_part, always_call=True)
+        for module in entrances(model):
+            wait_after_generating(module, self._end_generation)
 
     def serve(self, model: nn.Module) -> None:
         """Tells each parameter its compute dtype, and from which bucket ops read it."""
         tensors = [t for t in splittable(model.parameters()) if isinstance(t, Sharded)]
-        tensors = [tensor for tensor in tensors if tensor._meta.layout.zero_split]
+        tensors = [tensor for tensor in tensors if tensor._meta.layout.is_data_parallel]
         for tensor in tensors:
             is_float = tensor._meta.dtype.is_floating_point
             tensor._compute_dtype = self.settings.compute_dtype if is_float else None
-        if sharded := list(filter(is_sharded, tensors)):
+        if (sharded := list(filter(is_sharded, tensors))) or self.settings.has_experts:
             if self.all_gather is None:
                 self.all_gather = ParamAllGather(Engine.of(self.pg), self.settings, self._serial)
             lookups = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
@@ -135,6 +138,10 @@ class ModelState(RootHook):
             else:
                 self.all_gather.end_forward()
 
+    def _end_generation(self) -> None:
+        if self.all_gather is not None and not unshard.forward:
+            self.all_gather.end_generation()
+
     @_torch.never_compiled_alone
     def _begin_part(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """A pass may start further in: at an encoder, or at the model inside peft's."""
@@ -155,6 +162,7 @@ def model_state(module: nn.Module) -> ModelState | None:
 
 
 def remove_hooks(module: nn.Module) -> None:
+    wait_after_generating(module, None)
     _torch.drop_hooks(module, lambda hook: isinstance(getattr(hook, "__self__", hook), ModelState))
 
 

@@ -28,7 +28,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import LOCAL
-from spectp.tensor.boundaries import gradient_layout, local_tensor
+from spectp.tensor.boundaries import for_own_experts, leaf_gradient_layout, local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_operands import mark_gradient
 from spectp.tensor.redistribute import shard_of
@@ -60,11 +60,12 @@ class ZeroSettings:
     # Buckets are small because the last reduction cannot overlap with backward.
     bucket_elements: int = BUCKET_ELEMENTS // 4
     sync: Sync = Sync.FULL
+    has_experts: bool = False  # that are split over expert ranks
 
     @property
     def intercepts(self) -> bool:
         """Whether ops get the parameters through views that gather or cast them."""
-        return self.stage == 3 or self.compute_dtype is not None
+        return self.stage == 3 or self.compute_dtype is not None or self.has_experts
 
     def covers(self, other: "ZeroSettings") -> bool:
         has_dtype = self.compute_dtype is not None or other.compute_dtype is None
@@ -83,7 +84,7 @@ class ParamState:
     def __init__(
         self, index: int, parameter: Tensor, pg: ProcessGroup, settings: ZeroSettings
     ) -> None:
-        self.index, self.pg, self.axes = index, pg, pg.mesh.data_axes
+        self.index, self.pg = index, pg
         self._parameter = weakref.ref(parameter)
         self.name = f"of shape {list(parameter.shape)}"  # for messages
         self.hooks: list[RemovableHandle] = []
@@ -114,7 +115,7 @@ class ParamState:
         """Reads the parameter's present form. Its copies must be equal at this point."""
         parameter, mesh = self.parameter, self.pg.mesh
         self.settings, self._form = settings, (parameter.shape, layout_of(parameter))
-        self.is_sharded = is_sharded(parameter)
+        self.axes, self.is_sharded = layout_of(parameter).data_axes(mesh), is_sharded(parameter)
         can_shard = isinstance(parameter, SpecParameter) and not isinstance(parameter, Composite)
         is_wanted = settings.stage > 0 and can_shard and mesh.degree(self.axes.shard) > 1
         self.share: Share | None = None
@@ -123,7 +124,8 @@ class ParamState:
         # Under hybrid sharding only shards may cross between copies, so stage 1 scatters too.
         wants_shards = self.is_sharded or settings.stage > 1 or mesh.dp_replicate > 1
         self.scatters = self.share is not None and wants_shards
-        self.has_copies = mesh.degree(layout_of(parameter).copy_axis) > 1
+        self.copy_axis = layout_of(parameter).copy_axis
+        self.has_copies = mesh.degree(self.copy_axis) > 1
         if self.has_copies and can_shard:
             parameter.count_data_writes()  # type: ignore[attr-defined]
         self._note_gradient_form()
@@ -172,7 +174,7 @@ class ParamState:
 
     def _note_gradient_form(self) -> None:
         if (parameter := self._parameter()) is not None:
-            layout, shard = gradient_layout(parameter), stored(parameter)
+            layout, shard = leaf_gradient_layout(parameter), stored(parameter)
             self._shape = layout.local_shape(parameter.shape, self.pg.mesh, self.pg.rank())
             with _torch.no_torch_function():
                 self.dtype, self._device = parameter.grad_dtype or shard.dtype, shard.device
@@ -189,7 +191,8 @@ class ParamState:
         if (grad := self.grad) is None:
             return self.zeros()
         grad = grad.to_dense() if grad.is_sparse else grad
-        shard = shard_of(grad, gradient_layout(self.parameter), self.pg)
+        layout = leaf_gradient_layout(self.parameter)
+        shard = shard_of(for_own_experts(grad, layout, self.pg), layout, self.pg)
         devices.take_over([shard], self.stream)
         return shard
 
@@ -207,7 +210,7 @@ class ParamState:
         """Makes `.grad` a whole own gradient, which backward can add to."""
         if (grad := self.grad) is None or layout_of(grad).zero_split is None:
             return
-        layout = gradient_layout(self.parameter)
+        layout = leaf_gradient_layout(self.parameter)
         if is_sharded(grad) and self.share is not None:
             self._set_grad(self._as_own(shard_of(grad, self.share.layout, self.pg)), layout)
         else:
@@ -219,7 +222,7 @@ class ParamState:
     def add_carried(self, is_shard: bool) -> None:
         assert self.carried is not None
         carried = self._as_own(self.carried) if is_shard else self.carried
-        self._set_grad(self.own_gradient() + carried, gradient_layout(self.parameter))
+        self._set_grad(self.own_gradient() + carried, leaf_gradient_layout(self.parameter))
         self.carried = None
 
     def set_mean(self, mean: Tensor, is_shard: bool) -> None:

@@ -10,6 +10,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
+from spectp.spec.mesh import EP
 from spectp.tensor.placement import is_tied_by_memory, stored_layout
 from spectp.tensor.wrapper import layout_of
 
@@ -40,11 +41,14 @@ class Share:
 
 def with_zero_split(layout: Layout, shape: tuple[int, ...], pg: ProcessGroup, axis: str) -> Layout:
     """`layout`, split along `axis` in place of any ZeRO split. Scalars cannot be split."""
-    layout, parts = layout.unsharded, pg.mesh.degree(axis)
+    layout, parts = layout.without_zero, pg.mesh.degree(axis)
     if not shape or 0 in shape:
         return layout
-    fair = (d for d, size in enumerate(shape) if size % parts == 0 or size >= _ROWS_A_RANK * parts)
-    dim = next(fair, shape.index(max(shape)))
+    dims = range(len(shape))
+    if layout.on(EP) and (shape[0] % (parts * pg.mesh.ep) or 0 in layout.unsharded.dims):
+        dims = dims[1:]  # whole experts would not share out evenly
+    fair = (d for d in dims if shape[d] % parts == 0 or shape[d] >= _ROWS_A_RANK * parts)
+    dim = next(fair, max(dims, key=shape.__getitem__))
     return stored_layout(layout, pg).split_evenly(axis, dim, shape[dim], parts)
 
 
@@ -57,7 +61,7 @@ def share_of(parameter: Tensor, pg: ProcessGroup, axis: str) -> Share | None:
         layout = with_zero_split(layout, parameter.shape, pg, axis)
     if (split := layout.on(axis)) is None:
         return None
-    return Share(layout, split.dim, layout.unsharded.local_cut(split, pg.mesh, pg.rank()))
+    return Share(layout, split.dim, layout.without_zero.local_cut(split, pg.mesh, pg.rank()))
 
 
 def splittable(parameters: Iterable[Tensor]) -> Iterator[Tensor]:

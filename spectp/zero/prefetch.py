@@ -21,7 +21,8 @@ from spectp.comm.buckets import BUCKET_ELEMENTS
 from spectp.comm.torch_transport import Channel
 from spectp.errors import RankError
 
-_MOST_REMEMBERED, _MOST_PATIENCE, _MOST_REPEATS = 64, 16, 4
+_MOST_REMEMBERED = 2048  # each layer of experts ends up to six phases a step
+_MOST_PATIENCE, _MOST_REPEATS = 16, 4
 
 
 class Gathering(Protocol):

@@ -164,8 +164,9 @@ class Reducer:
             for state, mean in zip(due, means, strict=True):
                 if mean is not None:
                     self._deliver(state, mean, is_shard=False, is_complete=True)
-        for scatters in (True, False):
-            alike = [one for one in due if one.grad_state is IN_FLIGHT and one.scatters == scatters]
+        dense = [state for state in due if state.grad_state is IN_FLIGHT]
+        for scatters, axes in sorted({(one.scatters, one.axes) for one in dense}, reverse=True):
+            alike = [one for one in dense if (one.scatters, one.axes) == (scatters, axes)]
             limit = min((state.settings.bucket_elements for state in alike), default=0)
             for bucket in buckets(alike, lambda state: state.parameter, limit):
                 self._coordinator.record(self._replay_op(tuple(bucket), scatters))
@@ -208,11 +209,13 @@ class Reducer:
             shares = [state.share for state in bucket if state.share is not None]
             crosses = is_complete and copies.size > 1
             finish = start_reduce_scatter(wholes, shares, dtype, axis, copies if crosses else None)
-        else:
+        elif axis.size > 1:
             finish = start_all_reduce(wholes, dtype, axis)
+        else:  # experts that no other rank has
+            finish = wholes.copy
         elements = sum(map(torch.numel, wholes))
         self._pending.append(_PendingReduce(bucket, sent, scatters, is_complete, elements, finish))
-        self._wait(BUCKET_ELEMENTS if axis.transport(wholes[0]).asynchronous else None)
+        self._wait(BUCKET_ELEMENTS if self._voters.transport(wholes[0]).asynchronous else None)
 
     def _deliver(
         self, state: ParamState, mean: torch.Tensor, is_shard: bool, is_complete: bool

@@ -21,6 +21,8 @@ from spectp.tensor.placement import Placements, group_of_tensors, placement
 from spectp.tensor.wrapper import layout_of
 from spectp.zero import all_gather
 from spectp.zero.engine import Engine
+from spectp.zero.experts import layer as expert_layers
+from spectp.zero.experts.finding import find_experts
 from spectp.zero.interrupted_steps import STEPS, watch_loads
 from spectp.zero.model_state import ModelState, model_state, remove_hooks
 from spectp.zero.optimizer_step import watch_optimizers
@@ -50,9 +52,16 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
     return pg or ProcessGroup(tp_degree=1)
 
 
-def refuse_independent(module: nn.Module, compute_dtype: torch.dtype | None) -> None:
+def refuse_independent(
+    module: nn.Module, pg: ProcessGroup, compute_dtype: torch.dtype | None
+) -> None:
     """Raises unless `zero_stage=None` is possible."""
-    has_split = any(layout_of(t).zero_split for t in stored_tensors(module.parameters()))
+    if pg.mesh.ep > 1 and find_experts(module):
+        raise ShardError(
+            "zero_stage=None leaves the data ranks independent, but with ep_degree they share "
+            "their experts: pass a stage, or leave ep_degree out"
+        )
+    has_split = any(layout_of(t).is_data_parallel for t in stored_tensors(module.parameters()))
     if has_split or compute_dtype is not None:
         raise ShardError(
             "zero_stage=None leaves the data ranks independent, which goes with neither ZeRO's "
@@ -87,10 +96,12 @@ def set_up(
     watch_optimizers()
     watch_loads(module)
     mark_memory_ties(held_tensors(module))
+    experts = find_experts(module) if pg.mesh.ep > 1 and recursive else []
+    shares = expert_layers.place_experts(experts, placements, pg)
     placements = with_parts(module, placements, pg, recursive)
     named: dict[Tensor, str] = {p: name for name, p in module.named_parameters(recurse=recursive)}
     if settings is not None:
-        settings = _at_least_as_before(module, settings)
+        settings = replace(_at_least_as_before(module, settings), has_experts=bool(experts))
         planned = {tensor: layout for tensor, (layout, _) in placements.items()}
         for tensor, layout in storage_layouts(named, planned, pg, settings).items():
             placements[tensor] = layout, placements.get(tensor, placement(tensor)[1:])[1]
@@ -103,6 +114,7 @@ def set_up(
         agree_on_kernels(module, pg)
     for sub in module.modules() if recursive else [module]:
         remove_hooks(sub)
+        expert_layers.remove(sub)
     for parameter in named:
         if isinstance(parameter, SpecParameter):
             parameter._is_independent = settings is None
@@ -111,7 +123,8 @@ def set_up(
     has_peers = pg.mesh.degree(pg.mesh.data_axes.reduce) > 1
     if settings is not None and (has_peers or settings.compute_dtype is not None):
         Engine.of(pg).manage(named, settings)
-        state = ModelState(module, pg, settings, new_serial(pg.everyone))
+        state = ModelState(module, pg, settings, serial := new_serial(pg.everyone))
+        expert_layers.install(experts, shares, pg, serial)
         state.install(module)
         state.serve(module)
 

@@ -67,7 +67,7 @@ class ShardForm:
         self._other._declared = pg, layout, compute
         grad = self.parameter.grad
         if grad is not None and not grad.is_sparse and layout_of(grad) != layout:
-            own = self._slice(shard_of(grad, layout.unsharded, pg))
+            own = self._slice(shard_of(grad, layout.without_zero, pg))
             grad = assemble(own, layout, pg, order)
         self._grad, self.has_gradient = grad, grad is not None
         self._grad_version = grad is not None and _torch.version(stored(grad))

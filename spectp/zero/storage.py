@@ -7,7 +7,7 @@ from torch import Tensor
 from spectp.comm.process_group import ProcessGroup
 from spectp.quantized.finding import stored_tensors
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import LOCAL
+from spectp.spec.mesh import EP, LOCAL
 from spectp.tensor.aliasing import memory_ties
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import is_tied_by_memory, placement, set_layout
@@ -32,7 +32,7 @@ def storage_layout(
     A parameter that is only cast gets a split over the LOCAL axis. That divides nothing, but makes
     it a tensor whose ops spectp sees.
     """
-    axis, dtype = pg.mesh.data_axes.shard, settings.compute_dtype
+    axis, dtype = layout.data_axes(pg.mesh).shard, settings.compute_dtype
     # At stages 1 and 2 a rank then holds its float32 shard and a half-precision whole.
     is_narrowed = dtype is not None and tensor.is_floating_point() and not is_part
     is_narrowed = is_narrowed and dtype is not None and dtype.itemsize < tensor.element_size()
@@ -40,7 +40,9 @@ def storage_layout(
     if shards and pg.mesh.degree(axis) > 1 and not is_tied_by_memory(tensor):
         return with_zero_split(layout, tensor.shape, pg, axis)
     is_cast = dtype is not None or layout_of(tensor).zero_split is not None
-    return with_zero_split(layout, tensor.shape, pg, LOCAL) if is_cast else layout.unsharded
+    if is_cast and not layout.on(EP):  # spectp sees the ops on experts anyway
+        return with_zero_split(layout, tensor.shape, pg, LOCAL)
+    return layout.without_zero
 
 
 def storage_layouts(
