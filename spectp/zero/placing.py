@@ -43,7 +43,7 @@ def make_equal(tensor: torch.Tensor, pg: ProcessGroup, axis: Axis) -> None:
             make_equal(part, pg, axis)
     elif isinstance(tensor, ShardedTensor):
         if axis is not pg.replica and not is_lazy(tensor):
-            make_equal(tensor._local, pg, pg.axis(tensor._meta.layout.copy_axis))
+            make_equal(tensor._local, pg, tensor._meta.pg.axis(tensor._meta.layout.copy_axis))
     elif axis.size > 1 and not (tensor.is_meta or tensor.is_sparse):
         sums = axis.exchange("compare weights", checksum(tensor).to_bytes(4, "big"))
         if len(set(sums)) > 1:

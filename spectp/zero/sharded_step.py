@@ -6,7 +6,7 @@ need no mirror. State that the optimizer makes from it is sharded alike. Since a
 the whole tensor, an optimizer that looks at whole matrices takes its usual step.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from spectp import _torch
+from spectp.comm.axis import Axis
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.pieces import take
 from spectp.comm.torch_transport import Channel
@@ -122,11 +123,14 @@ def all_gather_updates(forms: Sequence[ShardForm], channel: Channel) -> None:
             form.write_whole(whole)
 
     pending = deque[tuple[list[ShardForm], Finish]]()
-    for bucket in buckets(forms, lambda form: form.parameter, BUCKET_ELEMENTS // 8):
-        axis = bucket[0].state.pg.axis(bucket[0].state.axes.shard, channel)
-        shards, shares = [form.shard for form in bucket], [form.share for form in bucket]
-        pending.append((bucket, start_all_gather(shards, shares, axis, "updates")))
-        if len(pending) > axis.transport(shards[0]).asynchronous:
-            wait(*pending.popleft())
+    by_axis = defaultdict[Axis, list[ShardForm]](list)
+    for form in forms:
+        by_axis[form.state.pg.axis(form.state.axes.shard, channel)].append(form)
+    for axis, alike in by_axis.items():
+        for bucket in buckets(alike, lambda form: form.parameter, BUCKET_ELEMENTS // 8):
+            shards, shares = [form.shard for form in bucket], [form.share for form in bucket]
+            pending.append((bucket, start_all_gather(shards, shares, axis, "updates")))
+            if len(pending) > axis.transport(shards[0]).asynchronous:
+                wait(*pending.popleft())
     for one in pending:
         wait(*one)
