@@ -1,5 +1,6 @@
 """A model's state dict as a checkpoint holds it: each quantised weight as its plain parts."""
 
+import re
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,6 +11,8 @@ from spectp.checkpoint.values import decode
 from spectp.errors import CheckpointError
 from spectp.quantized.finding import Found, companions, inner_tensors, quantized_weights
 from spectp.quantized.formats import Parts
+
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original$")
 
 
 class ModelState(NamedTuple):
@@ -29,12 +32,15 @@ def model_state(model: nn.Module) -> ModelState:
     first: dict[int, dict[str, Tensor]] = {}  # so that ties stay ties
     for one in found:
         parts = first.setdefault(id(one.weight), one.parts)
-        if parts and one.name in state.values:
-            for key in (one.name, *companions(one)):
+        # A parametrization's library saves the codes under the weight's own name.
+        name = _PARAMETRIZED.sub(r"\1", one.name) if one.name not in state.values else one.name
+        if parts and name in state.values:
+            below = [key for key in state.values if key.startswith(f"{name}.")]
+            for key in (name, *below, *companions(one)):
                 state.values.pop(key, None)
-            state.encodings[one.name] = one.format.encoding if one.format else one.kind
+            state.encodings[name] = one.format.encoding if one.format else one.kind
             for key, part in parts.items():
-                state.values.update(named := leaves(f"{one.name}.{key}", part))
+                state.values.update(named := leaves(f"{name}.{key}", part))
                 state.parts.extend(named.values())
     return state
 

@@ -1,29 +1,15 @@
-"""Makes a model's deferred buffers, and reads a deferred weight's shard straight from a file."""
+"""Makes a model's deferred buffers, and whatever else is not split."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from spectp import _torch
-from spectp.comm.process_group import ProcessGroup
-from spectp.deferred import tape
 from spectp.deferred.subclasses import deferred_within, is_foreign
 from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import ShardError
-from spectp.spec.layout import Layout
 from spectp.tensor.aliasing import held_tensors, overlapping
-
-
-class SliceReader:
-    """A lazy tensor's source that can deliver one rank's shard without reading the rest."""
-
-    def __call__(self) -> torch.Tensor:
-        raise NotImplementedError
-
-    def shard(self, layout: Layout, pg: ProcessGroup) -> torch.Tensor:
-        raise NotImplementedError
 
 
 def deferred_attributes(module: nn.Module) -> Iterator[Any]:
@@ -56,19 +42,3 @@ def materialize_attributes(module: nn.Module) -> None:
     materialize_foreign(module)
     for tensor in deferred_attributes(module):
         make_real(tensor)
-
-
-def read_directly(tensor: DeferredTensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor | None:
-    nodes = tape.needed([tensor.slot.cell])
-    copies = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
-    if not isinstance(nodes[0].op, SliceReader) or any(node.op not in copies for node in nodes[1:]):
-        return None
-    slots = [tensor.slot, *(slot for node in nodes for slot in node.slots)]
-    if not all(
-        s.fills_cell and s.like.is_contiguous() and s.like.shape == tensor.shape for s in slots
-    ):
-        return None
-    shard = nodes[0].op.shard(layout, pg)
-    for node in nodes[1:]:
-        shard = node.op(shard, **node.arguments[1])
-    return shard

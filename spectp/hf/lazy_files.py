@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp.comm.process_group import ProcessGroup
-from spectp.deferred.materialize import SliceReader
+from spectp.deferred.slicing import Ranges, SliceReader
 from spectp.deferred.tensors import deferred
 from spectp.errors import CheckpointError
-from spectp.spec.layout import WHOLE, Layout
-from spectp.tensor.redistribute import convert, owning
+from spectp.tensor.redistribute import owning
 
 # Pages that were read count as memory, so the file is unmapped after this share of it.
 _RESIDENT_SHARE = 1 / 32
@@ -62,8 +60,16 @@ class _Weight(SliceReader):
     def __call__(self) -> Tensor:
         return self._read(lambda whole: whole)
 
-    def shard(self, layout: Layout, pg: ProcessGroup) -> Tensor:
-        return self._read(lambda whole: convert(whole, WHOLE, layout, pg))
+    def read(self, ranges: Ranges) -> Tensor:
+        return self._read(partial(_within, ranges))
+
+
+def _within(ranges: Ranges, tensor: Tensor) -> Tensor:
+    # Single ranges come first, since they are views and so touch no page of the file.
+    for dim, pairs in sorted(enumerate(ranges), key=lambda item: len(item[1])):
+        pieces = [tensor.narrow(dim, *pair) for pair in pairs]
+        tensor = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    return tensor
 
 
 class LazySafetensors:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint.folder import MANIFEST
-from spectp.checkpoint.index import Reader, ranges_of
+from spectp.checkpoint.index import Reader
 from spectp.checkpoint.library_format import is_newer_than_checkpoint, parts_of, weight_files
 from spectp.checkpoint.offline import saved_weights
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
-from spectp.deferred.materialize import SliceReader
+from spectp.deferred.slicing import Ranges, SliceReader
 from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
@@ -26,7 +26,6 @@ from spectp.hf.classes import class_of, hub_options
 from spectp.hf.patches import deferring_weights
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
-from spectp.spec.layout import Layout
 from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.setup import zero_settings
 
@@ -42,9 +41,8 @@ class _Saved(SliceReader):
     def __call__(self) -> Tensor:
         return self._reader.read(self._key)
 
-    def shard(self, layout: Layout, pg: ProcessGroup) -> Tensor:
-        shape = self._reader.records[self._key].shape
-        return self._reader.read(self._key, ranges_of(shape, layout, pg.mesh, pg.rank()))
+    def read(self, ranges: Ranges) -> Tensor:
+        return self._reader.read(self._key, list(map(list, ranges)))
 
     def deferred(self) -> Tensor:
         record = self._reader.records[self._key]

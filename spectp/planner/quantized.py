@@ -43,6 +43,8 @@ def as_floats(model: nn.Module, found: Sequence[Found]) -> Iterator[None]:
                 module.forward = partial(_linear, module)  # type: ignore[method-assign]
             elif one.format is None and _torch.is_ordinary(one.weight):
                 continue
+            elif one.format is not None:
+                one.format._float_forward(module)
             placeholder = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
             _torch.tensor_tables(module)[0][key] = placeholders.setdefault(
                 id(one.weight), placeholder
@@ -83,7 +85,7 @@ def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
         if fitted.reason:
             entry = replace(
                 entry,
-                spec=spec_of(fitted.layout, 2, plan.mesh),
+                spec=spec_of(fitted.layout, len(entry.shape), plan.mesh),
                 compute=fitted.compute,
                 role="col+gather" if fitted.layout else "whole",
                 note=fitted.reason,

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Mapping
 from functools import partial
 from math import gcd
-from typing import Any
+from typing import Any, ClassVar
 
 import bitsandbytes as bnb
 import torch
@@ -93,10 +93,10 @@ class Int8Params(QuantizedParameter, bnb.nn.Int8Params):
     SCB = property(lambda self: self._parts()["scales"].detach())
 
 
-def _four_bit_parts(codes: Tensor, state: Any, rows: int) -> Parts:
+def four_bit_parts(codes: Tensor, state: Any, *rows: int) -> Parts:
     parts = {
-        "codes": codes.view(-1).view(torch.uint8).view(rows, -1),
-        "absmax": state.absmax.view(rows, -1),
+        "codes": codes.view(-1).view(torch.uint8).view(*rows, -1),
+        "absmax": state.absmax.view(*rows, -1),
         "quant_map": state.code,
     }
     if not state.nested:
@@ -112,13 +112,24 @@ def _four_bit_parts(codes: Tensor, state: Any, rows: int) -> Parts:
 class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
     """Blocks run through the flat matrix. Double quantisation scales runs of 256 of them."""
 
-    _parameter_class = Params4bit
+    _parameter_class: ClassVar[Any] = Params4bit
     dims = {"codes": (0, 1), "absmax": (0, 1)}  # noqa: RUF012
     blocksize: int
     quant_type: str
     dtype: torch.dtype
     storage: torch.dtype
     nested_blocksize: int | None
+
+    @classmethod
+    def of_state(cls, state: Any, storage: torch.dtype) -> "FourBit":
+        return cls(
+            state.shape,
+            blocksize=state.blocksize,
+            quant_type=state.quant_type,
+            dtype=state.dtype,
+            storage=storage,
+            nested_blocksize=state.state2.blocksize if state.nested else None,
+        )
 
     @classmethod
     def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
@@ -134,19 +145,12 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
             state.packing_format_for_cpu = False
         rows, columns = state.shape
         step = state.blocksize // gcd(columns, state.blocksize)  # rows that end with a block
-        format = cls(
-            state.shape,
-            blocksize=state.blocksize,
-            quant_type=state.quant_type,
-            dtype=state.dtype,
-            storage=weight.dtype,
-            nested_blocksize=state.state2.blocksize if state.nested else None,
-        )
+        format = cls.of_state(state, weight.dtype)
         # That CPU kernel rounds its result to bfloat16, which a partial sum must not be.
         needs_rows = step > 1 or (weight.is_cpu and module.support_avx512bf16_for_cpu)
         format._treats_tokens_apart = True
         format.steps = (rows if rows % step else step), None if needs_rows else state.blocksize
-        return format, _four_bit_parts(weight.data, state, 1 if rows % step else rows // step)
+        return format, four_bit_parts(weight.data, state, 1 if rows % step else rows // step)
 
     @property
     def encoding(self) -> str:
@@ -155,18 +159,19 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
             self.nested_blocksize
         )
 
+    def _blocks(self) -> tuple[int, ...]:
+        """The shape of the whole weight's scales."""
+        step = self.blocksize // gcd(self.shape[1], self.blocksize)
+        return self.shape[0] // step, step * self.shape[1] // self.blocksize
+
     def _scales(self, parts: Parts, ranges: Ranges) -> Tensor:
         """The shard's scales as floats, as it holds no whole block of double-quantised ones."""
-        step = self.blocksize // gcd(self.shape[1], self.blocksize)
-        codes, size = parts["absmax"], self.blocksize
-
-        def indices(pairs: Any, unit: int) -> Tensor:
-            spans = [(start // unit, (start + length) // unit) for start, length in pairs]
-            return torch.cat([torch.arange(*span, device=codes.device) for span in spans])
-
-        across = step * self.shape[1] // size
-        columns = indices(ranges[1] if step == 1 else [(0, across * size)], size)
-        blocks = indices(ranges[0], step)[:, None] * across + columns
+        codes = parts["absmax"]
+        blocks = torch.zeros((), dtype=torch.int64, device=codes.device)
+        for pairs, size, count in zip(ranges, self.shape, self._blocks(), strict=True):
+            spans = [(start * count // size, (start + n) * count // size) for start, n in pairs]
+            indices = torch.cat([torch.arange(*span, device=codes.device) for span in spans])
+            blocks = blocks[..., None] * count + indices
         runs = parts["nested_absmax"][blocks // (self.nested_blocksize or 1)]
         return parts["nested_map"][codes.int()] * runs + parts["offset"]
 
@@ -214,7 +219,7 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         rest = {key.removeprefix("weight."): one for key, one in state.items() if key != "weight"}
         saved = functional.QuantState.from_dict(rest, "cpu")
         is_alike = saved.quant_type == self.quant_type
-        return _four_bit_parts(state["weight"], saved, 1) if is_alike else {}
+        return four_bit_parts(state["weight"], saved, 1) if is_alike else {}
 
     def _forward(self, module: Any) -> Any:
         module.quant_state = None  # a second reference to the whole weight's scales

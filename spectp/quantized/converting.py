@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
@@ -17,10 +18,13 @@ from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecParameter
-from spectp.tensor.placement import Placements, placement, set_layout
+from spectp.tensor.placement import Placements, can_have_gradient, placement, set_layout
 from spectp.tensor.wrapper import Composite, is_lazy
 
 _SETTINGS = bool, int, float, str, torch.dtype
+# The placement and shape of the weight that plain codes have replaced. They are known for a
+# quantised weight only when a parametrization takes them over.
+_REPLACED: Any = WeakIdKeyDictionary()
 
 
 def _frozen(part: Tensor) -> Tensor:
@@ -41,8 +45,8 @@ def convert(
     assert format is not None
     steps = steps_of(format, found.parts)
     layout, compute, _ = fit(format.shape, steps, layout, compute, pg.mesh)
-    if isinstance(weight, SpecParameter):  # A tied weight may be converted already.
-        parts = weight._parts()  # type: ignore[attr-defined]
+    if isinstance(weight, Composite):  # A tied weight may be converted already.
+        parts = weight._parts()
     else:
         parts = {name: _frozen(part) for name, part in found.parts.items()}
     shapes = tuple((name, tuple(part.shape)) for name, part in parts.items())
@@ -74,15 +78,21 @@ def with_parts(
 
 def _on_new_parameter(module: nn.Module, name: str, new: Any) -> None:
     """Gives a new quantised weight the placement of the weight that it replaces or came from."""
-    if isinstance(new, SpecParameter):
+    if new is None or placement(new)[0] is not None:
         return
     sources = _torch.tensor_tables(module)[0].get(name), *inner_tensors(new).values()
     source: Any = next((one for one in sources if placement(one)[0]), None)  # type: ignore[arg-type]
-    pg, layout, compute = placement(source)
-    if pg is None or not (taken := take(new, module)):
+    if source is not None:
+        known = take(source, module)
+        earlier: Any = *placement(source), (known[0] if known else source).shape
+    elif (earlier := _REPLACED.pop(new, None)) is None:
         return
-    known = take(source, module)
-    if taken[0].shape != (known[0] if known else source).shape:
+    pg, layout, compute, shape = earlier
+    if not (taken := take(new, module)):
+        if not can_have_gradient(new):
+            _REPLACED[new] = earlier
+        return
+    if taken[0].shape != shape:
         layout = Layout()
     for part, at in convert(Found(name, module, new, *taken), pg, layout, compute).items():
         set_layout(part, pg, *at)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from spectp.quantized.formats import Parts, QuantizedFormat
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
-from spectp.spec.mesh import TP, Mesh
+from spectp.spec.mesh import EP, TP, Mesh
 from spectp.spec.specs import ComputePattern, ComputeSpec
 
-Steps = tuple[int | None, ...]  # for rows and for columns; None where no cut is possible
+Steps = tuple[int | None, ...]  # for each dim of the weight; None where no cut is possible
 
 
 class Fit(NamedTuple):
@@ -58,16 +58,17 @@ def fit(
 
     Rank `turn` is the first to get a block that is left over.
     """
-    layout = layout.unsharded.effective
-    of_columns = [split.cut for split in layout.splits if split.dim == 1]
+    layout, rows = layout.without_zero.effective, len(shape) - 2
+    of_columns = [split.cut for split in layout.splits if split.dim == rows + 1]
     is_served = len(of_columns) < 2 and not any(0 in cut.sizes for cut in of_columns)
     if is_served and all(_keeps_blocks(split.cut, steps[split.dim]) for split in layout.splits):
         return Fit(layout, compute if layout else None)
-    if steps[0] is None:
-        return Fit(WHOLE, None, "it is a single block of quantised rows")
-    needs_rows = of_columns and steps[1] is None
+    of_experts = WHOLE.keeping(EP, layout)
+    if (step := steps[rows]) is None:
+        return Fit(of_experts, None, "it is a single block of quantised rows")
+    needs_rows = of_columns and steps[rows + 1] is None
     return Fit(
-        Layout.of([Split(TP, 0, _in_blocks(shape[0], steps[0], mesh.tp, turn))]),
+        of_experts.plus(Split(TP, rows, _in_blocks(shape[rows], step, mesh.tp, turn))),
         replace(compute or ComputeSpec(ComputePattern.TP1D), output_replicate=True),
         "its format needs whole rows" if needs_rows else "the cut would divide a quantised block",
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from spectp import _torch
 from spectp.deferred.subclasses import is_foreign
@@ -14,7 +15,7 @@ from spectp.quantized.formats import FORMATS, Parts, QuantizedFormat
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.tensor.wrapper import Composite, Sharded
 
-LIBRARIES = {"torchao": "torchao_formats", "bitsandbytes": "bnb_formats"}
+LIBRARIES = {"torchao": ["torchao_formats"], "bitsandbytes": ["bnb_formats", "bnb_experts"]}
 
 
 class Found(NamedTuple):
@@ -39,13 +40,15 @@ def _holds_codes(parameter: Tensor) -> bool:
 def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
     if isinstance(weight, QuantizedParameter):
         return weight._place.format, weight._parts()
-    if not is_foreign(weight):
+    kind: Any = getattr(type(weight), "stands_for", type(weight))
+    if isinstance(module, ParametrizationList) and _holds_codes(weight):
+        kind = type(module[0])  # plain codes, which a parametrization turns into floats
+    elif not is_foreign(weight):
         return None
-    kind = getattr(type(weight), "stands_for", type(weight))
     library = kind.__module__.partition(".")[0]
-    if library in LIBRARIES:
+    for file in LIBRARIES.get(library, ()):
         with suppress(ImportError):  # another version, whose formats are then unknown
-            importlib.import_module(f"{__package__}.{LIBRARIES[library]}")
+            importlib.import_module(f"{__package__}.{file}")
     # A subclass may mean something else by the same parts.
     return FORMATS[kind].take(weight, module) if kind in FORMATS else None
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Parts = dict[str, Tensor]
-Ranges = Sequence[Sequence[tuple[int, int]]]  # of rows, and of columns: (start, length) pairs
+Ranges = Sequence[Sequence[tuple[int, int]]]  # for each dim of the weight: (start, length) pairs
 
 FORMATS: dict[type, type["QuantizedFormat"]] = {}
 
@@ -22,7 +22,7 @@ class QuantizedFormat:
     """Subclass it to have a quantised matrix class split: `class Mine(QuantizedFormat, of=Class)`.
 
     An instance holds one weight's settings, and no tensors. Its attributes are compared and saved
-    by their `repr`.
+    by their `repr`. For a stack of experts' matrices, `dims` and `steps` count three dims.
     """
 
     # For each dim of each part, the dim of the matrix that it runs along, or None. A part that is
@@ -30,7 +30,7 @@ class QuantizedFormat:
     dims: Mapping[str, Sequence[int | None]] = {}
     # Cuts of rows and of columns must also be multiples of these. None forbids cutting columns,
     # for arithmetic that looks at the input as a whole. The sequence is then not cut either.
-    steps: tuple[int, int | None] = (1, 1)
+    steps: tuple[int | None, ...] = (1, 1)
     passes_gradients = True  # to the input
     _is_differentiable = True  # in its library
     _treats_tokens_apart = False  # known to, even though it needs their rows whole
@@ -67,6 +67,12 @@ class QuantizedFormat:
     def _forward(self, module: nn.Module) -> Any:
         """What `module` must run instead of its own forward, if that never calls `F.linear`."""
         return None
+
+    def _float_dtype(self, weight: Tensor) -> torch.dtype:
+        return weight.dtype
+
+    def _float_forward(self, module: nn.Module) -> None:
+        """Has `module` work with a weight of floats, for the span of a trial."""
 
     def _parts_in(self, state: Mapping[str, Tensor]) -> Parts:
         """From the state dict of the library's layer, as checkpoints of format 1 hold it."""

@@ -17,18 +17,17 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
-from spectp.quantized import product
+from spectp.quantized import product, stacks
 from spectp.quantized.cutting import Steps, blocks_of, part_layout
 from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
 from spectp.spec.layout import Layout
 from spectp.spec.specs import ComputeSpec
-from spectp.tensor.arguments import map_tensors
+from spectp.tensor.arguments import function_name, map_tensors, tensors_in
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
 from spectp.tensor.flattening import source_checksum
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.unshard import is_zero_sharded
 from spectp.tensor.wrapper import Composite, layout_of
 
 aten = torch.ops.aten
@@ -37,6 +36,12 @@ _ALIASING = aten.detach.default, aten.alias.default
 module_product = _torch.define_composite(
     "quantized_linear(Tensor x, Tensor weight, Tensor? bias, bool is_inference) -> Tensor",
     product.linear,
+)
+# For a parametrization, which turns a stack of experts' codes into floats.
+dequantized = _torch.define_composite("dequantized(Tensor weight) -> Tensor", stacks.as_operand)
+_READS_A_STACK = frozenset(
+    "transpose mT permute __getitem__ select index_select unbind _grouped_mm grouped_mm_fallback "
+    "bmm baddbmm matmul __matmul__ einsum add".split()
 )
 
 
@@ -113,6 +118,7 @@ def _unflatten(cls: type, inner: Parts, context: Any, shape: Any, strides: Any) 
 class QuantizedParameter(Composite, SpecParameter):
     _place: Place
     _held: Parts  # shared with its aliases
+    _compute_dtype: torch.dtype | None = None
 
     def _parts(self) -> Parts:
         return self._held
@@ -121,7 +127,7 @@ class QuantizedParameter(Composite, SpecParameter):
         """This tensor rank's shard of each part. Under ZeRO-3, this gathers them."""
         with _torch.no_torch_function():
             return {
-                name: shard_of(part, layout_of(part).unsharded, self._place.pg).detach()
+                name: shard_of(part, layout_of(part).without_zero, self._place.pg).detach()
                 for name, part in self._parts().items()
             }
 
@@ -139,7 +145,7 @@ class QuantizedParameter(Composite, SpecParameter):
         return place.format.build(parts, [[(0, rows)], place.ranges[1]])
 
     def _own(self) -> Tensor:
-        if any(map(is_zero_sharded, self._parts().values())):
+        if any(layout_of(part).zero_split for part in self._parts().values()):
             raise ShardError(
                 "under ZeRO-3, a rank's part of a quantised weight is no tensor of its library: "
                 "use spectp.full_tensor, on all ranks"
@@ -186,6 +192,11 @@ class QuantizedParameter(Composite, SpecParameter):
         kwargs = kwargs or {}
         if func is module_product:
             return product.linear(*args)
+        if func is dequantized:
+            return stacks.as_operand(*args)
+        if function_name(func) in _READS_A_STACK and any(map(_is_stack, tensors_in(args))):
+            args, kwargs = map_tensors(_as_stack_operand, args, kwargs)
+            return func(*args, **kwargs)
         if func is F.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             weight = named["weight"]
@@ -277,6 +288,14 @@ class QuantizedParameter(Composite, SpecParameter):
 
 def _as_operand(tensor: Tensor) -> Tensor:
     return tensor._operand() if isinstance(tensor, QuantizedParameter) else tensor
+
+
+def _is_stack(tensor: Tensor) -> bool:
+    return isinstance(tensor, QuantizedParameter) and tensor.ndim == 3
+
+
+def _as_stack_operand(tensor: Tensor) -> Tensor:
+    return stacks.as_operand(tensor) if _is_stack(tensor) else tensor
 
 
 def _public_attributes(weight: Tensor) -> dict[str, Any]:

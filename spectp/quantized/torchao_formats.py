@@ -44,7 +44,8 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
 
     @classmethod
     def take(cls, weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
-        if weight.ndim != 2:
+        is_stack = weight.ndim == 3 and cls is Blockwise
+        if weight.ndim != 2 and not is_stack:
             return None
         names, settings = weight.__tensor_flatten__()
         kind, parts = type(weight), {name: getattr(weight, name) for name in names}
@@ -55,13 +56,19 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
         by_input = getattr(settings.get("act_quant_kwargs"), "granularity", None)
         is_by_token = isinstance(by_input, PerRow) and by_input.dim == -1
         format._treats_tokens_apart = format.passes_gradients or is_by_token
+        if is_stack:
+            # Where tokens are quantised too, only the library's kernel can multiply an expert.
+            step = 1 if format.steps[1] else None
+            format.dims, format.steps = dict.fromkeys(cls.dims, (0, 1, 2)), (1, step, step)
+            is_by_expert = settings["block_size"][0] in (1, weight.shape[0])
+            return (format, parts) if format._treats_tokens_apart and is_by_expert else None
         return format, parts
 
     @property
     def encoding(self) -> str:
-        rows, columns = self.settings["block_size"]
+        block = " x ".join(map(str, self.settings["block_size"]))
         width = self.settings.get("target_dtype")
-        return f"{self.kind.__name__}{f' of {width}' * bool(width)} in blocks of {rows} x {columns}"
+        return f"{self.kind.__name__}{f' of {width}' * bool(width)} in blocks of {block}"
 
     def build(self, parts: Parts, ranges: Ranges) -> Tensor:
         shape, settings = torch.Size(shape_of(ranges)), dict(self.settings)

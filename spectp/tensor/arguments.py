@@ -50,6 +50,12 @@ def map_tensors(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tup
     return with_tensors(args, kwargs, map(change, tensor_arguments(args, kwargs)))
 
 
+def function_name(function: Any) -> str:
+    """Without an operator's overload. Of a property's getter, the property's."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name).partition(".")[0]
+
+
 def writes_in_place(function: Any) -> bool:
     """By torch's naming convention."""
     name = getattr(function, "__name__", "").partition(".")[0]

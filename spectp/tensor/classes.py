@@ -324,7 +324,7 @@ class ShardedParameter(ShardedTensor, SpecParameter):
 class LazyView(ShardedTensor):
     _source: lazy_view.Source
     _chain: tuple[lazy_view.Link, ...]
-    _root = property(lambda self: self._source.tensor)
+    _root = property(lambda self: self._source.root)
 
 
 def _fast_method(name: str, reported: str) -> Any:

@@ -37,6 +37,11 @@ class Source:
         # A new wrapper is kept, because `tensor` itself may be reshaped in place.
         self.tensor = wrap(tensor._local, tensor._meta)
 
+    @property
+    def root(self) -> Sharded:
+        """What a compiled graph gets as its input."""
+        return self.tensor
+
     def read(self) -> torch.Tensor:
         return gathered(self.tensor)
 

@@ -25,7 +25,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import EP
 from spectp.tensor import unshard
-from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, function_name, map_tensors, tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.lazy_view import lazy
 from spectp.tensor.meta import Meta, dense_strides
@@ -86,15 +86,9 @@ class OwnExperts(Tensor):
 
 def _unsupported(function: Any) -> ShardError:
     return ShardError(
-        f"{_name(function)} cannot run on the experts of one rank. Use an implementation of the "
-        "experts that is written in torch's own ops, or leave ep_degree out"
+        f"{function_name(function)} cannot run on the experts of one rank. Use an implementation "
+        "of the experts that is written in torch's own ops, or leave ep_degree out"
     )
-
-
-def _name(function: Any) -> str:
-    """Of a property's getter, the property's."""
-    named = function.__self__ if function.__name__ == "__get__" else function
-    return str(named.__name__).partition(".")[0]
 
 
 def own_range(shares: Cut, rank: int) -> range:
@@ -207,7 +201,7 @@ def _on_parts(function: Any, first: OwnExperts, args: Args, kwargs: Kwargs) -> A
 
 def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs a torch function, some of whose arguments are split by experts."""
-    if (name := _name(function)) in _DESCRIPTIONS:
+    if (name := function_name(function)) in _DESCRIPTIONS:
         with _torch.no_torch_function():
             return function(*args, **kwargs)
     args, kwargs = map_tensors(_as_own, args, kwargs)

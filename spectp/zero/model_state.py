@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
+from spectp.quantized.parameter import QuantizedParameter
 from spectp.tensor import mixed_precision, unshard
 from spectp.tensor.wrapper import Sharded
 from spectp.zero.all_gather import ParamAllGather
@@ -77,6 +78,9 @@ class ModelState(RootHook):
         for tensor in tensors:
             is_float = tensor._meta.dtype.is_floating_point
             tensor._compute_dtype = self.settings.compute_dtype if is_float else None
+        for weight in model.parameters():
+            if isinstance(weight, QuantizedParameter):
+                weight._compute_dtype = self.settings.compute_dtype
         if (sharded := list(filter(is_sharded, tensors))) or self.settings.has_experts:
             if self.all_gather is None:
                 self.all_gather = ParamAllGather(Engine.of(self.pg), self.settings, self._serial)

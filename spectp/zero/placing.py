@@ -14,7 +14,8 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum, libc
 from spectp.deferred import tape
-from spectp.deferred.materialize import materialize_attributes, read_directly
+from spectp.deferred.materialize import materialize_attributes
+from spectp.deferred.slicing import read_directly
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import RankError
 from spectp.quantized.finding import inner_tensors, stored_tensors

@@ -71,8 +71,7 @@ def _on_stand_ins(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[N
         for sub in module.modules():
             sub.training = True
             _torch.drop_hooks(sub, _is_ours)
-            if _is_ours(vars(sub).get("forward")):
-                vars(sub)["forward"].remove()
+            getattr(vars(sub).get("forward"), "remove_from_module", bool)()
             parameters, buffers = _torch.tensor_tables(sub)
             for key, one in (item for item in parameters.items() if item[1] is not None):
                 parameters[key] = nn.Parameter(_stand_in(one.shape, noise), False)

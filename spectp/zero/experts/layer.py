@@ -101,7 +101,7 @@ class _Forward:
     def install(cls, module: nn.Module, layer: _Layer) -> None:
         vars(module)["forward"] = cls(module, layer, vars(module).get("forward"))
 
-    def remove(self) -> None:
+    def remove_from_module(self) -> None:
         attributes = vars(self._module())
         del attributes["forward"]
         attributes.update({"forward": self._earlier} if self._earlier else {})
@@ -172,7 +172,7 @@ def install(found: list[Experts], shares: list[Cut], pg: ProcessGroup, serial: i
 
 def remove(module: nn.Module) -> None:
     if _layer_of(module) is not None:
-        vars(module)["forward"].remove()
+        vars(module)["forward"].remove_from_module()
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
