@@ -47,6 +47,7 @@ sweep: $(VENV)/.ready
 	$(BIN)/python tests/torch_samples.py
 	$(BIN)/python tests/benchmarks/pretrained.py
 	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md
+	$(BIN)/python tests/benchmarks/sweep.py --experts
 
 # It installs nothing: without the environment above, it takes the torch that PYTHON has.
 DEVICE ?= cuda

@@ -17,15 +17,17 @@ class Mesh(NamedTuple):
     stage: int = 0
     cp: int = 1
     copies: int = 1
+    ep: int = 1
 
     def __str__(self):
         more = f"-cp{self.cp}" * (self.cp > 1) + f"-copies{self.copies}" * (self.copies > 1)
+        more += f"-ep{self.ep}" * (self.ep > 1)
         return f"{self.tp}x{self.dp}-stage{self.stage}{more}"
 
     @property
     def options(self):
         degrees = {"tp_degree": self.tp, "cp_degree": self.cp, "dp_replicate_degree": self.copies}
-        return degrees | {"zero_stage": self.stage}
+        return degrees | {"ep_degree": self.ep, "zero_stage": self.stage}
 
     @property
     def shards(self):

@@ -4,6 +4,7 @@ import inspect
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -19,13 +20,18 @@ from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats, bulks
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.planner.sizing.estimator import Degrees, Estimate, Estimator, cost
+from spectp.planner.sizing.footprint import ExpertLayers
 from spectp.planner.sizing.layer_sampling import sample_layers
 from spectp.planner.sizing.suggestions import suggestions, turn_on_checkpointing
 from spectp.planner.table import human_bytes, in_columns
 from spectp.quantized.finding import quantized_weights
 from spectp.spec.mesh import Mesh
+from spectp.zero.experts.conventions import Convention
+from spectp.zero.experts.finding import find_experts
 
-_HEAD = "tensor context data ZeRO weights gradients optimizer activations peak traffic".split()
+_HEAD = (
+    "tensor context data ZeRO expert weights gradients optimizer activations peak traffic".split()
+)
 
 
 def _inputs(model: Any, options: Namespace) -> dict[str, Any]:
@@ -46,6 +52,20 @@ def _with_adapters(model: Any, rank: int) -> nn.Module:
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 
+def _rows_for(convention: Convention, args: Any) -> int:
+    routing = convention.routing(args)
+    return 0 if routing is None else routing.experts.numel()
+
+
+def _expert_layers(model: nn.Module) -> ExpertLayers:
+    found = find_experts(model)
+    return ExpertLayers(
+        max((one.convention.count for one in found), default=1),
+        frozenset(id(weight) for one in found for weight in one.weights),
+        {one.modules[0]: partial(_rows_for, one.convention) for one in found},
+    )
+
+
 @contextmanager
 def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
     model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
@@ -60,19 +80,21 @@ def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
         lay_out_on_meta(model, make_plan(model, 1, mode="row"), alone)
         if options.checkpointing and not turn_on_checkpointing(model):
             raise ShardError(f"{options.model!r} has no activation checkpointing")
+        experts = _expert_layers(model)
         model = _with_adapters(model, options.lora) if options.lora else model
         for module in model.modules():  # train() would look for kernels for the meta device
             module.training = options.train
         on_gpu = options.kernels == "gpu" if options.kernels else bool(devices.count())
         planning = {"mode": options.mode, "sequence_parallel": options.sequence_parallel}
-        yield Estimator(model, more, inputs, options.train, on_gpu, packed, planning)
+        yield Estimator(model, more, inputs, options.train, on_gpu, packed, planning, experts)
 
 
 def _code(layout: Degrees, options: Namespace) -> str:
-    tensor, context, data, stage = layout
+    tensor, context, data, stage, expert = layout
     more = f", mode={options.mode!r}" * (options.mode != "auto")
     more += ", sequence_parallel=True" * options.sequence_parallel
-    group = f"spectp.ProcessGroup(tp_degree={tensor}, cp_degree={context}, dp_degree={data})"
+    degrees = f"tp_degree={tensor}, cp_degree={context}, dp_degree={data}"
+    group = f"spectp.ProcessGroup({degrees}{f', ep_degree={expert}' * (expert > 1)})"
     return f"spectp.init_module(model, pg={group}{f', zero_stage={stage}' * (stage > 0)}{more})"
 
 
@@ -81,7 +103,16 @@ def _row(estimate: Estimate) -> list[str]:
 
 
 def _answer(estimator: Estimator, options: Namespace) -> Result:
-    layouts = estimator.layouts(options.devices or options.tp or 1, options.tp)
+    layouts = estimator.layouts(
+        options.devices or (options.tp or 1) * (options.ep or 1), options.tp
+    )
+    layouts = [layout for layout in layouts if options.ep in (None, layout.expert)]
+    if not layouts:
+        count = estimator.experts.most
+        raise ShardError(
+            f"--ep {options.ep} must divide the data x context ranks, and be at most the number of "
+            f"experts, of which this model has {count if count > 1 else 'none'}"
+        )
     found = sorted(map(estimator.estimate, layouts), key=cost)
     fitting = [one for one in found if options.memory is None or one.peak <= options.memory]
     least = min(found, key=lambda one: one.peak)
@@ -121,7 +152,7 @@ def _answer(estimator: Estimator, options: Namespace) -> Result:
 
 
 def is_asked(options: Namespace) -> bool:
-    names = "devices", "memory", "batch", "train", "lora", "checkpointing", "kernels"
+    names = "devices", "ep", "memory", "batch", "train", "lora", "checkpointing", "kernels"
     return any(getattr(options, name) for name in names)
 
 

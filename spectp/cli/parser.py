@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(tp=None)
     fit = plan.add_argument_group("will it fit?", "Any of these lists layouts instead of a plan.")
     fit.add_argument("--devices", type=_count, help="how many ranks there are")
+    fit.add_argument("--ep", "--ep-degree", type=_count, help="expert ranks (default: try all)")
     fit.add_argument("--memory", type=_memory, help="of each, such as 80GB")
     fit.add_argument("--batch", type=_count, help="samples for each data rank (default: 1)")
     fit.add_argument("--train", action="store_true", help="with AdamW (default: inference)")

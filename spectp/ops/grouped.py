@@ -11,6 +11,7 @@ from spectp import _torch
 from spectp.comm.raw_memory import may_look_at
 from spectp.ops.compute_spec import as_its_weight_asks, find_weight, finish
 from spectp.ops.patterns import pattern_rule
+from spectp.spec.layout import WHOLE
 from spectp.spec.mesh import CP
 from spectp.tensor import backends
 from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
@@ -83,6 +84,11 @@ class _Product(torch.autograd.Function):
         elif x is not None:
             of_weights = _outer_products(x, grad, offs)
         return of_x, of_weights, None, None
+
+
+def on_meta(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
+    """For estimates, in place of torch's own meta kernel, which takes only bfloat16."""
+    return _Product.apply(x, weights, offs, (weights, WHOLE, None))
 
 
 def _own_offsets(owned: Any, offs: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
+from spectp.ops import grouped
 from spectp.tensor.arguments import map_tensors, tensor_arguments, written_tensors
 from spectp.tensor.wrapper import Sharded
 
@@ -91,5 +92,6 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
 @contextmanager
 def real_kernels(on_gpu: bool) -> Iterator[None]:
     kernels: Any = {"scaled_dot_product_attention": partial(_attention, on_gpu)}
+    kernels["_grouped_mm"] = grouped.on_meta
     with _torch.meta_composites(kernels | ({"dropout": _dropout} if on_gpu else {})):
         yield

@@ -27,11 +27,13 @@ MODELS = {
     "LlamaForCausalLM": LLAMA,
     "MistralForCausalLM": LLAMA | {"sliding_window": 256},
     "MixtralForCausalLM": LLAMA | {"num_local_experts": 4, "num_hidden_layers": 4},
+    "Qwen3MoeForCausalLM": LLAMA
+    | {"num_experts": 32, "moe_intermediate_size": 256, "num_hidden_layers": 4},
     "GPT2LMHeadModel": SIZES | {"bos_token_id": 0, "eos_token_id": 0},
     "BertForMaskedLM": SIZES | {"intermediate_size": 2048},
     "T5ForConditionalGeneration": {"num_layers": 4, "decoder_start_token_id": 0},
 }
-# The model, the layout (tensor, context, data, ZeRO stage), batch, tokens and further options.
+# The model, the layout (tensor, context, data, ZeRO stage, perhaps expert), batch, tokens, options.
 CASES = [
     ("LlamaForCausalLM", (1, 1, 1, 0), 1, 1024, "--train"),
     ("LlamaForCausalLM", (1, 2, 1, 0), 1, 2048, "--train"),
@@ -40,6 +42,11 @@ CASES = [
     ("LlamaForCausalLM", (2, 1, 1, 0), 2, 2048, ""),
     ("MistralForCausalLM", (2, 2, 1, 0), 1, 2048, "--train"),
     ("MixtralForCausalLM", (2, 1, 1, 0), 1, 1024, "--train"),
+    ("MixtralForCausalLM", (1, 1, 2, 3), 1, 1024, "--train"),
+    ("MixtralForCausalLM", (1, 1, 2, 0, 2), 1, 1024, "--train"),
+    ("Qwen3MoeForCausalLM", (1, 1, 2, 3, 2), 1, 1024, "--train"),
+    ("Qwen3MoeForCausalLM", (1, 2, 2, 3, 2), 1, 1024, "--train --checkpointing"),
+    ("Qwen3MoeForCausalLM", (2, 1, 2, 1, 2), 1, 1024, "--train"),
     ("GPT2LMHeadModel", (2, 1, 1, 0), 1, 1024, "--train"),
     ("BertForMaskedLM", (1, 1, 2, 2), 2, 512, "--train"),
     ("T5ForConditionalGeneration", (1, 1, 2, 1), 2, 256, "--train"),
@@ -58,7 +65,7 @@ def estimate(folder, layout, batch, tokens, options):
     with redirect_stdout(StringIO()) as out:
         main(["plan", folder, *words.split()])
     found = json.loads(out.getvalue())["layouts"]
-    return next(one for one in found if tuple(one.values())[:4] == layout)
+    return next(one for one in found if tuple(one.values())[:5] == (*layout, 1)[:5])
 
 
 def measure(name, config, code, batch, tokens, options):
@@ -114,7 +121,9 @@ if __name__ == "__main__":
                 common.on_ranks(measure, *arguments, ranks=layout[0] * layout[1] * layout[2])
             )
             sizes = (f"{size / 1e6:.0f}" for size in (found["peak_bytes"], peak))
-            what = name, "{} x {} x {}, ZeRO {}".format(*layout), f"{batch} x {tokens} {options}"
+            shown = "{} x {} x {}, ZeRO {}".format(*layout)
+            shown += "".join(f", {ranks} expert ranks" for ranks in layout[4:])
+            what = name, shown, f"{batch} x {tokens} {options}"
             rows.append([*what, *sizes, f"{found['peak_bytes'] / peak - 1:+.0%}"])
             print(*rows[-1], file=sys.stderr)
     head = ["model", "tensor x context x data", "work", "estimate, MB", "measured, MB", "error"]

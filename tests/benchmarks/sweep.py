@@ -1,6 +1,8 @@
 """Splits every family of transformers and diffusers that builds small, and compares it with itself.
 
 python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY or KIND ...]
+
+With --experts, the ranks are expert ranks, and only families with experts in 3-D weights are run.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import resource
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import diffusers
@@ -55,12 +58,22 @@ def differs(actual, expected, floor):
     return not error <= 1e-3 * max(expected.abs().max(), floor)
 
 
+def stacked_experts(model):
+    """Told by their classes' names, which spectp itself does not look at."""
+    modules = (m for m in model.modules() if "Experts" in type(m).__name__)
+    routed = (module for module in modules if "Shared" not in type(module).__name__)
+    return [p for module in routed for p in module.parameters(recurse=False) if p.ndim == 3]
+
+
 def compare(model, runs, expected, options):
     """`model` comes with the gradients that it should get."""
     gradients = [p.grad for p in model.parameters()]
     largest = max(grad.abs().max() for grad in gradients if grad is not None and grad.numel())
     model.zero_grad()
-    plan = spectp.init_module(model, mode=options.mode, sequence_parallel=options.sequence_parallel)
+    pg = spectp.ProcessGroup(**({"ep_degree": options.ranks} if options.experts else {}))
+    plan = spectp.init_module(
+        model, pg=pg, mode=options.mode, sequence_parallel=options.sequence_parallel
+    )
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
         outputs = step(model, runs)
     wrong = [differs(*pair, 0) for pair in zip(outputs, expected, strict=True)]
@@ -68,6 +81,11 @@ def compare(model, runs, expected, options):
         differs(p.grad, g, largest / 100)
         for p, g in zip(model.parameters(), gradients, strict=True)
     ]
+    if options.experts:  # Only counts may be gathered, which are far smaller than an expert.
+        least = min(p[0].nbytes for p in map(spectp.local_tensor, stacked_experts(model)))
+        gathers = (one for one in collectives if (one.kind, one.axis) == ("all_gather", "ep"))
+        is_whole = any(len(spectp.local_tensor(p)) == len(p) for p in stacked_experts(model))
+        assert not is_whole and all(one.nbytes < least for one in gathers), "experts are not split"
     if options.verbose and any(wrong):
         names = [*range(len(outputs)), *dict(model.named_parameters())]
         print("differ:", *(name for name, one in zip(names, wrong, strict=True) if one))
@@ -84,6 +102,8 @@ def examine(kind, class_name, options, dtype=torch.float32):
             class_name
         )
     except Exception:
+        return None
+    if options.experts and not stacked_experts(model):
         return None
     model, runs, result = model.double() if dtype == torch.float64 else model, None, "same"
     if kind not in ("causal", "masked"):
@@ -123,12 +143,19 @@ def examine_apart(job):
         return f"CRASH {error!r:.200}", 1, "", ""
 
 
+def mentions_experts(class_name):
+    with suppress(Exception):
+        return "xpert" in repr(getattr(transformers, class_name).config_class().to_dict())
+    return False
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--mode", default="auto")
     parser.add_argument("--sequence-parallel", action="store_true")
+    parser.add_argument("--experts", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--write", type=Path, help="a page whose table is replaced")
     options = parser.parse_args()
@@ -141,6 +168,7 @@ def main():
     every = sorted(tiny_models.families().items()) + sorted(tiny_models.other_families().items())
     every += [((name, "diffusers"), name) for name in tiny_diffusers.class_names()]
     every = [one for one in every if not options.families or {*one[0]} & {*options.families}]
+    every = [one for one in every if not options.experts or mentions_experts(one[1])]
     tiny_models.build("LlamaModel"), tiny_diffusers.build("FluxTransformer2DModel")  # the imports
     jobs = [(kind, class_name, options) for (_, kind), class_name in every]
     with ProcessPoolExecutor(

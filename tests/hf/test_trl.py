@@ -1,6 +1,7 @@
 """TRL's trainers through `spectp.hf.parallel`, against the stock ones in one process."""
 
 import random
+from functools import partial
 
 import datasets
 import peft
@@ -10,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from frameworks import (
     ALONE,
     BOTH,
@@ -19,9 +21,11 @@ from frameworks import (
     assert_like_one_process,
     assert_spread,
     on_meshes,
+    run_on,
     weights,
 )
 from helpers import each
+from quantizers import held_bytes
 
 import spectp
 
@@ -32,7 +36,7 @@ TRAINERS = {name: getattr(trl, f"{name}Trainer") for name in ("SFT", "DPO", "Rew
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Folders of a tiny language model and a tiny reward model."""
+    """Folders of two tiny language models, one with experts, and of a tiny reward model."""
     words = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>")
     splitter = tokenizers.Tokenizer(words)
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -40,7 +44,8 @@ def models(tmp_path_factory):
         tokenizer_object=splitter, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
     )
     folders = {}
-    for name, kind in (("policy", "LlamaForCausalLM"), ("judge", "LlamaForSequenceClassification")):
+    kinds = "LlamaForCausalLM", "MixtralForCausalLM", "LlamaForSequenceClassification"
+    for name, kind in zip(("policy", "experts", "judge"), kinds, strict=True):
         folders[name] = str(tmp_path_factory.mktemp(name))
         options = {"num_hidden_layers": 1, "num_labels": 1, "initializer_range": 0.2}
         tiny_models.build(kind, **options).save_pretrained(folders[name])
@@ -84,13 +89,17 @@ def train(name, mesh, folder, model, is_adapted, columns, options=(), **argument
         options
     )
     task = "SEQ_CLS" if name == "Reward" else "CAUSAL_LM"
-    options["peft_config"] = peft.LoraConfig(task_type=task, r=2) if is_adapted else None
+    options["peft_config"] = (
+        peft.LoraConfig(task_type=task, r=2, target_modules=["q_proj", "v_proj"])
+        if is_adapted
+        else None
+    )
     kind = TRAINERS[name] if mesh is ALONE else spectp.hf.parallel(TRAINERS[name])
     trainer = kind(model, args=config, **options, **({} if mesh is ALONE else mesh.options))
     trainer.train()
     others = [getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())]
     for one in (trainer.model, *others):
-        if isinstance(one, torch.nn.Module):
+        if isinstance(one, torch.nn.Module) and not getattr(one, "is_quantized", False):
             assert_spread(one, mesh)
     keys = ("loss", "grad_norm", "eval_loss", "num_tokens", "mean_token_accuracy", "reward")
     logs = [
@@ -152,3 +161,44 @@ def test_grpo_samples_what_one_process_does_on_tensor_ranks(models, tmp_path):
     arguments = {"num_generations": 2, "max_completion_length": 4, "max_steps": 2}
     job = tmp_path, models["policy"], True, "prompt", options
     assert_like_one_process(TENSOR, lambda mesh: train("GRPO", mesh, *job, **arguments))
+
+
+@each("name", ["SFT", "DPO"], swept=["SFT", "DPO"])
+def test_expert_ranks(name, models, tmp_path):
+    columns = "prompt completion" if name == "SFT" else "prompt chosen rejected"
+    job = tmp_path, models["experts"], False, columns
+    mesh, arguments = Mesh(1, 4, 3, ep=2), {"router_aux_loss_coef": 0.0}
+    assert_like_one_process(mesh, lambda mesh: train(name, mesh, *job, **arguments))
+
+
+@pytest.mark.sweep
+def test_grpo_on_expert_ranks_with_a_dense_reward_model(models, tmp_path):
+    options = {"reward_funcs": models["judge"]}
+    arguments = {"num_generations": 2, "max_completion_length": 6, "max_steps": 2, "beta": 0.1}
+    job = tmp_path, models["experts"], False, "prompt", options
+    logs, _ = run_on(Mesh(1, 2, 3, ep=2), lambda mesh: train("GRPO", mesh, *job, **arguments))
+    assert 0 < logs[1]["grad_norm"] < 100
+
+
+def test_qlora_on_quantised_experts(models, tmp_path):
+    def job(mesh):
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        if mesh is not ALONE:
+            pg = spectp.ProcessGroup(ep_degree=mesh.ep)
+            load = partial(spectp.hf.from_pretrained, pg=pg, zero_stage=mesh.stage)
+        model = load(models["experts"], quantization_config=config)
+        experts = model.model.layers[0].mlp.experts
+        for name in "gate_up_proj", "down_proj":
+            replace_parameter_4bit(experts, name, compress_statistics=True)
+        for layer in model.modules():
+            layer.support_avx512bf16_for_cpu = False  # that kernel evaluates in bfloat16
+        held = held_bytes(experts) * mesh.ep
+        found = train(
+            "SFT", mesh, tmp_path, model, True, "prompt completion", router_aux_loss_coef=0.0
+        )
+        return found[0], {name: one for name, one in found[1].items() if "lora" in name}, held
+
+    (*ours, held), (*theirs, whole) = (run_on(mesh, job) for mesh in (Mesh(1, 2, 3, ep=2), ALONE))
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=2e-3)  # TRL keeps adapters in bfloat16
+    assert held < 1.15 * whole

@@ -87,3 +87,30 @@ def test_nonsense_is_named(words, capfd):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", "model", *words.split()])
     assert " is not a " in capfd.readouterr().err
+
+
+def test_expert_layouts_and_their_traffic(tmp_path, capfd):
+    model = tiny_models.build("MixtralForCausalLM", num_hidden_layers=4)
+    model.config.architectures = ["MixtralForCausalLM"]
+    model.config.save_pretrained(tmp_path)
+    words = "--tp 1 --devices 2 --train --tokens 128 --kernels cpu --json"
+    assert main(["plan", str(tmp_path), *words.split()]) == 0
+    layouts = json.loads(capfd.readouterr().out)["layouts"]
+    assert layouts[0]["expert"] == 2 and {one["expert"] for one in layouts} == {1, 2}
+
+    def run(code):
+        exec(code, {"spectp": spectp, "model": model})
+        ids = tiny_models.text_batch(1, 128, torch.distributed.get_rank())["input_ids"]
+        with spectp.record_collectives() as records:
+            model(ids, labels=ids).loss.backward()
+        held = (
+            sum(spectp.local_tensor(t).nbytes for t in pair)
+            for pair in zip(*((p, p.grad) for p in model.parameters()), strict=True)
+        )
+        return *held, sum(record.nbytes for record in records)
+
+    found = spectp.spawn(run, 2, layouts[0]["code"], timeout=100)
+    expected = [layouts[0][f"{key}_bytes"] for key in ("weights", "gradients", "traffic")]
+    assert torch.tensor(found).double().mean(0).tolist() == pytest.approx(expected, rel=0.1)
+    assert main(["plan", str(tmp_path), "--ep", "8"]) != 0
+    assert "at most the number of experts, of which this model has 4" in capfd.readouterr().err

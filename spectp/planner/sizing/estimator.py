@@ -16,7 +16,7 @@ from spectp.planner.make import make_plan
 from spectp.planner.meta_kernels import real_kernels
 from spectp.planner.plan import Plan
 from spectp.planner.simulation import lay_out_on_meta
-from spectp.planner.sizing.footprint import Footprint, Meter
+from spectp.planner.sizing.footprint import ExpertLayers, Footprint, Meter
 from spectp.planner.sizing.layer_sampling import by_parameter
 from spectp.spec.mesh import Mesh
 
@@ -29,6 +29,7 @@ class Degrees(NamedTuple):
     context: int
     data: int
     zero_stage: int
+    expert: int = 1
 
 
 class Estimate(NamedTuple):
@@ -48,9 +49,33 @@ class _Weights(NamedTuple):
 
     stored: float
     trained: float
-    largest: int
-    largest_trained: int
-    largest_unpacked: int  # of a quantised weight, as floats
+    largest: float
+    largest_trained: float
+    largest_unpacked: float  # of a quantised weight, as floats
+
+
+class _Group(NamedTuple):
+    """Weights that ZeRO shards over the same `ranks`, at a `stage`."""
+
+    whole: _Weights
+    ranks: int
+    stage: int
+
+    def share(self, stage: int) -> float:
+        """Of what that stage is the first to shard."""
+        return 1 / self.ranks if self.stage >= stage else 1
+
+    @property
+    def buffers(self) -> float:
+        """Under ZeRO, a whole gradient and a whole weight or two."""
+        whole, stage = self.whole, self.stage * (self.ranks > 1)
+        return whole.largest_trained * (stage >= 2) + 2 * whole.largest * (stage == 3)
+
+    def traffic(self, trains: bool) -> float:
+        whole, stage = self.whole, self.stage
+        gathers = whole.stored * (1 + trains) if stage == 3 else whole.trained * (stage > 0)
+        sums = whole.trained * (1 if stage >= 2 else 2)
+        return (gathers + sums) * (self.ranks - 1) / self.ranks
 
 
 @dataclass(eq=False)
@@ -64,6 +89,7 @@ class Estimator:
     on_gpu: bool
     packed: dict[int, float]  # by placeholder id: quantised size over float size
     plan_options: dict[str, Any]
+    experts: ExpertLayers
 
     def __post_init__(self) -> None:
         self._plan, self._weights = cache(self._make_plan), cache(self._weigh)
@@ -72,11 +98,13 @@ class Estimator:
     def _make_plan(self, tensor: int) -> Plan:
         return make_plan(self.model, tensor, **self.plan_options)
 
-    def _weigh(self, tensor: int) -> _Weights:
+    def _weigh(self, tensor: int, of_experts: bool) -> _Weights:
         """Omitted layers count with the mean share, as uneven shares rotate over the ranks."""
         plan, more, largest = self._plan(tensor), by_parameter(self.more), [0] * 3
         stored = trained = torch.zeros(tensor).double()
         for name, parameter in self.model.named_parameters():
+            if (id(parameter) in self.experts.weights) != of_experts:
+                continue
             floats = torch.tensor(plan.bytes_by_rank(name)).double()
             own = floats * self.packed.get(id(parameter), 1)
             total = own + more.get(id(parameter), 0) * own.mean()
@@ -92,7 +120,7 @@ class Estimator:
         plan = self._plan(tensor)
         pg = ProcessGroup.simulated(Mesh(tensor, 1, plan.depth, context))
         lay_out_on_meta(self.model, plan, pg)
-        meter = Meter(self.model, self.more)
+        meter = Meter(self.model, self.more, self.experts)
         inputs = _torch.tree_map_only(Tensor, meter.on_meta, self.inputs)
 
         def forward() -> Any:
@@ -113,23 +141,38 @@ class Estimator:
             for module in self.model.modules():
                 cut_sequences(module, None)
 
+    def _groups(self, layout: Degrees) -> tuple[_Group, _Group]:
+        """The ordinary weights, and a rank's experts."""
+        ranks, stage, count = layout.data * layout.context, layout.zero_stage, layout.expert
+        dense, experts = (self._weights(layout.tensor, flag) for flag in (False, True))
+        own = _Weights._make(size / count for size in experts)
+        return _Group(dense, ranks, stage), _Group(own, ranks // count, stage)
+
+    def _routing(self, layout: Degrees) -> tuple[float, float]:
+        """The buffers and the traffic of rows on their way to experts, if the load is even."""
+        tensor, context, _, _, count = layout
+        routed = self.footprint(tensor, context).routed if count > 1 else []
+        total = sum(nbytes * layers for nbytes, layers in routed) / context
+        # Each tensor rank sends a slice of the rows, there and back, and they gather those once.
+        sent = 2 * (count - 1) / count / tensor + (tensor - 1) / tensor
+        largest = max((nbytes for nbytes, _ in routed), default=0) / context
+        return 2 * largest / tensor, total * sent * (1 + self.trains)
+
     def estimate(self, layout: Degrees) -> Estimate:
-        footprint, whole = self.footprint(*layout[:2]), self._weights(layout.tensor)
-        ranks, stage = layout.data * layout.context, layout.zero_stage
-        of_state, of_gradients, of_weights = (1 / ranks if stage >= n else 1 for n in (1, 2, 3))
-        weights, gradients = whole.stored * of_weights, whole.trained * of_gradients
-        state = _ADAM_MOMENTS * whole.trained * of_state
-        # Buckets on their way, and under ZeRO a whole gradient and a whole weight or two.
-        buffers = 2 * min(whole.trained, 4 * BUCKET_ELEMENTS) * (ranks > 1 and stage < 3)
-        buffers += whole.largest_trained * (stage >= 2) + 2 * whole.largest * (stage == 3)
-        in_pass = footprint.peak(of_gradients) + buffers + whole.largest_unpacked
+        footprint, groups = self.footprint(*layout[:2]), self._groups(layout)
+        weights = sum(one.whole.stored * one.share(3) for one in groups)
+        gradients = sum(one.whole.trained * one.share(2) for one in groups)
+        stepped = sum(one.whole.trained * one.share(1) for one in groups)
+        state, (rows, traffic) = _ADAM_MOMENTS * stepped, self._routing(layout)
+        reduced = sum(one.whole.trained for one in groups if one.ranks > 1 and one.stage < 3)
+        buffers = 2 * min(reduced, 4 * BUCKET_ELEMENTS) + max(one.buffers for one in groups) + rows
+        in_pass = footprint.peak(groups[0].share(2), groups[1].share(2) / layout.expert) + buffers
+        in_pass += max(one.whole.largest_unpacked for one in groups)
         # A GPU's optimizer updates all tensors at once, and the CPU's one by one.
-        in_step = (whole.trained if self.on_gpu else 2 * whole.largest_trained) * of_state
-        peak = weights + state + max(in_pass, gradients + in_step)
-        gathers = whole.stored * (1 + self.trains) if stage == 3 else whole.trained * (stage > 0)
-        sums = whole.trained * (1 if stage >= 2 else 2)
-        traffic = footprint.traffic + (gathers + sums) * (ranks - 1) / ranks
-        sizes = weights, gradients, state, footprint.peak(0), peak, traffic
+        largest = max(one.whole.largest_trained * one.share(1) for one in groups)
+        peak = weights + state + max(in_pass, gradients + (stepped if self.on_gpu else 2 * largest))
+        traffic += footprint.traffic + sum(one.traffic(self.trains) for one in groups)
+        sizes = weights, gradients, state, footprint.peak(), peak, traffic
         return Estimate(layout, *map(round, sizes))
 
     def layouts(self, devices: int, tensor_ranks: int | None) -> list[Degrees]:
@@ -137,11 +180,13 @@ class Estimator:
         tensors = [count for count in divisors if count <= _MOST_TENSOR_RANKS]
         stages = (0, 1, 2, 3) if self.trains else (0, 3)
         return [
-            Degrees(tensor, replica // tensor, devices // replica, stage)
+            Degrees(tensor, replica // tensor, devices // replica, stage, expert)
             for replica in divisors
             for tensor in ([tensor_ranks] if tensor_ranks else tensors)
             if replica % tensor == 0 and replica // tensor <= _MOST_CONTEXT_RANKS
             for stage in (stages if tensor < devices else [0])
+            for expert in divisors
+            if devices // tensor % expert == 0 and expert <= self.experts.most
         ]
 
 

@@ -31,24 +31,38 @@ class _Block:
     freed: float = inf
 
 
-class Footprint(NamedTuple):
-    moments: list[tuple[int, int]]  # the bytes of activations and of gradients, over time
-    traffic: int  # the bytes received
+class ExpertLayers(NamedTuple):
+    """What expert ranks could split."""
 
-    def peak(self, of_gradients: float) -> int:
+    most: int = 1  # experts in one layer
+    weights: frozenset[int] = frozenset()  # by id
+    # For each module of experts, how many rows its arguments send to them.
+    rows: Mapping[nn.Module, Callable[[Any], int]] = {}
+
+
+class Footprint(NamedTuple):
+    # Over time, the bytes of activations, of ordinary gradients, and of experts' gradients.
+    moments: list[tuple[int, int, int]]
+    traffic: int  # the bytes received
+    routed: list[tuple[int, int]]  # the bytes of a layer's rows for experts, and how many such
+
+    def peak(self, of_gradients: float = 0, of_experts: float = 0) -> int:
         """With only that share of each gradient kept."""
-        return round(max(held + of_gradients * gradients for held, gradients in self.moments))
+        moments = self.moments
+        return round(max(held + of_gradients * a + of_experts * b for held, a, b in moments))
 
 
 class Meter(KnownValues):
-    def __init__(self, model: nn.Module, more: Mapping[nn.Module, int]) -> None:
+    def __init__(
+        self, model: nn.Module, more: Mapping[nn.Module, int], experts: ExpertLayers
+    ) -> None:
         super().__init__()
         self._model, self._more, self._clock = model, more, count()
         self._of_parameter = by_parameter(more)
         self._blocks: list[_Block] = []
         self._alive: dict[int, _Block] = {}
         self._spans: list[tuple[float, float, int]] = []  # of each such layer's autograd nodes
-        self._traffic = 0
+        self._traffic, self._experts, self._routed = 0, experts, list[tuple[int, int]]()
 
     def _more_now(self) -> int:
         if not _torch.in_backward():
@@ -66,6 +80,10 @@ class Meter(KnownValues):
     def _leave(self, layer: nn.Module, *_: Any) -> None:
         if not _torch.in_backward():
             self._spans[-1] = self._spans[-1][0], _torch.next_node_number(), self._more[layer]
+
+    def _route(self, module: nn.Module, args: Any) -> None:
+        rows = self._experts.rows[module](args)
+        self._routed.append((rows * args[0].shape[-1] * args[0].itemsize, 1 + self._more_now()))
 
     def append(self, record: CollectiveRecord) -> None:
         # In a real run, the engine's buckets sum weights' gradients over the context ranks.
@@ -93,6 +111,8 @@ class Meter(KnownValues):
             for layer in self._more:
                 stack.enter_context(layer.register_forward_pre_hook(self._enter))
                 stack.enter_context(layer.register_forward_hook(self._leave))
+            for module in self._experts.rows:
+                stack.enter_context(module.register_forward_pre_hook(self._route))
             stack.enter_context(logging_to(open_logs, self))
             stack.enter_context(self)
             result, turn = forward(), next(self._clock)
@@ -107,16 +127,16 @@ class Meter(KnownValues):
         of_grads = {id(self._alive[_torch.storage_id(g)]): key for key, g in grads.items()}
         # The other layers' gradients arrive only as their activations go.
         last = {b.more: b.made for b in self._blocks if id(b) in of_grads}
-        changes: list[tuple[float, int, int]] = []
+        changes: list[tuple[float, int, int, int]] = []
         for block in self._blocks:
-            if id(block) in of_grads:
-                more = self._of_parameter.get(of_grads[id(block)], 0)
-                changes.append((block.made, 0, block.nbytes))
-                changes.append((last.get(more, block.made), 0, more * block.nbytes))
+            if (parameter := of_grads.get(id(block))) is not None:
+                more = self._of_parameter.get(parameter, 0)
+                for time, times in (block.made, 1), (last.get(more, block.made), more):
+                    nbytes, is_expert = times * block.nbytes, parameter in self._experts.weights
+                    changes.append((time, 0, 0, nbytes) if is_expert else (time, 0, nbytes, 0))
             else:
                 nbytes = block.nbytes * (1 + block.more * (block.made < turn < block.freed))
-                changes += (block.made, nbytes, 0), (block.freed, -nbytes, 0)
-        _, held, gradients = zip(*sorted(changes), strict=True)
-        return Footprint(
-            [*zip(accumulate(held), accumulate(gradients), strict=True)], self._traffic
-        )
+                changes += (block.made, nbytes, 0, 0), (block.freed, -nbytes, 0, 0)
+        _, *columns = zip(*sorted(changes), strict=True)
+        moments: Any = [*zip(*map(accumulate, columns), strict=True)]
+        return Footprint(moments, self._traffic, self._routed)

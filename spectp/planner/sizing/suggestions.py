@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from math import gcd
 from typing import Any
 
 from spectp.planner.sizing.estimator import Degrees, Estimate, Estimator
@@ -17,12 +18,11 @@ _SWITCHES = (
 
 def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Estimate | None:
     for _ in range(_MOST_DOUBLINGS):
-        tensor, context, data, _ = least.layout
         # More data ranks shrink everything but the activations, and need no new trace.
         is_by_data = 2 * least.activations < min(memory, least.peak)
-        layout = Degrees(tensor, context, 2 * data, 3)
+        layout = least.layout._replace(data=2 * least.layout.data, zero_stage=3)
         if not is_by_data:
-            layout = least.layout._replace(context=2 * context)
+            layout = least.layout._replace(context=2 * least.layout.context)
         if (least := estimator.estimate(layout)).peak <= memory:
             return least
     return None
@@ -30,7 +30,7 @@ def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Esti
 
 def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int) -> Iterator[str]:
     if larger := _on_more_devices(estimator, least, memory):
-        tensor, context, data, _ = larger.layout
+        tensor, context, data, *_ = larger.layout
         yield f"--devices {tensor * context * data}"
     rest = max(least.peak - least.activations, least.weights + least.gradients + least.optimizer)
     if tokens and (shorter := int(tokens * (memory - rest) / max(least.activations, 1))) >= 128:
@@ -50,8 +50,8 @@ def suggestions(
     yield from _one_change(estimator, least, memory, tokens)
     if may_checkpoint and turn_on_checkpointing(estimator.model):
         estimator = replace(estimator)  # without what it has traced
-        tensor, context, data, stage = least.layout
-        layouts = least.layout, Degrees(tensor * context, 1, data, stage)
+        tensor, context, data, stage, expert = least.layout
+        layouts = least.layout, Degrees(tensor * context, 1, data, stage, gcd(expert, data))
         least = min(map(estimator.estimate, layouts), key=lambda estimate: estimate.peak)
         more = [""] if least.peak <= memory else _one_change(estimator, least, memory, tokens)
         yield from (f"--checkpointing {change}".strip() for change in more)
