@@ -79,6 +79,43 @@ def llama(layers=16, width=768, **sizes):
     return transformers.LlamaForCausalLM(config).eval()
 
 
+def save_experts(folder):
+    """A Qwen3-MoE of 111M parameters, nine tenths of them in 4 x 64 experts."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 512, "num_hidden_layers": 4, "vocab_size": 8000, "head_dim": 64}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "use_cache": False}
+    sizes |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
+    if dist.get_rank() == 0:
+        transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes)).save_pretrained(
+            folder
+        )
+    dist.barrier()
+
+
+def with_experts(folder):
+    """Ways to load that model on 2 ranks, each as a function."""
+
+    def ours(**degrees):
+        pg = spectp.ProcessGroup(tp_degree=1, **degrees)
+        return spectp.hf.from_pretrained(folder, pg=pg, zero_stage=3).train()
+
+    def theirs(**sizes):
+        config = transformers.distributed.DistributedConfig(fsdp_size=2, **sizes)
+        kind = transformers.Qwen3MoeForCausalLM
+        return kind.from_pretrained(folder, distributed_config=config).train()
+
+    return {
+        "FSDP2": theirs,
+        "transformers' expert parallelism": lambda: theirs(ep_size=2),
+        "spectp, ZeRO-3 alone": ours,
+        "spectp": lambda: ours(ep_degree=2),
+    }
+
+
+def experts_step(model):
+    return TrainingStep(model, token_batch(2, seed=dist.get_rank(), high=8000))
+
+
 def sharded(model, **options):
     spectp.init_module(model, **options)
     held = sum(spectp.local_tensor(p).numel() for p in model.parameters())

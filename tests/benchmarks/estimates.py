@@ -15,7 +15,7 @@ from io import StringIO
 import common
 import torch
 import transformers
-from peaks import peak_of, peak_on_gpu
+from peaks import peak_of, peak_on_gpu, return_freed_tensors
 
 import spectp
 from spectp.cli import main
@@ -70,6 +70,7 @@ def estimate(folder, layout, batch, tokens, options):
 
 def measure(name, config, code, batch, tokens, options):
     """Two steps, set up by the line that the command has printed."""
+    return_freed_tensors()
     model = getattr(transformers, name)(config).train(bool(options))
     if "--checkpointing" in options:
         model.gradient_checkpointing_enable()

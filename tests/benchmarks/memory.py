@@ -69,6 +69,21 @@ def training():
         yield f"{title}, 2 ranks", gigabytes(found[0]), f"{peer}'s {gigabytes(found[1])}"
 
 
+def experts(folder):
+    common.on_ranks(common.save_experts, folder)
+    found = {
+        name: peak(
+            lambda step: [step() for _ in range(3)],
+            2,
+            lambda load=load: common.experts_step(load()),
+        )
+        for name, load in common.with_experts(folder).items()
+        if name != "spectp, ZeRO-3 alone"
+    }
+    ours, peers = found.pop("spectp"), (f"{name}: {gigabytes(n)}" for name, n in found.items())
+    yield "Qwen3-MoE training, 2 expert ranks", gigabytes(ours), "; ".join(peers)
+
+
 def large_models(folder):
     sizes = common.on_ranks(lambda: [p.nbytes for p in lazy(**BILLION).parameters()], ranks=1)[0]
     limit = gigabytes(1.1 * (sum(sizes) / 4 + max(sizes)))
@@ -103,5 +118,5 @@ if __name__ == "__main__":
     # Imported here, once, and not in every forked rank.
     assert transformers.LlamaForCausalLM and transformers.BertForMaskedLM
     with tempfile.TemporaryDirectory() as path:
-        rows = [*training(), *large_models(path)]
+        rows = [*training(), *experts(f"{path}/experts"), *large_models(path)]
     common.publish("benchmarks.md", "memory", common.table(("work", "peak a rank", "limit"), rows))

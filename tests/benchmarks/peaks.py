@@ -14,10 +14,14 @@ def _kilobytes(name):
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def peak_of(work):
-    """glibc is told to hand freed tensors back, as it otherwise does only above 32 MiB."""
-    gc.collect()
+def return_freed_tensors():
+    """glibc otherwise does so only above 32 MiB, and reuses the holes that earlier ones left."""
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
+
+
+def peak_of(work):
+    gc.collect()
+    return_freed_tensors()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _kilobytes("VmRSS")

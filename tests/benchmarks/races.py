@@ -164,6 +164,11 @@ def checkpoint(folder):
     return {"DCP": with_dcp, "spectp": with_spectp}
 
 
+def experts(folder):
+    common.save_experts(folder)
+    return {name: common.experts_step(load()) for name, load in common.with_experts(folder).items()}
+
+
 LLAMA, SMOL, BERT = "16-layer Llama, 32 tokens", "SmolLM2-135M, 32 tokens", "BERT-base step"
 THIN = "32 thin layers, 10 passes"
 # The race, what it does, the system to beat (None: the best of the others), and by how much.
@@ -173,6 +178,7 @@ RACES = {
     "decode": (lambda _: _decoders(common.llama), LLAMA, "DeepSpeed", 1.1),
     "smol": (lambda _: _decoders(_smol(torch.float32)), SMOL, ONE, 1.25),
     "zero": (zero, f"{BERT}, ZeRO-3", "FSDP2", 1.6),
+    "experts": (experts, "Qwen3-MoE step, 2 expert ranks", None, 1.25),
     "checkpoint": (checkpoint, "BERT-base + AdamW, save and load", "DCP", 1.2),
     "host": (host, THIN, ONE, 0.28),
     "train_compiled": (train_compiled, f"{BERT}, compiled", None, 1.25),
@@ -204,8 +210,8 @@ HEAD = ("system", "ms", "x one process", "against the peer (range)", "target")
 def run(name, folder):
     torch._dynamo.config.recompile_limit = 64  # the systems share their forward's code
     results, seconds = common.take_turns(RACES[name][0](folder), ROUNDS)
-    if dist.get_rank() == 0 and ONE in results:
-        oracle = results.get("FSDP2", results[ONE])  # a data rank's loss is that of its own rows
+    if dist.get_rank() == 0 and (oracle := results.get("FSDP2", results.get(ONE))):
+        # FSDP2 is the oracle of data ranks, whose loss is that of their own rows.
         for found, wanted in zip(results["spectp"], oracle, strict=True):
             if name == "smol_compiled":  # bfloat16 may round a near tie the other way, later on
                 found, wanted = found[0][:24], wanted[0][:24]

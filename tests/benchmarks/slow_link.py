@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from itertools import product
 from pathlib import Path
@@ -70,7 +71,11 @@ def on_rank():
             },
             {"spectp, ZeRO-3": lambda: zero.ShardedModel(model(), pg), "FSDP2": on_fsdp},
         ]
+        common.save_experts(sys.argv[1])
+        loaders = common.with_experts(sys.argv[1]).items()
+        races.append({f"experts: {name}": load for name, load in loaders})
     for race in races:
+        ids = ids[:2, :128] if "experts: spectp" in race else ids
         steps = {name: common.TrainingStep(make(), ids) for name, make in race.items()}
         seconds, sent, how = {}, {}, ""
         for is_slow, name in product([None] * 2 + [True, False] * ROUNDS, steps):
@@ -89,9 +94,11 @@ def on_rank():
 
 
 def main():
-    with two_hosts() as hosts:
+    with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
         lines = [
-            line for each in (1, 2) for line in torchrun(hosts, each, __file__, "rank", timeout=900)
+            line
+            for each in (1, 2)
+            for line in torchrun(hosts, each, __file__, folder, timeout=1500)
         ]
     results = [json.loads(line) for line in lines if line.startswith('["')]
     rows = [

@@ -21,6 +21,7 @@ from spectp.planner.sizing.layer_sampling import by_parameter
 from spectp.spec.mesh import Mesh
 
 _ADAM_MOMENTS = 2
+_UNEVEN_LOAD = 0.25  # how many more rows than the mean the busiest expert rank is taken to get
 _MOST_TENSOR_RANKS, _MOST_CONTEXT_RANKS = 16, 64  # in a search: each pair takes a trace
 
 
@@ -149,14 +150,16 @@ class Estimator:
         return _Group(dense, ranks, stage), _Group(own, ranks // count, stage)
 
     def _routing(self, layout: Degrees) -> tuple[float, float]:
-        """The buffers and the traffic of rows on their way to experts, if the load is even."""
+        """The memory and the traffic that sending rows to their experts adds."""
         tensor, context, _, _, count = layout
-        routed = self.footprint(tensor, context).routed if count > 1 else []
+        if count == 1:
+            return 0, 0
+        *_, routed, kept = self.footprint(tensor, context)
         total = sum(nbytes * layers for nbytes, layers in routed) / context
         # Each tensor rank sends a slice of the rows, there and back, and they gather those once.
         sent = 2 * (count - 1) / count / tensor + (tensor - 1) / tensor
         largest = max((nbytes for nbytes, _ in routed), default=0) / context
-        return 2 * largest / tensor, total * sent * (1 + self.trains)
+        return 2 * largest / tensor + _UNEVEN_LOAD * kept, total * sent * (1 + self.trains)
 
     def estimate(self, layout: Degrees) -> Estimate:
         footprint, groups = self.footprint(*layout[:2]), self._groups(layout)

@@ -28,6 +28,7 @@ class _Block:
     nbytes: int
     more: int  # how many more layers its own stands for
     made: float
+    is_of_experts: bool
     freed: float = inf
 
 
@@ -45,6 +46,7 @@ class Footprint(NamedTuple):
     moments: list[tuple[int, int, int]]
     traffic: int  # the bytes received
     routed: list[tuple[int, int]]  # the bytes of a layer's rows for experts, and how many such
+    kept_by_experts: int  # the bytes that they save for backward
 
     def peak(self, of_gradients: float = 0, of_experts: float = 0) -> int:
         """With only that share of each gradient kept."""
@@ -63,6 +65,7 @@ class Meter(KnownValues):
         self._alive: dict[int, _Block] = {}
         self._spans: list[tuple[float, float, int]] = []  # of each such layer's autograd nodes
         self._traffic, self._experts, self._routed = 0, experts, list[tuple[int, int]]()
+        self._is_in_experts = False
 
     def _more_now(self) -> int:
         if not _torch.in_backward():
@@ -82,8 +85,11 @@ class Meter(KnownValues):
             self._spans[-1] = self._spans[-1][0], _torch.next_node_number(), self._more[layer]
 
     def _route(self, module: nn.Module, args: Any) -> None:
-        rows = self._experts.rows[module](args)
+        rows, self._is_in_experts = self._experts.rows[module](args), True
         self._routed.append((rows * args[0].shape[-1] * args[0].itemsize, 1 + self._more_now()))
+
+    def _leave_experts(self, *_: Any) -> None:
+        self._is_in_experts = False
 
     def append(self, record: CollectiveRecord) -> None:
         # In a real run, the engine's buckets sum weights' gradients over the context ranks.
@@ -97,7 +103,9 @@ class Meter(KnownValues):
         for tensor in tensors_in([result]):
             key, storage = _torch.storage_id(tensor), tensor.untyped_storage()
             if tensor.is_meta and key not in given and key not in self._alive:
-                self._alive[key] = _Block(storage.nbytes(), self._more_now(), next(self._clock))
+                self._alive[key] = _Block(
+                    storage.nbytes(), self._more_now(), next(self._clock), self._is_in_experts
+                )
                 self._blocks.append(self._alive[key])
                 weakref.finalize(storage, self._free, key)
         return result
@@ -113,6 +121,7 @@ class Meter(KnownValues):
                 stack.enter_context(layer.register_forward_hook(self._leave))
             for module in self._experts.rows:
                 stack.enter_context(module.register_forward_pre_hook(self._route))
+                stack.enter_context(module.register_forward_hook(self._leave_experts))
             stack.enter_context(logging_to(open_logs, self))
             stack.enter_context(self)
             result, turn = forward(), next(self._clock)
@@ -139,4 +148,6 @@ class Meter(KnownValues):
                 changes += (block.made, nbytes, 0, 0), (block.freed, -nbytes, 0, 0)
         _, *columns = zip(*sorted(changes), strict=True)
         moments: Any = [*zip(*map(accumulate, columns), strict=True)]
-        return Footprint(moments, self._traffic, self._routed)
+        kept = (b for b in self._blocks if b.is_of_experts and b.made < turn < b.freed)
+        by_experts = sum(block.nbytes * (1 + block.more) for block in kept)
+        return Footprint(moments, self._traffic, self._routed, by_experts)
