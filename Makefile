@@ -48,6 +48,7 @@ sweep: $(VENV)/.ready
 	$(BIN)/python tests/benchmarks/pretrained.py
 	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md
 	$(BIN)/python tests/benchmarks/sweep.py --experts
+	$(BIN)/python tests/benchmarks/sweep.py --context --write docs/context-models.md
 
 # It installs nothing: without the environment above, it takes the torch that PYTHON has.
 DEVICE ?= cuda

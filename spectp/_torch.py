@@ -36,6 +36,7 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 no_torch_function_or_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+with_torch_function: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 raw_requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.__get__
@@ -147,9 +148,12 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     # torch cannot resize memory that it has borrowed, or has lent to NumPy.
     if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
         return False
-    return bool(
-        _C.TensorBase._use_count(tensor) == 1 and _C._storage_Use_Count(storage._cdata) == 2
-    )
+    return has_one_reference(tensor) and bool(_C._storage_Use_Count(storage._cdata) == 2)
+
+
+def has_one_reference(tensor: torch.Tensor) -> bool:
+    """No view or graph refers to this tensor object."""
+    return bool(_C.TensorBase._use_count(tensor) == 1)
 
 
 def pack_int4(codes: torch.Tensor) -> torch.Tensor:
@@ -323,6 +327,22 @@ def saved_by(node: Any, name: str) -> Any:
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
         return None
     return getattr(node, f"_saved_{name}", None)
+
+
+def saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that are in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def replace_saved_tensors_hooks(pack: Any, unpack: Any) -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def is_called_by(function: Any) -> bool:
+    """For a hook that torch calls with no sign of it but the stack."""
+    code = getattr(function, "__code__", None)
+    return any(frame.f_code is code for frame in islice(callers(), 16))
 
 
 def flex_attention_op() -> Any:

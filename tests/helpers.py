@@ -8,6 +8,7 @@ from torch import nn
 
 import spectp
 from spectp import zero
+from spectp.tensor import traded_view
 from spectp.tensor.wrapper import is_lazy, stored
 from spectp.testing import assert_shard_equal
 
@@ -73,7 +74,7 @@ def stored_share(model):
 
 
 def kept_bytes(model, run):
-    """What autograd keeps of `run()`, bar the weights."""
+    """What autograd keeps of `run()`, bar the weights, with the copies that views read from."""
     kept = {}
 
     def note(tensor):
@@ -83,10 +84,20 @@ def kept_bytes(model, run):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run()
+        result = run()
+    for copies in traded_view._COPIES.values():
+        for _, traded in copies.values():
+            note(traded)
+    del result
     for parameter in model.parameters():
         kept.pop(stored(parameter).untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in kept.values())
+
+
+def cut(tensor, dim, pg):
+    """`tensor`, split along `dim` by the context ranks."""
+    spec = spectp.TensorSpec(pg, spectp.ShardSpec([dim], [pg.cp_world_size()], axes=["cp"]))
+    return spectp.SpecTensor(tensor, spec)
 
 
 def assert_sharded(model, slack=0.2):

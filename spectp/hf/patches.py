@@ -17,6 +17,7 @@ from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import still_building
 from spectp.errors import ShardError
 from spectp.hf.lazy_files import LazySafetensors, lazy_torch_load
+from spectp.hf.trl_head import SplitHead
 from spectp.tensor.classes import ShardedTensor
 
 _GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
@@ -58,6 +59,17 @@ def gathering_over_data_ranks(trainer: Any) -> Iterator[None]:
             method = getattr(trainer.accelerator, name)
             stack.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, partial(method, reduction="mean") if name == "reduce" else method)
+        yield
+
+
+@contextmanager
+def splitting_trl_head() -> Iterator[None]:
+    """Patches `trl.trainer.utils._ChunkedLogProbFunction`, if TRL has been imported."""
+    module, name = sys.modules.get("trl.trainer.utils"), "_ChunkedLogProbFunction"
+    with ExitStack() as stack:
+        if isinstance(stock := getattr(module, name, None), type):
+            stack.callback(setattr, module, name, stock)
+            setattr(module, name, SplitHead(stock))
         yield
 
 

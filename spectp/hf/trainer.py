@@ -29,6 +29,7 @@ from spectp.hf.loss_weights import LossWeight, loss_weights
 from spectp.hf.trainer_checkpoints import Checkpointing
 from spectp.runtime.data_ranks import barrier, seed_apart
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
+from spectp.tensor.saved_tensors import Hooks
 from spectp.zero.wrapper_module import Wrapper
 
 T = TypeVar("T", bound=type)
@@ -106,11 +107,17 @@ class _Around:
         )
         self._parallelizer = Parallelizer(pg, config)
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
-        super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
+        with patches.splitting_trl_head():  # DPO may score its reference model at once
+            super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
+        # TRL's offloading of activations works on their memory, so it must get bare shards.
+        for offloading in vars(self).values():
+            if isinstance(offloading, torch.autograd.graph.saved_tensors_hooks):
+                hooks = Hooks(offloading.pack_hook, offloading.unpack_hook, on_shards=True)
+                offloading.pack_hook, offloading.unpack_hook = hooks.pack, hooks.unpack
 
     def train(self: Any, *args: Any, **options: Any) -> Any:
         seed_apart(self.pg)
-        with patches.gathering_over_data_ranks(self):
+        with patches.gathering_over_data_ranks(self), patches.splitting_trl_head():
             return super().train(*args, **options)  # type: ignore[misc]
 
     def get_train_dataloader(self: Any) -> Any:
@@ -169,7 +176,7 @@ class _Around:
         return loss * weight if weight else torch.zeros_like(loss)
 
     def compute_loss(self: Any, *args: Any, **options: Any) -> Any:
-        with patches.refusing_gathers_over_copies(self.pg):
+        with patches.refusing_gathers_over_copies(self.pg), patches.splitting_trl_head():
             found = super().compute_loss(*args, **options)  # type: ignore[misc]
         loss, share = found[0] if isinstance(found, tuple) else found, self._loss_weight
         if share and torch.is_grad_enabled() and isinstance(loss, Tensor):
@@ -195,7 +202,7 @@ class _Around:
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
         seed_apart(self.pg)
-        with patches.gathering_over_data_ranks(self):
+        with patches.gathering_over_data_ranks(self), patches.splitting_trl_head():
             self._parallelizer.align_buffers(self.model)
             output = super().evaluation_loop(dataloader, *args, **options)  # type: ignore[misc]
         is_stream = isinstance(dataloader, ShardedLoader) and not has_length(dataloader.dataset)

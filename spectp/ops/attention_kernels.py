@@ -13,11 +13,11 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import CP
-from spectp.tensor.arguments import tensor_arguments, with_tensors, written_tensors
-from spectp.tensor.redistribute import shard_of
+from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.bare_shards import call_on_shards
 from spectp.tensor.rules import FAMILIES, Rule
 from spectp.tensor.solver import solve
-from spectp.tensor.wrapper import Sharded, assemble, group_of, layout_of, order_of, stored
+from spectp.tensor.wrapper import Sharded, assemble, group_of, layout_of, order_of
 
 _TORCH = "flash_attention efficient_attention cudnn_attention flash_attention_for_cpu".split()
 _KERNELS = {
@@ -95,13 +95,7 @@ def _on_own_heads(
 ) -> Any:
     """Query, key and value are the tensors from position `first` on."""
     tensors = tensor_arguments(args, kwargs)
-    shards = [shard_of(t, layout, pg) for t, layout in zip(tensors, layouts, strict=True)]
-    own_args, own_kwargs = with_tensors(args, kwargs, shards)
-    results = op(*own_args, **own_kwargs)
-    written = set(map(id, written_tensors(op, args, kwargs)))
-    for tensor, shard, layout in zip(tensors, shards, layouts, strict=True):
-        if id(tensor) in written and shard is not stored(tensor):
-            tensor.copy_(assemble(shard, layout, pg))
+    results = call_on_shards(op, args, kwargs, layouts, pg)
     like_inputs = [(layouts[i], pg, order_of(tensors[i])) for i in range(first, first + 3)]
     of_log_sums = Layout.of(s._replace(dim=tensors[first].ndim - 3) for s in layouts[first].splits)
     if isinstance(results, Tensor):

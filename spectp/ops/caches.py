@@ -1,7 +1,8 @@
-"""Splits a plain key/value cache like the values that are first stored in it.
+"""Splits a buffer like the values that are first stored in it.
 
-Left whole it would be right too, but every write would gather. The buffer changes in place, so
-nothing else may refer to its memory.
+That is a key/value cache, the result that a scan fills position by position, or the copy that
+offloads an activation. Left as it is, it would be right too, but every write would gather. The
+buffer changes in place, so nothing else may refer to its memory.
 """
 
 from typing import Any
@@ -11,17 +12,21 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.ops.patterns import wrapped_dims
-from spectp.tensor import dispatch
-from spectp.tensor.placement import set_layout
+from spectp.spec.layout import Layout
+from spectp.spec.mesh import CP
+from spectp.tensor import dispatch, saved_tensors
+from spectp.tensor.placement import install, set_layout
 from spectp.tensor.rules import rule_for
-from spectp.tensor.wrapper import Sharded
+from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, stored
 
 
 def _is_unshared(buffer: Tensor, value: Sharded) -> bool:
     if value._meta.is_traced:  # one that enters the graph from outside cannot change its class
         return _torch.is_new_in_graph(buffer)
     # A view may be alive on some ranks only.
-    shared = type(buffer) is not Tensor or not _torch.is_sole_owner(buffer)
+    memory = stored(buffer)
+    is_own = type(memory) is Tensor and _torch.is_sole_owner(memory)
+    shared = not (is_own and _torch.has_one_reference(buffer))
     return not value._meta.pg.replica.union("a write to a cache", [shared])[0]
 
 
@@ -51,8 +56,53 @@ def _index_copy(op: Any, *args: Any, **kwargs: Any) -> Any:
     return _splitting_first(op, args[0], args[3], wrapped_dims(args[1], args[0].ndim))
 
 
+def _one_position(op: Any, buffer: Tensor, index: tuple[Any, ...], value: Any) -> Any:
+    """For `buffer[:, position] = value`, where context ranks have each some channels of `value`."""
+    *before, position = index
+    if type(position) is not int or any(
+        type(one) is not slice or one != slice(None) for one in before
+    ):
+        return None
+    at, is_usual = len(before), all(map(dispatch.holds_its_value, (buffer, value)))
+    if not is_usual or value.shape != buffer.shape[:at] + buffer.shape[at + 1 :]:
+        return None
+    layout = Layout.of(s._replace(dim=s.dim + (s.dim >= at)) for s in layout_of(value).splits)
+    if layout.on(CP) is None or layout == layout_of(buffer) or value._meta.is_traced:
+        return None
+
+    def write(buffer: Tensor, index: Any, value: Any) -> Any:
+        if not buffer.requires_grad and _is_unshared(buffer, value):
+            with torch.inference_mode(buffer.is_inference()):
+                set_layout(buffer, value._meta.pg, layout, None)
+        return dispatch.through_aten(op, (buffer, index, value), {})
+
+    return write
+
+
+@rule_for(Tensor.copy_)
+def _offloading_copy(op: Any, buffer: Tensor, value: Any, *_: Any, **__: Any) -> Any:
+    is_alike = isinstance(value, Sharded) and buffer.shape == value.shape
+    if isinstance(buffer, Sharded) or not is_alike or is_lazy(value) or value._meta.is_traced:
+        return None
+
+    def write(buffer: Tensor, value: Any, *rest: Any, **options: Any) -> Any:
+        if saved_tensors.is_packing() and _torch.is_sole_owner(buffer):
+            meta, is_pinned = value._meta, buffer.is_pinned()
+            shard = buffer.new_empty(meta.local_shape, pin_memory=is_pinned)
+            install(buffer, shard, meta.pg, meta.layout.summed, None)
+        return dispatch.through_aten(op, (buffer, value, *rest), options)
+
+    return write
+
+
 @rule_for(Tensor.__setitem__)
 def _set_item(op: Any, buffer: Tensor, index: Any, value: Any) -> Any:
+    if isinstance(value, Sharded) and (
+        write := _one_position(
+            op, buffer, index if type(index) is tuple and index else (index,), value
+        )
+    ):
+        return write
     if type(index) is not tuple or not all(isinstance(one, slice | Tensor) for one in index):
         return None
     whole = [isinstance(one, slice) and one.start is one.stop is one.step is None for one in index]

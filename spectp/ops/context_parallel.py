@@ -6,19 +6,16 @@
 * `_by_keys` is for a few whole queries on a long cache, as in decoding. The cache stays put.
 """
 
-from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.raw_memory import may_look_at
+from spectp.ops.attention_blocks import InBlocks, attend_causally, blocks_of
 from spectp.ops.random import independent_shards
 from spectp.spec.cut import Cut, even_sizes
 from spectp.spec.layout import Layout, Split
@@ -27,13 +24,11 @@ from spectp.tensor import dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.recipes import computing_dtype
-from spectp.tensor.redistribute import convert
 from spectp.tensor.wrapper import group_of, layout_of, order_of
 
 _attend: Any = F.scaled_dot_product_attention
 # Beyond this imbalance of heads, recomputing attention in backward is cheaper.
 _MOST_IMBALANCE = 1.25
-_BLOCK_ROWS = 512
 
 
 def along_sequence(tensor: Tensor) -> bool:
@@ -147,12 +142,12 @@ def _by_queries(
 ) -> Tensor:
     pg, rows = group_of(query), query.ndim - 2
     given = _by_batch_and_heads(query).keeping(CP, layout_of(query))
-    is_in_blocks = not (dropout_p or query._meta.is_traced or _torch.in_forward_ad())
-    layout = given
-    if is_in_blocks:
+    is_eager = not (query._meta.is_traced or _torch.in_forward_ad())
+    is_in_blocks, layout = is_eager and not dropout_p, given
+    if is_in_blocks or (is_eager and is_causal):
         layout = given.plus(Split(CP, rows, _zigzag(query.shape[rows], pg.mesh.cp)))
     key, value = own_keys(layout, query, key, value)
-    if is_causal and not is_in_blocks:
+    if is_causal and not is_eager:
         shape = query.shape[rows], key.shape[rows]
         attn_mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
     whole = _like(layout.without(CP), query, key)
@@ -166,102 +161,17 @@ def _by_queries(
         is_shared = is_in_blocks and not (attn_mask.requires_grad or layout_of(attn_mask).on(CP))
         of_mask = _like(layout.without(CP) if is_shared else layout, query, attn_mask)
         attn_mask = to_shard(attn_mask, of_mask, pg, layout.axes - of_mask.axes)
+    ranges = layout.ranges(rows, query.shape[rows], pg.mesh, pg.rank()) if is_eager else []
     if is_in_blocks:
-        ranges = layout.ranges(rows, query.shape[rows], pg.mesh, pg.rank())
-        blocks = partial(_blocks, ranges, is_causal, is_shared)
-        local = _InBlocks.apply(blocks, (held, whole, pg), options, *shards, attn_mask)
+        blocks = partial(blocks_of, ranges, is_causal, is_shared)
+        local = InBlocks.apply(blocks, (held, whole, pg), options, *shards, attn_mask)
     else:
         with independent_shards(query.device, pg, layout):
-            local = _attend(*shards, attn_mask, dropout_p, **options)
+            if is_causal and is_eager:
+                local = attend_causally(ranges, options | {"dropout_p": dropout_p}, *shards)
+            else:
+                local = _attend(*shards, attn_mask, dropout_p, **options)
     order = order_of(query)
     return redistribute(
         from_shard(local, layout, pg, order if order[-1] == rows + 1 else None), given, pg
     )
-
-
-class _Block(NamedTuple):
-    start: int  # in the whole sequence, if attention is causal; else -1
-    rows: slice  # among this rank's queries
-    keys: slice  # that they can see
-    of_mask: tuple[Any, ...]
-
-
-def _blocks(
-    ranges: list[tuple[int, int]], is_causal: bool, is_shared: bool, keys: int, mask: Any
-) -> Iterator[_Block]:
-    """A mask that `is_shared` has every rank's rows."""
-    done = 0
-    for first, length in ranges:
-        for start in range(first, first + length, _BLOCK_ROWS):
-            count = min(_BLOCK_ROWS, first + length - start)
-            rows, done = slice(done, done + count), done + count
-            seen, of_mask = slice(0, min(start + count, keys) if is_causal else keys), ()
-            if mask is not None:
-                of_rows = slice(start, start + count) if is_shared else rows
-                of_rows = of_rows if mask.shape[-2] > 1 else slice(None)
-                seen = _visible(mask[..., of_rows, :], keys) or seen
-                of_mask = ..., of_rows, seen if mask.shape[-1] > 1 else slice(None)  # type: ignore[assignment]
-            yield _Block(start if is_causal else -1, rows, seen, of_mask)
-
-
-def _visible(mask: Tensor, keys: int) -> slice | None:
-    """The stretch outside which a window, padding or packing hides every key."""
-    if mask.dtype != torch.bool or mask.shape[-1] != keys or not may_look_at(mask):
-        return None
-    found = mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero()
-    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else None
-
-
-def _pieces(block: _Block, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
-    of_mask = None if mask is None else mask[block.of_mask]
-    return [q[..., block.rows, :], k[..., block.keys, :], v[..., block.keys, :], of_mask]
-
-
-def _attend_block(
-    block: _Block, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any
-) -> Tensor:
-    if block.start >= 0:
-        shape = q.shape[-2], k.shape[-2]
-        mask = torch.ones(shape, dtype=torch.bool, device=q.device).tril_(block.start)
-    elif mask is not None and mask.is_floating_point():
-        mask = mask if mask.dtype == torch.float32 else mask.to(q.dtype)
-    with torch.autocast(q.device.type, enabled=False) if not q.is_meta else nullcontext():
-        return _attend(q, k, v, mask, **options)
-
-
-class _InBlocks(torch.autograd.Function):
-    """On bare shards. It keeps only its inputs, and computes each block again in backward."""
-
-    @staticmethod
-    def forward(ctx: Any, blocks: Any, layouts: Any, options: Any, *inputs: Any) -> Tensor:
-        q, k, v, mask = inputs
-        ctx.save_for_backward(*inputs)
-        k, v = convert(k, *layouts), convert(v, *layouts)
-        result = q.new_zeros(*q.shape[:-1], v.shape[-1])
-        ctx.blocks = list(blocks(k.shape[-2], mask)) if result.numel() else []
-        ctx.layouts, ctx.options = layouts, options
-        for block in ctx.blocks:
-            result[..., block.rows, :] = _attend_block(
-                block, options, *_pieces(block, q, k, v, mask)
-            )
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, mask), (held, whole, pg) = ctx.saved_tensors, ctx.layouts
-        inputs = q, convert(k, *ctx.layouts), convert(v, *ctx.layouts), mask
-        count = 3 + ctx.needs_input_grad[-1]
-        grads: Any = [*map(torch.zeros_like, inputs[:count]), None][:4]
-        for block in ctx.blocks:
-            pieces, places = _pieces(block, *inputs), _pieces(block, *grads)
-            pieces[:count] = (piece.detach().requires_grad_() for piece in pieces[:count])
-            with torch.enable_grad():
-                result = _attend_block(block, ctx.options, *pieces)
-            found = torch.autograd.grad(result, pieces[:count], grad[..., block.rows, :])
-            for place, part in zip(places, found, strict=False):
-                place.add_(part)
-        if held.on(CP):
-            sums = Layout.of(whole.splits, [CP])
-            grads[1:3] = (convert(one, sums, held, pg) for one in grads[1:3])
-        return None, None, None, *grads

@@ -6,9 +6,15 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp import _torch
 from spectp.ops.compute_spec import as_its_weight_asks, find_weight
+from spectp.spec.cut import Cut
+from spectp.spec.layout import Split
+from spectp.spec.mesh import CP
 from spectp.tensor import dispatch
 from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.boundaries import redistribute
+from spectp.tensor.recipes import OnShards
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.wrapper import layout_of
@@ -50,7 +56,26 @@ def _convolution(op: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = [["b", "g", *space], ["g", None, *space], ["g"]][:count]
         local = partial(_some_groups, op)
         rule = Rule(inputs, inputs[:1], product=True, groups={"g": groups}, local=local)
-    return as_its_weight_asks(op, rule, args, kwargs)
+    answer = as_its_weight_asks(op, rule, args, kwargs)
+    split = layout_of(x).on(CP)
+    if groups == 1 or x.ndim != 3 or split is None or split.dim == 0:
+        return answer
+    if isinstance(answer, Rule):
+        recipe = OnShards(op, answer, tensor_arguments(args, kwargs), None, False)
+        answer = lambda *args: recipe.record(args, {})  # noqa: E731
+    return lambda x, *rest: _along_sequence_again(answer(x, *rest), x)
+
+
+def _along_sequence_again(result: Tensor, x: Any) -> Tensor:
+    """Models split the channels into queries, keys and values, which would leave ranks idle."""
+    pg, split, length = x._meta.pg, x._meta.layout.on(CP), result.shape[2]
+    if not _torch.statically_known_true(length >= pg.mesh.cp):
+        return result
+    cut = Cut.even(length, pg.mesh.cp)
+    if split.dim == 2 and _torch.statically_known_true(length >= x.shape[2]):
+        # A causal layer slices its padding off the end, and is then cut as its input was.
+        cut = Cut.from_runs(cut.parts, [*split.cut.all_runs, (cut.parts - 1, length - x.shape[2])])
+    return redistribute(result, layout_of(result).plus(Split(CP, 2, cut)), pg)
 
 
 @rule_for(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)

@@ -6,18 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.pieces import resized
 from spectp.comm.raw_memory import may_look_at
 from spectp.ops.embedding import local_positions
+from spectp.ops.fused_head import FusedHead, Statistics
 from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import backends, dispatch
+from spectp.tensor.arguments import tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import rule_for
-from spectp.tensor.wrapper import Sharded, is_lazy
+from spectp.tensor.wrapper import Sharded, is_lazy, stored
 
 
 class _ShardStatistics(torch.autograd.Function):
@@ -115,13 +118,8 @@ def _cross_entropy(
     ):
         options = size_average, ignore_index, reduce, reduction, label_smoothing
         return dispatch.through_aten(F.cross_entropy, (input, target, weight, *options), {})
-    target, classes = full_tensor(target), input.shape[1]
-    weight = None if weight is None else full_tensor(weight)
-    ignored = target == ignore_index
-    target = target.masked_fill(ignored, 0)
-    if may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
-        raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
-    target = target.masked_fill(target < 0, classes)  # elsewhere, the lookup's own check fires
+    classes, weight = input.shape[1], None if weight is None else full_tensor(weight)
+    target, ignored = _checked_targets(target, ignore_index, classes)
     picked, total = _log_likelihoods(input, target, weight, label_smoothing > 0)
     weights = torch.ones_like(picked) if weight is None else weight[target]
     losses = -(1 - label_smoothing) * weights * picked - label_smoothing / classes * total
@@ -130,6 +128,81 @@ def _cross_entropy(
         losses = losses.sum()
     if reduction == "mean":
         losses = losses / weights.masked_fill(ignored, 0).sum()
+    return _in_result_dtype(losses, input)
+
+
+def _checked_targets(target: Tensor, ignore_index: int, classes: int) -> tuple[Tensor, Tensor]:
+    """The whole targets, with 0 in place of those that are ignored, and which those are."""
+    ignored = (target := full_tensor(target)) == ignore_index
+    target = target.masked_fill(ignored, 0)
+    if may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
+        raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+    return target.masked_fill(target < 0, classes), ignored  # elsewhere, the lookup's check fires
+
+
+def _in_result_dtype(losses: Tensor, input: Tensor) -> Tensor:
     device = input.device.type
     widened = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return losses if widened else losses.to(input.dtype)
+
+
+def _linear_rule(
+    op: Any, input: Tensor, linear_weight: Tensor, target: Tensor, **named: Any
+) -> Any:
+    """Unusual or bad arguments go to torch's own code, as a linear layer and then the loss."""
+    bias, weight, classes = named.get("linear_bias"), named.get("weight"), linear_weight.shape[:1]
+    tensors = tensor_arguments((input, linear_weight, target), named)
+    if not any(isinstance(tensor, Sharded) for tensor in tensors):
+        return None
+    is_usual = (
+        input.ndim == linear_weight.ndim == 2
+        and input.shape[1] == linear_weight.shape[1]
+        and (target.dtype, target.shape) == (torch.int64, input.shape[:1])
+        and (bias is None or bias.shape == classes)
+        and (weight is None or weight.shape == classes)
+        and named.get("reduction", "mean") in ("none", "mean", "sum")
+        and any(isinstance(tensor, Sharded) for tensor in (input, linear_weight, bias))
+        and not any(_torch.is_traced(stored(tensor)) for tensor in tensors)
+    )
+    return _linear_cross_entropy if is_usual else _unfused
+
+
+def _unfused(*args: Any, **named: Any) -> Tensor:
+    with _torch.with_torch_function():
+        return _torch.without_override_check(_LINEAR)(*args, **named | {"options": None})
+
+
+def _linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, **named: Any
+) -> Any:
+    """`options` only say how torch would make chunks, so they are not used."""
+    weight, smoothing = named.get("weight"), named.get("label_smoothing", 0.0)
+    is_trained = weight is not None and weight.requires_grad
+    if is_trained or not 0 <= smoothing <= 1 or _torch.in_forward_ad():
+        return _unfused(input, linear_weight, target, **named)
+    classes, reduction = linear_weight.shape[0], named.get("reduction", "mean")
+    ignore_index = -100 if named.get("ignore_index") is None else named["ignore_index"]
+    target, ignored = _checked_targets(target, ignore_index, classes)
+    counted = (~ignored).to(accumulating_dtype(input.dtype))
+    weight = None if weight is None else full_tensor(weight).to(counted.dtype)
+    weights = counted if weight is None else counted * weight[target]
+    # A token's loss is a sum of its statistics, with these factors.
+    spread, mass = smoothing / classes * counted, classes if weight is None else weight.sum()
+    picked = -(1 - smoothing) * weights
+    factors = Statistics(spread * mass - picked, picked, -spread if smoothing else None)
+    wanted, bias = ["total"] * bool(smoothing), named.get("linear_bias")
+    head = FusedHead(input, linear_weight, bias, target, wanted, class_weights=weight)
+    if reduction == "none":
+        terms = [a * b for a, b in zip(factors, head.per_token(), strict=True) if a is not None]
+        return _in_result_dtype(torch.stack(terms).sum(0).masked_fill(ignored, 0), input)
+    if reduction == "sum":
+        return _in_result_dtype(head.weighted_sum(factors), input)
+    # Dividing first keeps half-precision gradients in range. With no target, the mean is NaN.
+    count = weights.sum()
+    divisor = count.where(count != 0, 1)
+    means = Statistics(*(one if one is None else one / divisor for one in factors))
+    return _in_result_dtype(head.weighted_sum(means) + 0 / count, input)
+
+
+if (_LINEAR := getattr(F, "linear_cross_entropy", None)) is not None:  # from torch 2.13
+    rule_for(_LINEAR)(_linear_rule)

@@ -5,9 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from spectp import _torch
+from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.mesh import CP
 from spectp.tensor.arguments import map_tensors, tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
+from spectp.tensor.boundaries import redistribute
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.wrapper import Sharded, group_of, layout_of, order_of
 
@@ -24,23 +27,32 @@ def _rule(op: Any, query: Tensor, key: Tensor, *rest: Any) -> Any:
     return Rule([heads] * 3 + others, [heads], groups={"h": key.shape[1]})
 
 
+def _by_heads(query: Tensor, pg: ProcessGroup) -> Layout:
+    """The first that gives each rank one run of heads. A cut sequence is traded for heads too."""
+    heads, given = query.shape[1], layout_of(query).unsharded
+    kept = Layout.of(split for split in given.without(CP).splits if split.dim == 1)
+    traded = [kept.split_evenly(CP, 1, heads, pg.mesh.cp)] if given.on(CP) else []
+    for layout in (*traded, kept):
+        if all(len(layout.ranges(1, heads, pg.mesh, rank)) == 1 for rank in pg.replica.ranks):
+            return layout
+    return WHOLE
+
+
 def _on_own_heads(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, *rest: Any
 ) -> Any:
     pg, heads = group_of(*tensor_arguments((query, key, value, mask, *rest), {})), query.shape[1]
-    split = next((s for s in layout_of(query).unsharded.splits if s.dim == 1), None)
-    is_one_run_each = split and sorted(r for r, _ in split.cut.all_runs) == [
-        *range(split.cut.parts)
-    ]
-    layout = Layout.of([split]) if split and is_one_run_each else WHOLE
+    layout = _by_heads(query, pg)
     first = layout.ranges(1, heads, pg.mesh, pg.rank())[0][0]
 
     def own(tensor: Tensor) -> Tensor:
-        if not layout or not split or tensor.shape[1] == 1:
+        if not layout or tensor.shape[1] == 1:
             return to_shard(tensor, WHOLE, pg, layout.axes)
-        if (cut := split.cut.coarsened(group := heads // tensor.shape[1])) is None:
+        group = heads // tensor.shape[1]
+        splits = [split._replace(cut=split.cut.coarsened(group)) for split in layout.splits]  # type: ignore[arg-type]
+        if any(split.cut is None for split in splits):
             return own(tensor.repeat_interleave(group, 1))  # ranks would share a key head
-        return to_shard(tensor, Layout.of([split._replace(cut=cut)]), pg)
+        return to_shard(tensor, Layout.of(splits), pg)
 
     def renumbered_score(score: Tensor, batch: Tensor, head: Tensor, *more: Any) -> Any:
         return score_mod(score, batch, head + first, *more)
@@ -52,6 +64,7 @@ def _on_own_heads(
     rest = map_tensors(lambda tensor: to_shard(tensor, WHOLE, pg, layout.axes), rest, {})[0]
     shards = own(query), own(key), own(value)
     found = _flex(*shards, renumbered_score, (*blocks, renumbered_mask), *rest)
-    return tuple(
-        from_shard(one, layout, pg, order_of(one)) if one.ndim > 1 else one for one in found
-    )
+    found = [from_shard(one, layout, pg, order_of(one)) if one.ndim > 1 else one for one in found]
+    if (split := layout_of(query).on(CP)) and split.dim == 2:
+        found[0] = redistribute(found[0], layout.plus(split), pg)
+    return tuple(found)

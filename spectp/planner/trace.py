@@ -28,6 +28,7 @@ from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.rules import Level, Relation, entry_for
 
 _ADDRESSES = torch.Tensor.data_ptr, torch.Tensor.__dlpack__
+_FUSED_LOSS = getattr(F, "linear_cross_entropy", None)  # from torch 2.13
 _SMALL = 1 << 16  # a missing tensor of up to this many elements is replaced by a real one
 
 
@@ -161,7 +162,9 @@ class _Composites(TorchFunctionMode):
 
     def _record(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         recorder = self._recorder
-        if function is F.multi_head_attention_forward:
+        if function is _FUSED_LOSS:  # torch's chunked op would hide the linear layer
+            kwargs = kwargs | {"options": None}
+        if function in (F.multi_head_attention_forward, _FUSED_LOSS):
             with self:
                 return _torch.without_override_check(function)(*args, **kwargs)
         if function in _ADDRESSES:  # for a kernel that torch does not see

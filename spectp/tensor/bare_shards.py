@@ -9,11 +9,12 @@ from torch import Tensor
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import Layout
+from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, with_tensors, written_tensors
 from spectp.tensor.boundaries import needs_grad
-from spectp.tensor.meta import Order
+from spectp.tensor.meta import Order, in_order
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.shared_input import shared_input
-from spectp.tensor.wrapper import Sharded, assemble, order_of
+from spectp.tensor.wrapper import Sharded, assemble, order_of, stored
 
 
 class _ToShards(torch.autograd.Function):
@@ -73,3 +74,25 @@ def from_shard(local: Tensor, layout: Layout, pg: ProcessGroup, order: Order | N
     if not layout:
         return local
     return (_from_shard if needs_grad(local) else assemble)(local, layout, pg, order)
+
+
+def call_on_shards(
+    op: _torch.Op,
+    args: Args,
+    kwargs: Kwargs,
+    layouts: list[Layout],
+    pg: ProcessGroup,
+    keeps_order: bool = False,
+) -> Any:
+    """Calls a kernel below autograd, with its tensors under `layouts`. Its writes reach them."""
+    pairs = list(zip(tensor_arguments(args, kwargs), layouts, strict=True))
+    shards = [shard_of(tensor, layout, pg) for tensor, layout in pairs]
+    if keeps_order:
+        shards = [in_order(one, order_of(t)) for one, (t, _) in zip(shards, pairs, strict=True)]
+    own_args, own_kwargs = with_tensors(args, kwargs, shards)
+    results = op(*own_args, **own_kwargs)
+    written = set(map(id, written_tensors(op, args, kwargs)))
+    for (tensor, layout), shard in zip(pairs, shards, strict=True):
+        if id(tensor) in written and shard is not stored(tensor):
+            tensor.copy_(assemble(shard, layout, pg))
+    return results

@@ -15,7 +15,14 @@ from torch import Tensor, is_grad_enabled
 from spectp import _torch
 from spectp.errors import ShardError
 from spectp.spec.mesh import EP
-from spectp.tensor import mixed_precision, own_experts, special_ops, unshard
+from spectp.tensor import (
+    mixed_precision,
+    own_experts,
+    saved_tensors,
+    special_ops,
+    traded_view,
+    unshard,
+)
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
@@ -82,6 +89,8 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
         recipe, shards, named = find(_function_recipe, function, args, kwargs, True)
         if recipe is not None and type(recipe) is not Recipe:
             return recipe.run(args, kwargs, shards, named)
+    if is_recorded:
+        saved_tensors.wrap_hooks()
     for tensor in (tensors := tensor_arguments(args, kwargs)):
         if isinstance(tensor, Sharded) and tensor._viewed is not None:
             link_view(tensor)
@@ -195,6 +204,8 @@ def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level)
         if not is_aten and not _torch.are_views_of(whole, results):
             return None
         solved = solve_view(answer, args[0]._meta, results)
+        if (traded := traded_view.layout_for(answer, args[0]._meta, results, solved)) is not None:
+            return Recipe(partial(traded_view.defer, op, traded)) if is_aten else None
         return solved and (Views if is_aten else ViewShortcut)(op, *solved)
     written = [] if level is _FUNCTION else written_tensors(op, args, kwargs)
     if not answer.fits([tensor.shape for tensor in tensors]) or len(written) > 1:

@@ -37,6 +37,11 @@ class Source:
         # A new wrapper is kept, because `tensor` itself may be reshaped in place.
         self.tensor = wrap(tensor._local, tensor._meta)
 
+    def pin(self) -> "Source":
+        """Takes a reference to the shard that torch counts, which keeps the tensor's layout."""
+        self._reference = self.tensor._local.detach()
+        return self
+
     @property
     def root(self) -> Sharded:
         """What a compiled graph gets as its input."""
@@ -62,7 +67,7 @@ def lazy(source: Source, chain: tuple[Link, ...], meta: Meta) -> Any:
 
 
 def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:
-    return (tensor._source, tensor._chain) if tensor._meta.is_lazy else (Source(tensor), ())
+    return (tensor._source, tensor._chain) if tensor._meta.is_lazy else (Source(tensor).pin(), ())
 
 
 def placeholders(op: Any, base: Sharded, rest: Args, kwargs: Kwargs) -> tuple[torch.Tensor, Any]:
@@ -88,7 +93,17 @@ def _layout_of_view(op: _torch.Op, base: Sharded, rest: Args) -> Layout:
 
 def defer(op: _torch.Op, base: Sharded, *rest: Any, **kwargs: Any) -> Any:
     """The result of the view op `op`, as lazy views."""
-    source, chain = source_and_chain(base)
+    return defer_from(*source_and_chain(base), op, base, rest, kwargs)
+
+
+def defer_from(
+    source: Source,
+    chain: tuple[Link, ...],
+    op: _torch.Op,
+    base: Sharded,
+    rest: Args,
+    kwargs: Kwargs,
+) -> Any:
     _, shapes = placeholders(op, base, rest, kwargs)
 
     def view(like: torch.Tensor, index: int | None) -> torch.Tensor:

@@ -9,7 +9,7 @@ from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
-from spectp.spec.mesh import LOCAL
+from spectp.spec.mesh import CP, LOCAL
 from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 
@@ -67,6 +67,8 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
         return convert(tensor, WHOLE, layout, pg)
     if (meta := tensor._meta).is_lazy:
         return shard_of(resolve_lazy(tensor), layout, pg)
+    if tensor._uncut and meta.layout.on(CP) != layout.on(CP):
+        return shard_of(tensor._uncut(), layout, pg)
     source = tensor._param_source  # it lets the data ranks take their own paths
     unshards = meta.layout.zero_split and not layout.zero_split
     if source and unshards and (whole := source.read(meta.dtype)) is not None:

@@ -1,14 +1,15 @@
 """Turns a Rule and its arguments' layouts into the layouts that the op runs in."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from spectp._torch import guard_or_false
+from spectp._torch import guard_or_false, statically_known_true
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split
@@ -34,7 +35,8 @@ class Solution:
 def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: ProcessGroup) -> Solution:
     """Picks, for each axis, the factor to split that moves the least data.
 
-    An op that writes to `tensors[written]` has no choice: it follows that tensor.
+    An op that writes to `tensors[written]` has no choice: it follows that tensor. One that needs
+    the sequence whole trades the context ranks' cut for another, and so gathers nothing.
     """
     layouts = [layout_of(tensor) for tensor in tensors]
     if rule.repeats is not None:
@@ -69,6 +71,8 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
             chosen[axis] = offers[0]
         elif offers:
             chosen[axis] = min(offers, key=lambda offer: _cost(rule, tensors, axis, *offer))
+        elif axis == CP and written is None and (trade := _trade(rule, tensors, sizes)):
+            chosen[axis] = trade
 
     def layout(dims: Dims, partial: frozenset[str], like: int) -> Layout:
         """A grouped factor is as wide as in the input `like`."""
@@ -88,6 +92,34 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
     outputs = [layout(dims, kept.union(summed), int(rule.product)) for dims in rule.outputs]
     adds = rule.addend is None or all(pg.coordinate(a) == chosen[a][1].fullest for a in summed)
     return Solution(inputs, outputs, frozenset(chosen), summed, adds)
+
+
+def trades(layout: Layout, shape: Sequence[int]) -> Iterator[Split]:
+    """The other cuts that give every context rank a part, the best first.
+
+    Heads come before their features in a shape, and the batch is last since it is often small.
+    """
+    old, rest = layout.on(CP), layout.without(CP)
+    assert old is not None
+    for dim in (*range(1, len(shape)), 0):
+        share = next((max(s.cut.sizes) for s in rest.splits if s.dim == dim), shape[dim])
+        if dim != old.dim and statically_known_true(share >= old.cut.parts):
+            yield rest.split_evenly(CP, dim, shape[dim], old.cut.parts).on(CP)  # type: ignore[misc]
+
+
+def _trade(
+    rule: Rule, tensors: Sequence[Tensor], sizes: dict[Hashable, int]
+) -> tuple[Hashable, Cut] | None:
+    """A factor that the first tensor of floats on context ranks could be cut by instead."""
+    pairs = zip(rule.inputs, tensors, strict=True)
+    cut = ((dims, t) for dims, t in pairs if layout_of(t).on(CP) and t.dtype.is_floating_point)
+    for dims, tensor in islice(cut, 1):
+        for _, dim, new in trades(layout := layout_of(tensor), tensor.shape):
+            fits = dims[dim] in sizes and statically_known_true(sizes[dims[dim]] == new.size)
+            may_be_empty = rule.needs_data and dim in layout.dims
+            if fits and not may_be_empty and not _is_summed(rule, dims[dim]):
+                return dims[dim], new
+    return None
 
 
 def _factor_sizes(rule: Rule, tensors: Sequence[Tensor]) -> dict[Hashable, int]:

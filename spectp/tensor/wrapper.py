@@ -30,6 +30,8 @@ class Sharded(torch.Tensor):
     _meta: Meta
     _local: torch.Tensor
     _viewed: "Sharded | None" = None  # see `link_view`
+    # Of a slice on context ranks: the same slice without their cut. See `traded_view.py`.
+    _uncut: Callable[[], torch.Tensor] | None = None
     # The engine sets these two on a parameter.
     _param_source: ParamSource | None = None
     _compute_dtype: torch.dtype | None = None

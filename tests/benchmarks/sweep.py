@@ -3,6 +3,7 @@
 python tests/benchmarks/sweep.py [--ranks 2] [--write docs/models.md] [FAMILY or KIND ...]
 
 With --experts, the ranks are expert ranks, and only families with experts in 3-D weights are run.
+With --context, they are context ranks, and the share is that of a language model's activations.
 """
 
 import argparse
@@ -25,20 +26,22 @@ import spectp
 from spectp.planner.exploring import explore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import common
 import tiny_diffusers
 import tiny_models
-from helpers import stored_share
+from helpers import kept_bytes, stored_share
 
 GOOD_SHARE = 0.65
+LONG = 2, 128  # the batch for context ranks
 MOST_BYTES = 6 << 30  # some models have small weights and huge activations
 TABLE_HEAD = "| family | kind | result | fullest rank | collectives a step | gathering ops |"
 
 
-def step(model, runs):
+def step(model, runs, size):
     """A language model takes a batch. Others are run as the planner found that they can be."""
     torch.manual_seed(1)
     if runs is None:
-        output = model(**tiny_models.text_batch())
+        output = model(**tiny_models.text_batch(*size))
         (output.logits.square().mean() if output.loss is None else output.loss).backward()
         return [output.logits]
     found = []
@@ -70,12 +73,13 @@ def compare(model, runs, expected, options):
     gradients = [p.grad for p in model.parameters()]
     largest = max(grad.abs().max() for grad in gradients if grad is not None and grad.numel())
     model.zero_grad()
-    pg = spectp.ProcessGroup(**({"ep_degree": options.ranks} if options.experts else {}))
+    axis = "ep" if options.experts else "cp" if options.context else "tp"
+    pg, plain = spectp.ProcessGroup(**{f"{axis}_degree": options.ranks}), copy.deepcopy(model)
     plan = spectp.init_module(
         model, pg=pg, mode=options.mode, sequence_parallel=options.sequence_parallel
     )
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
-        outputs = step(model, runs)
+        outputs = step(model, runs, LONG if options.context else ())
     wrong = [differs(*pair, 0) for pair in zip(outputs, expected, strict=True)]
     wrong += [
         differs(p.grad, g, largest / 100)
@@ -92,7 +96,13 @@ def compare(model, runs, expected, options):
     if options.verbose and torch.distributed.get_rank() == 0:
         matrices = (line for line in str(plan).splitlines() if ".bias " not in line)
         print(*matrices, [name for name, _ in runs or ()], *dict.fromkeys(fallbacks), sep="\n")
-    return any(wrong), stored_share(model), len(collectives), len(fallbacks)
+    share = activations(model) / activations(plain) if options.context else stored_share(model)
+    return any(wrong), share, len(collectives), len(fallbacks)
+
+
+def activations(model):
+    torch.manual_seed(1)
+    return kept_bytes(model, lambda: model(**tiny_models.text_batch(*LONG)))
 
 
 def examine(kind, class_name, options, dtype=torch.float32):
@@ -112,7 +122,9 @@ def examine(kind, class_name, options, dtype=torch.float32):
         result = "same" if len(runs) == 1 and not found.problem else "same, in parts"
     try:
         plain = copy.deepcopy(model)
-        expected = [tensor.detach() for tensor in step(plain, runs)]
+        expected = [
+            tensor.detach() for tensor in step(plain, runs, LONG if options.context else ())
+        ]
         gradients = [p.grad for p in plain.parameters() if p.grad is not None]
         if not gradients or not all(t.isfinite().all() for t in (*expected, *gradients)):
             return None
@@ -149,6 +161,19 @@ def mentions_experts(class_name):
     return False
 
 
+def report_context(rows, shares, bad, options):
+    good = sum(share <= 1 / options.ranks + 0.2 for share in shares)
+    summary = (
+        f"{len(rows)} language models ran on {options.ranks} context ranks: {bad} wrong, crashing "
+        f"or above one process, {good} with at most {1 / options.ranks + 0.2:.0%} of its activations."
+    )
+    print(summary)
+    if options.write:
+        table = "\n".join([TABLE_HEAD, "|---" * 6 + "|", *rows])
+        common.publish(options.write.name, "context", f"{summary}\n\n{table}")
+    sys.exit(bool(bad))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
@@ -156,6 +181,7 @@ def main():
     parser.add_argument("--mode", default="auto")
     parser.add_argument("--sequence-parallel", action="store_true")
     parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--context", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--write", type=Path, help="a page whose table is replaced")
     options = parser.parse_args()
@@ -169,6 +195,7 @@ def main():
     every += [((name, "diffusers"), name) for name in tiny_diffusers.class_names()]
     every = [one for one in every if not options.families or {*one[0]} & {*options.families}]
     every = [one for one in every if not options.experts or mentions_experts(one[1])]
+    every = [one for one in every if not options.context or one[0][1] in ("causal", "masked")]
     tiny_models.build("LlamaModel"), tiny_diffusers.build("FluxTransformer2DModel")  # the imports
     jobs = [(kind, class_name, options) for (_, kind), class_name in every]
     with ProcessPoolExecutor(
@@ -179,12 +206,14 @@ def main():
                 skipped += 1
                 continue
             result, share, collectives, fallbacks = found
-            bad += not result.startswith("same")
+            bad += not result.startswith("same") or (options.context and share > 1)
             shares.append(share)
             rows.append(
                 f"| {family} | {kind} | {result} | {share:.0%} | {collectives} | {fallbacks} |"
             )
             print(rows[-1], flush=True)
+    if options.context:
+        report_context(rows, shares, bad, options)
     good = sum(share <= GOOD_SHARE for share in shares)
     summary = (
         f"{len(rows)} models ran on {options.ranks} ranks with transformers "

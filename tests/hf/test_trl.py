@@ -115,6 +115,25 @@ def test_sft(mesh, is_adapted, models, tmp_path):
     assert_like_one_process(mesh, lambda mesh: train("SFT", mesh, *arguments))
 
 
+@each("name", ["SFT", "DPO", "GRPO"], swept=["DPO", "GRPO"])
+def test_no_step_gathers_the_head(name, models, tmp_path):
+    columns = {"SFT": "prompt completion", "DPO": "prompt chosen rejected", "GRPO": "prompt"}[name]
+    options, arguments = {}, {"max_steps": 1}
+    if name == "GRPO":
+        options = {"reward_funcs": lambda completions, **_: [len(one) % 7 for one in completions]}
+        arguments = {"max_steps": 1, "num_generations": 2, "max_completion_length": 2}
+
+    def job(mesh):
+        with spectp.record_fallbacks() as fallbacks:
+            found = train(
+                name, mesh, tmp_path, models["policy"], False, columns, options, **arguments
+            )
+        assert not [one for one in fallbacks if "trl/trainer/utils" in one.location]
+        return found
+
+    assert_like_one_process(TENSOR, job)
+
+
 @each("is_adapted", [False, True], swept=[False])
 @on_meshes(DATA[3])
 def test_dpo(mesh, is_adapted, models, tmp_path):

@@ -13,6 +13,7 @@ from helpers import (
     assert_close,
     assert_same_gradients,
     assert_same_weights,
+    cut,
     each,
     kept_bytes,
     kinds,
@@ -31,11 +32,6 @@ from spectp import checkpoint
 
 def group(cp=None, **degrees):
     return spectp.ProcessGroup(cp_degree=cp or world(), **degrees)
-
-
-def cut(tensor, dim, pg):
-    spec = spectp.TensorSpec(pg, spectp.ShardSpec([dim], [pg.cp_world_size()], axes=["cp"]))
-    return spectp.SpecTensor(tensor, spec)
 
 
 def assert_trains_alike(model, plain, batch, slack=0.1):
@@ -69,7 +65,7 @@ def check_attention(heads, group_size, queries, keys, mask, is_causal, dropout):
     for split in (lambda t: cut(t, 2, pg), lambda t: t):
         torch.manual_seed(1)
         with (
-            mock.patch("spectp.ops.context_parallel._BLOCK_ROWS", 2),
+            mock.patch("spectp.ops.attention_blocks._BLOCK_ROWS", 2),
             spectp.record_fallbacks() as fallbacks,
         ):
             result = F.scaled_dot_product_attention(*map(split, inputs[:3]), inputs[3], **options)
@@ -131,9 +127,57 @@ def test_causal_work_is_balanced():
     q, work = cut(torch.randn(1, 1, 60, 4), 2, group()), []
     stock = F.scaled_dot_product_attention
     noting = lambda q, k, *a, **kw: work.append(q.shape[2] * k.shape[2]) or stock(q, k, *a, **kw)  # noqa: E731
-    with mock.patch.multiple("spectp.ops.context_parallel", _attend=noting, _BLOCK_ROWS=10):
+    with mock.patch.multiple("spectp.ops.attention_blocks", _attend=noting, _BLOCK_ROWS=10):
         stock(q, q, q, is_causal=True)
     assert set(group().everyone.exchange_json("", sum(work))) == {700}
+
+
+@pytest.mark.parametrize("lengths", [None, [[5, 1, 9], [15]], [[2, 13]]], ids=str)
+@on_ranks(3)
+def test_causal_and_packed_attention_get_no_dense_mask(lengths):
+    from torch.nn.attention.bias import CausalBias
+
+    q, stock, masks = (
+        torch.randn(2, 1, 15, 4, requires_grad=True),
+        F.scaled_dot_product_attention,
+        [],
+    )
+    options = {"is_causal": True}
+    if lengths:
+        numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in lengths])
+        options = {"attn_mask": (numbers[:, None, :, None] == numbers[:, None, None]).tril()}
+    noting = lambda q, k, v, mask, **kw: masks.append(type(mask)) or stock(q, k, v, mask, **kw)  # noqa: E731
+
+    def compare():
+        masks.clear()
+        with mock.patch.multiple("spectp.ops.attention_blocks", _attend=noting, _BLOCK_ROWS=2):
+            found, expected = stock(*[cut(q, 2, group())] * 3, **options), stock(q, q, q, **options)
+            assert_close(found, expected)
+            assert_close(*(torch.autograd.grad(y.square().sum(), q)[0] for y in (found, expected)))
+
+    compare()
+    assert set(masks) == {CausalBias}
+    if lengths:  # what was found out about a mask must not outlive a write to it
+        options["attn_mask"][..., -1] = True
+        compare()
+        assert set(masks) == {torch.Tensor}
+
+
+@each("heads", [(6, 6), (6, 2), (4, 1)], swept=[(6, 6), (4, 1)], ids=str)
+@on_ranks(3, 4)
+def test_flex_attention_trades_the_cut_for_heads(heads):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    pg, count = group(3 if world() == 3 else 2), heads[0]
+    q, k, v = (torch.randn(1, one, 10, 16) for one in (count, heads[1], heads[1]))
+    mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k <= h), None, count, 10, 10, "cpu")
+    options = {"score_mod": lambda s, b, h, q, k: s + h * k / 9, "block_mask": mask}
+    split = [cut(tensor, 2, pg) for tensor in (q, k, v)]
+    with spectp.record_collectives() as records:
+        found = flex_attention(*split, **options, enable_gqa=True)
+    assert_close(found, flex_attention(q, k, v, **options, enable_gqa=True))
+    assert found.dist_spec == split[0].dist_spec
+    assert heads[1] == 1 or set(kinds(records)) == {"all_to_all"}
 
 
 FAMILIES = {
@@ -244,18 +288,18 @@ def test_compiling_gives_one_graph(dynamic):
     assert counters["stats"]["unique_graphs"] == 1
 
 
-class Scan(nn.Sequential):
+class Mixing(nn.Sequential):
     def forward(self, x):
-        return self[1](self[0](x).cummax(1).values)
+        return self[1](self[0](x).put(torch.tensor([3]), torch.ones(1)))
 
 
 @on_ranks(2)
-def test_an_op_that_mixes_positions_gathers_and_is_shown():
-    model, plain = with_twin(Scan(nn.Linear(4, 4), nn.Linear(4, 4)), pg=group())
+def test_an_op_with_no_rule_gathers_and_is_shown():
+    model, plain = with_twin(Mixing(nn.Linear(4, 4), nn.Linear(4, 4)), pg=group())
     with spectp.record_fallbacks() as fallbacks:
         found = model(x := torch.randn(2, 7, 4))
     assert_close(found, plain(x))
-    assert [fallback.op for fallback in fallbacks] == ["aten.cummax.default"]
+    assert [fallback.op for fallback in fallbacks] == ["aten.put.default"]
     assert found.dist_spec == spectp.ShardSpec([1], [2], axes=["cp"])
     assert spectp.verify(copy.deepcopy(model), x) < 1e-4
 

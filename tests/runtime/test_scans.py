@@ -1,0 +1,122 @@
+"""Layers that mix positions without attention trade the context ranks' cut for channels."""
+
+import pytest
+import tiny_models
+import torch
+import torch.nn.functional as F
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    cut,
+    each,
+    kept_bytes,
+    on_ranks,
+    with_twin,
+    world,
+)
+
+import spectp
+
+
+def context():
+    return spectp.ProcessGroup(cp_degree=world())
+
+
+def stacked(x):
+    state, states = torch.zeros(x.shape[0], x.shape[2]), []
+    for step in range(x.shape[1]):
+        states.append(state := state * x[:, step].sigmoid() + x[:, step])
+    return torch.stack(states, 1)
+
+
+def filled(x):
+    state, result = 0, torch.zeros_like(x)
+    for step, row in enumerate(x.unbind(1)):
+        result[:, step] = state = (state + row).tanh()
+    return result
+
+
+def convolved(x):
+    weight = torch.arange(18.0).sin().view(6, 1, 3)
+    return F.conv1d(x.mT, weight, padding=2, groups=6)[..., : x.shape[1]].mT
+
+
+SCANS = {
+    "cumulative": lambda x: x.cumsum(1).sin().flip(1).cummax(1).values,
+    "stacked": stacked,
+    "filled": filled,
+    "convolved": convolved,
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+@on_ranks(2, 3)
+def test_a_scan_gathers_nothing_and_sends_no_more_when_longer(name):
+    counts = []
+    for length in (7, 17):
+        x = torch.randn(1, length, 6, requires_grad=True)
+        with spectp.record_collectives() as records:
+            found = SCANS[name](cut(x, 1, context()) * 1)
+        assert_close(found, expected := SCANS[name](x))
+        assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (found, expected)))
+        assert spectp.local_tensor(found).numel() < 0.7 * found.numel()
+        assert all(one.nbytes <= 2 * x[:, 0].nbytes for one in records if one.kind == "all_gather")
+        counts.append(len(records))
+    assert counts[0] == counts[1] <= 3
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@on_ranks(2)
+def test_views_of_one_position_see_and_make_writes(mode):
+    def run(x):
+        first, seen = x[:, 1], []
+        seen.append(first * 1)
+        x.mul_(2)
+        seen.append(first * 1)
+        x[:, 4].add_(first)
+        x.data.add_(1)
+        return *seen, x[:, 4] * 1, x
+
+    with mode():
+        x = torch.randn(2, 5, 4)
+        for ours, theirs in zip(run(cut(x.clone(), 1, context())), run(x), strict=True):
+            assert_close(ours, theirs)
+
+
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+STATE_SPACE = {"hidden_size": 24, "num_heads": 6, "head_dim": 8, "n_groups": 1, "chunk_size": 16}
+FAMILIES = {
+    "gated delta rule": ("Qwen3NextForCausalLM", LINEAR, 131),
+    "chunked scan": ("Mamba2ForCausalLM", STATE_SPACE | {"state_size": 4}, 53),
+    "loop": ("MambaForCausalLM", {"state_size": 4}, 19),
+}
+
+
+@each("family", FAMILIES, swept=["gated delta rule"])
+@on_ranks(3)
+def test_models_keep_their_share_of_the_activations(family):
+    name, options, length = FAMILIES[family]
+    built = tiny_models.build(name, num_hidden_layers=2, use_cache=False, **options)
+    (model, plain), batch = with_twin(built, pg=context()), tiny_models.text_batch(1, length)
+    losses = [net(**batch).loss for net in (model, plain)]
+    sum(losses).backward()
+    assert_close(*losses)
+    assert_same_gradients(model, plain, tolerance=1e-3, floor=1e-6)
+    ours, theirs = (kept_bytes(net, lambda net=net: net(**batch)) for net in (model, plain))
+    assert ours / theirs <= 1 / world() + 0.2
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", FAMILIES)
+@on_ranks(2)
+def test_generating(family):
+    name, options, _ = FAMILIES[family]
+    model, plain = with_twin(tiny_models.build(name, num_hidden_layers=2, **options), pg=context())
+    ids = tiny_models.text_batch(2, 21)["input_ids"]
+    assert torch.equal(*(net.eval().generate(ids, max_new_tokens=4) for net in (model, plain)))
