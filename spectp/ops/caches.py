@@ -15,6 +15,7 @@ from spectp.ops.patterns import wrapped_dims
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import CP
 from spectp.tensor import dispatch, saved_tensors
+from spectp.tensor.boundaries import redistribute
 from spectp.tensor.placement import install, set_layout
 from spectp.tensor.rules import rule_for
 from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, stored
@@ -67,14 +68,20 @@ def _one_position(op: Any, buffer: Tensor, index: tuple[Any, ...], value: Any) -
     if not is_usual or value.shape != buffer.shape[:at] + buffer.shape[at + 1 :]:
         return None
     layout = Layout.of(s._replace(dim=s.dim + (s.dim >= at)) for s in layout_of(value).splits)
-    if layout.on(CP) is None or layout == layout_of(buffer) or value._meta.is_traced:
+    if layout.on(CP) is None or value._meta.is_traced:
         return None
 
     def write(buffer: Tensor, index: Any, value: Any) -> Any:
-        if not buffer.requires_grad and _is_unshared(buffer, value):
+        pg, is_laid_out = value._meta.pg, layout == layout_of(buffer)
+        if not (is_laid_out or buffer.requires_grad) and _is_unshared(buffer, value):
             with torch.inference_mode(buffer.is_inference()):
-                set_layout(buffer, value._meta.pg, layout, None)
-        return dispatch.through_aten(op, (buffer, index, value), {})
+                set_layout(buffer, pg, layout, None)
+        dispatch.through_aten(op, (buffer, index, value), {})
+        if buffer.grad_fn is not None and layout == layout_of(buffer):
+            # A gradient that came cut along the sequence would be gathered for each position.
+            buffer.grad_fn.register_prehook(
+                lambda grads: tuple(g if g is None else redistribute(g, layout, pg) for g in grads)
+            )
 
     return write
 

@@ -1,6 +1,6 @@
 """Context parallelism: a step's time against peers, and a rank's peak memory.
 
-python tests/benchmarks/long_context.py [speed | memory]
+python tests/benchmarks/long_context.py [speed | memory | loss]
 """
 
 import sys
@@ -14,7 +14,7 @@ from peaks import peak_of
 
 import spectp
 
-TOKENS = 4096
+TOKENS, WORDS, WIDTH = 4096, 128_000, 512
 
 
 def llama(layers=4, width=384, **options):
@@ -127,6 +127,41 @@ def memory():
     common.publish("benchmarks.md", "context memory", common.table(head, rows))
 
 
+def losses(axis):
+    """The seconds of the unfused and the fused loss in each round, and their peaks."""
+    torch.manual_seed(0)
+    pg, target = spectp.ProcessGroup(**{f"{axis}_degree": 2}), torch.randint(WORDS, (TOKENS,))
+    tensors = [torch.randn(TOKENS, WIDTH), torch.randn(WORDS, WIDTH) / 30]
+    spec = spectp.TensorSpec(pg, spectp.ShardSpec([0], [2], axes=[axis]))
+    tensors[axis == "tp"] = spectp.SpecTensor(tensors[axis == "tp"], spec)
+    x, weight = (tensor.requires_grad_() for tensor in tensors)
+
+    def step(loss):
+        torch.autograd.grad(loss, (x, weight))
+        return loss.item()
+
+    systems = {
+        "unfused": lambda: step(F.cross_entropy(F.linear(x, weight), target)),
+        "fused": lambda: step(F.linear_cross_entropy(x, weight, target)),
+    }
+    found, seconds = common.take_turns(systems, 3, warm_up=1)
+    torch.testing.assert_close(*found.values(), rtol=1e-5, atol=0)
+    return seconds, list(map(peak_of, systems.values())), spectp.local_tensor(weight).nbytes
+
+
+def loss():
+    rows, logits = [], 4 * TOKENS * WORDS
+    for axis, name in (("tp", "2 tensor ranks"), ("cp", "2 context ranks")):
+        (seconds, peaks, gradient), other = common.on_ranks(losses, axis)
+        unfused, fused = (max(pair) - gradient for pair in zip(peaks, other[1], strict=True))
+        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*common.speed_up(seconds, "unfused", "fused"))
+        shares = (f"{one / logits:.0%}" for one in (gradient, unfused, fused))
+        rows.append([name, *shares, f"{sorted(seconds['unfused'])[1]:.1f} s", ratio])
+    head = ["", "the weight's gradient", "beyond it, unfused", "fused (at most 15%)"]
+    head += ["time, unfused", "fused / unfused (at most 1.15)"]
+    common.publish("benchmarks.md", "fused loss", common.table(head, rows))
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("speed", "memory"):
+    for part in sys.argv[1:] or ("speed", "memory", "loss"):
         globals()[part]()

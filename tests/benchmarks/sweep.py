@@ -32,7 +32,6 @@ import tiny_models
 from helpers import kept_bytes, stored_share
 
 GOOD_SHARE = 0.65
-LONG = 2, 128  # the batch for context ranks
 MOST_BYTES = 6 << 30  # some models have small weights and huge activations
 TABLE_HEAD = "| family | kind | result | fullest rank | collectives a step | gathering ops |"
 
@@ -79,7 +78,7 @@ def compare(model, runs, expected, options):
         model, pg=pg, mode=options.mode, sequence_parallel=options.sequence_parallel
     )
     with spectp.record_collectives() as collectives, spectp.record_fallbacks() as fallbacks:
-        outputs = step(model, runs, LONG if options.context else ())
+        outputs = step(model, runs, options.size)
     wrong = [differs(*pair, 0) for pair in zip(outputs, expected, strict=True)]
     wrong += [
         differs(p.grad, g, largest / 100)
@@ -96,13 +95,15 @@ def compare(model, runs, expected, options):
     if options.verbose and torch.distributed.get_rank() == 0:
         matrices = (line for line in str(plan).splitlines() if ".bias " not in line)
         print(*matrices, [name for name, _ in runs or ()], *dict.fromkeys(fallbacks), sep="\n")
-    share = activations(model) / activations(plain) if options.context else stored_share(model)
+    share = stored_share(model)
+    if options.context:
+        share = activations(model, options.size) / activations(plain, options.size)
     return any(wrong), share, len(collectives), len(fallbacks)
 
 
-def activations(model):
+def activations(model, size):
     torch.manual_seed(1)
-    return kept_bytes(model, lambda: model(**tiny_models.text_batch(*LONG)))
+    return kept_bytes(model, lambda: model(**tiny_models.text_batch(*size)))
 
 
 def examine(kind, class_name, options, dtype=torch.float32):
@@ -122,14 +123,15 @@ def examine(kind, class_name, options, dtype=torch.float32):
         result = "same" if len(runs) == 1 and not found.problem else "same, in parts"
     try:
         plain = copy.deepcopy(model)
-        expected = [
-            tensor.detach() for tensor in step(plain, runs, LONG if options.context else ())
-        ]
+        expected = [tensor.detach() for tensor in step(plain, runs, options.size)]
         gradients = [p.grad for p in plain.parameters() if p.grad is not None]
         if not gradients or not all(t.isfinite().all() for t in (*expected, *gradients)):
             return None
     except Exception:
-        return None
+        if options.size != (2, 128):
+            return None
+        options.size = 2, 64  # for a short table of positions
+        return examine(kind, class_name, options, dtype)
     for parameter, twin in zip(model.parameters(), plain.parameters(), strict=True):
         parameter.grad = twin.grad
     found = spectp.spawn(
@@ -162,14 +164,17 @@ def mentions_experts(class_name):
 
 
 def report_context(rows, shares, bad, options):
-    good = sum(share <= 1 / options.ranks + 0.2 for share in shares)
+    most = 1 / options.ranks + 0.2
+    good = sum(share <= most for share in shares)
     summary = (
         f"{len(rows)} language models ran on {options.ranks} context ranks: {bad} wrong, crashing "
-        f"or above one process, {good} with at most {1 / options.ranks + 0.2:.0%} of its activations."
+        f"or above one process, {good} with at most {most:.0%} of its activations."
     )
     print(summary)
     if options.write:
-        table = "\n".join([TABLE_HEAD, "|---" * 6 + "|", *rows])
+        table = "\n".join(
+            [TABLE_HEAD.replace("gathering ops", "ops that move data"), "|---" * 6 + "|", *rows]
+        )
         common.publish(options.write.name, "context", f"{summary}\n\n{table}")
     sys.exit(bool(bad))
 
@@ -185,6 +190,7 @@ def main():
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--write", type=Path, help="a page whose table is replaced")
     options = parser.parse_args()
+    options.size = (2, 128) if options.context else ()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs would fetch their parts

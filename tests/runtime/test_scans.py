@@ -54,15 +54,17 @@ SCANS = {
 def test_a_scan_gathers_nothing_and_sends_no_more_when_longer(name):
     counts = []
     for length in (7, 17):
-        x = torch.randn(1, length, 6, requires_grad=True)
+        x, grad = torch.randn(1, length, 6), torch.randn(1, length, 6)
+        split = cut(x, 1, context()).detach().requires_grad_()
         with spectp.record_collectives() as records:
-            found = SCANS[name](cut(x, 1, context()) * 1)
-        assert_close(found, expected := SCANS[name](x))
-        assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (found, expected)))
+            (found := SCANS[name](split * 1)).backward(cut(grad, 1, context()))
+        (expected := SCANS[name](x.requires_grad_())).backward(grad)
+        assert_close(found, expected)
+        assert_close(split.grad, x.grad)
         assert spectp.local_tensor(found).numel() < 0.7 * found.numel()
         assert all(one.nbytes <= 2 * x[:, 0].nbytes for one in records if one.kind == "all_gather")
         counts.append(len(records))
-    assert counts[0] == counts[1] <= 3
+    assert counts[0] == counts[1] <= 10
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
