@@ -1,5 +1,7 @@
 """Layers that mix positions without attention trade the context ranks' cut for channels."""
 
+from contextlib import nullcontext
+
 import pytest
 import tiny_models
 import torch
@@ -67,21 +69,34 @@ def test_a_scan_gathers_nothing_and_sends_no_more_when_longer(name):
     assert counts[0] == counts[1] <= 10
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@on_ranks(2)
-def test_views_of_one_position_see_and_make_writes(mode):
+WRITES = {
+    "all": lambda x: x.mul_(2),
+    "through data": lambda x: x.data.add_(1),
+    "through a detached view": lambda x: x.detach().mT.add_(1),
+    "one position": lambda x: x[:, 4].add_(x[:, 1]),
+    "one rank's positions": lambda x: x[:, :2].add_(3),
+    "by index": lambda x: x.index_fill_(1, torch.tensor([1]), 7),
+    "by assignment": lambda x: x.__setitem__((slice(None), 1), x[:, 3] * 2),
+    "by a mask": lambda x: x.__setitem__(x > 0, -1),
+    "with out": lambda x: torch.sin(x * 1, out=x),
+    "in a list": lambda x: torch._foreach_add_([x], 1),
+    "to the shard": lambda x: spectp.local_tensor(x).add_(1),
+    "new data": lambda x: setattr(x, "data", x * 3),
+}
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+@on_ranks(3)
+def test_views_of_one_position_see_every_write(write, mode):
     def run(x):
-        first, seen = x[:, 1], []
-        seen.append(first * 1)
-        x.mul_(2)
-        seen.append(first * 1)
-        x[:, 4].add_(first)
-        x.data.add_(1)
-        return *seen, x[:, 4] * 1, x
+        before = (early := x[:, 1]) * 1
+        WRITES[write](x)
+        return before, early * 1, x[:, 1] * 1, x
 
     with mode():
         x = torch.randn(2, 5, 4)
-        for ours, theirs in zip(run(cut(x.clone(), 1, context())), run(x), strict=True):
+        for ours, theirs in zip(run(cut(x.clone(), 1, context()) * 1), run(x), strict=True):
             assert_close(ours, theirs)
 
 
