@@ -45,6 +45,7 @@ bench: $(VENV)/.bench
 sweep: $(VENV)/.ready
 	$(BIN)/pytest -q -m sweep
 	$(BIN)/python tests/torch_samples.py
+	$(BIN)/python tests/torch_samples.py --axis cp --dtypes float32
 	$(BIN)/python tests/benchmarks/pretrained.py
 	$(BIN)/python tests/benchmarks/sweep.py --write docs/models.md
 	$(BIN)/python tests/benchmarks/sweep.py --experts

@@ -1,7 +1,7 @@
 """Sweeps torch's OpInfo and ModuleInfo databases: sharded against plain, in value and gradient.
 
     torch_samples.py [--every N] [--seed N] [--ranks N ...] [--dtypes NAME ...] [--also NAME ...]
-                     [--device cuda]
+                     [--device cuda] [--axis tp | cp]
 
 Importing the databases changes torch's global settings, so this runs in a process of its own.
 """
@@ -37,16 +37,26 @@ def tensors_of(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+class Draw(random.Random):
+    """A random generator that also says along which axis tensors are cut."""
+
+    def __init__(self, seed, axis):
+        super().__init__(seed)
+        self.axis, degrees = axis, {f"{axis}_degree": torch.distributed.get_world_size()}
+        self.pg = spectp.ProcessGroup(**degrees)
+
+
 def cut_somewhere(tensor, draw):
     """Along any dim, into any sizes; now and then not at all."""
     if not tensor.ndim or draw.random() < 0.2:
         return tensor
-    pg, dim = spectp.ProcessGroup(), draw.randrange(tensor.ndim)
+    pg, dim = draw.pg, draw.randrange(tensor.ndim)
     edges = sorted(draw.randint(0, tensor.shape[dim]) for _ in range(pg.world_size() - 1))
     sizes = [
         stop - start for start, stop in zip([0, *edges], [*edges, tensor.shape[dim]], strict=True)
     ]
-    spec = spectp.ShardSpec([dim], [pg.world_size()], sizes=[draw.choice([None, sizes])])
+    options = {"sizes": [draw.choice([None, sizes])], "axes": [draw.axis]}
+    spec = spectp.ShardSpec([dim], [pg.world_size()], **options)
     return spectp.SpecTensor(tensor, spectp.TensorSpec(pg, spec))
 
 
@@ -137,27 +147,27 @@ def module_cases(info, device, dtype, draw):
         def run(draw, is_wide, plain=plain, arguments=arguments):
             module = copy.deepcopy(plain).double() if is_wide else copy.deepcopy(plain)
             if draw:
-                spectp.init_module(module, mode=draw.choice(["auto", "row", "col"]))
+                spectp.init_module(module, pg=draw.pg, mode=draw.choice(["auto", "row", "col"]))
             state = [*module.parameters(), *module.buffers()]
             return observe(module, arguments, draw, is_wide, state)
 
         yield run
 
 
-def verdict(case, label):
+def verdict(case, label, axis):
     try:
         wanted = case(None, False)
     except Exception:
         return "refused by torch"
     try:
         with spectp.record_collectives() as records:
-            found = case(random.Random(label), False)
+            found = case(Draw(label, axis), False)
         try:
             assert_alike(found, wanted)
         except AssertionError as error:
             if "not close" not in str(error):
                 raise
-            assert_alike(case(random.Random(label), True), case(None, True))
+            assert_alike(case(Draw(label, axis), True), case(None, True))
             return f"{label}: differs by rounding, and is right in double precision"
     except spectp.RankError as error:
         raise spectp.RankError(f"in {label}: {error}") from error
@@ -185,7 +195,8 @@ def sweep(options, dtype):
         draw = random.Random(f"{options.seed} {name}")
         torch.manual_seed(draw.getrandbits(32)), random.seed(draw.getrandbits(32))
         for number, case in enumerate(make_cases(options.device, dtype, draw)):
-            verdicts[verdict(case, f"{name}, seed {options.seed}, case {number}")] += 1
+            label = f"{name}, seed {options.seed}, case {number}"
+            verdicts[verdict(case, label, options.axis)] += 1
     return verdicts
 
 
@@ -197,6 +208,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "complex64"])
     parser.add_argument("--also", nargs="+", default=[], help="take these too")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--axis", default="tp", choices=["tp", "cp"])
     options, has_failed = parser.parse_args(), False
     for ranks in options.ranks:
         for name in options.dtypes:

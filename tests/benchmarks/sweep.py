@@ -128,9 +128,9 @@ def examine(kind, class_name, options, dtype=torch.float32):
         if not gradients or not all(t.isfinite().all() for t in (*expected, *gradients)):
             return None
     except Exception:
-        if options.size != (2, 128):
+        if not options.size or options.size[1] <= 32:
             return None
-        options.size = 2, 64  # for a short table of positions
+        options.size = 2, options.size[1] // 2  # for a short table of positions
         return examine(kind, class_name, options, dtype)
     for parameter, twin in zip(model.parameters(), plain.parameters(), strict=True):
         parameter.grad = twin.grad
