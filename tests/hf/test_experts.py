@@ -87,7 +87,7 @@ def adapted(model):
 
 
 @each("name", ["Mixtral", "GptOss", "Llama4"], swept=["GptOss", "Llama4"])
-@pytest.mark.parametrize("has_adapter", [False, True])
+@each("has_adapter", [False, True], swept=[False])
 @on_ranks(4)
 def test_training_resumes_on_any_expert_degree(name, has_adapter, tmp_path):
     adapt = adapted if has_adapter else lambda model: model

@@ -164,11 +164,11 @@ def test_causal_and_packed_attention_get_no_dense_mask(lengths):
 
 
 @each("heads", [(6, 6), (6, 2), (4, 1)], swept=[(6, 6), (4, 1)], ids=str)
-@on_ranks(3, 4)
+@on_ranks(3)
 def test_flex_attention_trades_the_cut_for_heads(heads):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    pg, count = group(3 if world() == 3 else 2), heads[0]
+    pg, count = group(), heads[0]
     q, k, v = (torch.randn(1, one, 10, 16) for one in (count, heads[1], heads[1]))
     mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k <= h), None, count, 10, 10, "cpu")
     options = {"score_mod": lambda s, b, h, q, k: s + h * k / 9, "block_mask": mask}

@@ -117,7 +117,7 @@ def test_a_rank_without_tokens():
 PATHS = [[0, 1, 2], [0, 2], [], [1]]
 
 
-@each("checkpoints", [None, False, True], swept=[True])
+@each("checkpoints", [None, False, True], swept=[False, True])
 @pytest.mark.core
 @on_ranks(4)
 def test_ranks_that_skip_layers(checkpoints):
