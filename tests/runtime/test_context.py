@@ -163,6 +163,21 @@ def test_causal_and_packed_attention_get_no_dense_mask(lengths):
         assert set(masks) == {torch.Tensor}
 
 
+@pytest.mark.parametrize("length", [2, 11])
+@on_ranks(3)
+def test_causal_attention_with_a_device_s_dropout(length):
+    """The CPU takes another way, so this one is called directly, and drops next to nothing."""
+    from spectp.ops.context_parallel import _by_queries
+
+    q = torch.randn(2, 1, length, 4, requires_grad=True)
+    split = cut(q, 2, group())
+    with torch._C.DisableTorchFunctionSubclass():
+        found = _by_queries(split, split, split, None, 1e-9, True)
+    assert_close(found, expected := F.scaled_dot_product_attention(q, q, q, is_causal=True))
+    assert_close(*(torch.autograd.grad(y.square().sum(), q)[0] for y in (found, expected)))
+    assert spectp.local_tensor(found).shape[2] <= 4
+
+
 @each("heads", [(6, 6), (6, 2), (4, 1)], swept=[(6, 6), (4, 1)], ids=str)
 @on_ranks(3)
 def test_flex_attention_trades_the_cut_for_heads(heads):

@@ -16,6 +16,7 @@ import spectp
 from spectp import zero
 from spectp.comm.shared_memory import SharedMemory
 from spectp.comm.torch_transport import TorchTransport
+from spectp.tensor.saved_tensors import Hooks
 
 
 class Paths(nn.ModuleList):
@@ -153,7 +154,10 @@ def test_autocast_keeps_no_whole_copy_of_a_weight():
     model, saved = zero.ShardedModel(copy.deepcopy(plain)), []
     with torch.autocast("cpu"):
         expected = plain(x.requires_grad_())
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with (
+            mock.patch.object(Hooks, "pack", lambda _, t: saved.append(t) or t),  # sees weights too
+            torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),
+        ):
             found = model(x)
     assert torch.equal(found, expected)
     assert [type(t).__name__ for t in saved if t.numel() == 64 * 64] == ["LazyView"] * 2

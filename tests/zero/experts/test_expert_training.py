@@ -68,7 +68,7 @@ MESHES = {
 }
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@each("mesh", MESHES, swept=["context", "tensor"])
 @on_ranks(4)
 def test_with_the_other_axes(mesh):
     for stage, (kind, count) in enumerate([(Looped, 3), (Batched, 4), (Grouped, 4), (Grouped, 5)]):
