@@ -1,7 +1,7 @@
 """The manifest's record of one tensor, and reading any part of it back with its checksums."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,15 +22,11 @@ from spectp.checkpoint.files import (
 )
 from spectp.checkpoint.folder import DATA_FILE, reading
 from spectp.errors import CheckpointError
-from spectp.spec.layout import WHOLE, Layout
+from spectp.spec.layout import WHOLE, Layout, ranges_of
 from spectp.spec.mesh import DP, EP, MAX_RANKS, Mesh
 from spectp.spec.specs import ShardSpec, spec_of
 
 ALONE = Mesh(1)
-
-
-def ranges_of(shape: Iterable[int], layout: Layout, mesh: Mesh, rank: int) -> Ranges:
-    return [layout.ranges(dim, size, mesh, rank) for dim, size in enumerate(shape)]
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
-from spectp.checkpoint.index import Reader, ranges_of
+from spectp.checkpoint.index import Reader
 from spectp.checkpoint.model_state import (
     check_codes,
     from_first_format,
@@ -34,6 +34,7 @@ from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
 from spectp.interruption import signals_held
 from spectp.runtime import random_state
+from spectp.spec.layout import ranges_of
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.unshard import outside_model

@@ -13,14 +13,14 @@ from typing import Any
 from spectp.checkpoint import blocks, folder
 from spectp.checkpoint.export_folder import staging_directory
 from spectp.checkpoint.files import Item, explaining, write_file
-from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces, ranges_of
+from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces
 from spectp.checkpoint.library_format import weight_files, write_model, write_weights
 from spectp.checkpoint.optimizers import saved_optimizers
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
 from spectp.planner.plan import Plan
 from spectp.spec.cut import Cut
-from spectp.spec.layout import WHOLE, Layout, Split
+from spectp.spec.layout import WHOLE, Layout, Split, ranges_of
 from spectp.spec.mesh import COL, MAX_RANKS, TP, Mesh
 
 _TRAINING_FILE = re.compile(

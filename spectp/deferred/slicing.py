@@ -4,7 +4,7 @@ A loader may cast, transpose, slice, stack and concatenate what it reads, as it 
 layer's experts. The wanted ranges are followed back through those ops, to the files that hold them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
@@ -14,10 +14,9 @@ from torch import Tensor
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tape import Node, Slot
 from spectp.deferred.tensors import DeferredTensor
-from spectp.spec.layout import Layout, intersect
+from spectp.spec.layout import Layout, Ranges, intersect, ranges_of, shape_of
 
 aten = torch.ops.aten
-Ranges = Sequence[Sequence[tuple[int, int]]]  # for each dim: (start, length) pairs
 Read = Callable[[Ranges], Tensor]
 
 
@@ -29,10 +28,6 @@ class SliceReader:
 
     def read(self, ranges: Ranges) -> Tensor:
         raise NotImplementedError
-
-
-def _shape_of(ranges: Ranges) -> list[int]:
-    return [sum(length for _, length in pairs) for pairs in ranges]
 
 
 def _through_view(read: Read, base: Tensor, view: Tensor) -> Read | None:
@@ -52,7 +47,7 @@ def _through_view(read: Read, base: Tensor, view: Tensor) -> Read | None:
         for own, dim in dims.items():
             wanted[dim] = [(starts[dim] + start, length) for start, length in ranges[own]]
         order = [*dims.values(), *(dim for dim in range(base.ndim) if dim not in dims.values())]
-        return read(wanted).permute(order).reshape(_shape_of(ranges))
+        return read(wanted).permute(order).reshape(shape_of(ranges))
 
     return read_view
 
@@ -100,7 +95,7 @@ def read_directly(tensor: DeferredTensor, layout: Layout, pg: ProcessGroup) -> T
     """This rank's shard, or None if it takes more than moving and casting what files hold."""
     if (read := _reader(tensor.slot)) is None:
         return None
-    ranges = [layout.ranges(dim, n, pg.mesh, pg.rank()) for dim, n in enumerate(tensor.shape)]
+    ranges = ranges_of(tensor.shape, layout, pg.mesh, pg.rank())
     if not all(ranges):
-        return torch.empty(_shape_of(ranges), dtype=tensor.dtype, device=tensor.device)
+        return torch.empty(shape_of(ranges), dtype=tensor.dtype, device=tensor.device)
     return read(ranges)

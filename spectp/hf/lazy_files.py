@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spectp.deferred.slicing import Ranges, SliceReader
+from spectp.deferred.slicing import SliceReader
 from spectp.deferred.tensors import deferred
 from spectp.errors import CheckpointError
+from spectp.spec.layout import Ranges
 from spectp.tensor.redistribute import owning
 
 # Pages that were read count as memory, so the file is unmapped after this share of it.

@@ -18,7 +18,7 @@ from spectp.checkpoint.offline import saved_weights
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
-from spectp.deferred.slicing import Ranges, SliceReader
+from spectp.deferred.slicing import SliceReader
 from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
@@ -26,6 +26,7 @@ from spectp.hf.classes import class_of, hub_options
 from spectp.hf.patches import deferring_weights
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
+from spectp.spec.layout import Ranges
 from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.setup import zero_settings
 

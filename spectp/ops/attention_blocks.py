@@ -6,7 +6,6 @@ kernel takes none. A block's queries are the last positions of the keys that it 
 
 import weakref
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from spectp import _torch
 from spectp.comm.raw_memory import may_look_at
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import CP
+from spectp.tensor.recipes import without_autocast
 from spectp.tensor.redistribute import convert
 
 _attend: Any = F.scaled_dot_product_attention
@@ -128,8 +128,7 @@ def _attend_block(block: _Block, options: Any, q: Tensor, k: Tensor, v: Tensor, 
         mask = torch.ones(shape, dtype=torch.bool, device=q.device).tril_(block.start)
     elif mask is not None and mask.is_floating_point():
         mask = mask if mask.dtype == torch.float32 else mask.to(q.dtype)
-    no_autocast = nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False)
-    with no_autocast, _torch.with_torch_function():  # the causal mask picks its kernel there
+    with without_autocast(q), _torch.with_torch_function():  # where a causal mask picks its kernel
         return _attend(q, k, v, mask, **options)
 
 

@@ -9,7 +9,6 @@ factor, so there forward computes that too, and no product is repeated.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from spectp.spec.mesh import CP, TP
 from spectp.tensor import backends
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor, needs_grad
-from spectp.tensor.recipes import computing_dtype
+from spectp.tensor.recipes import computing_dtype, without_autocast
 from spectp.tensor.wrapper import group_of, layout_of
 
 _CHUNK_ELEMENTS, _LEAST_ROWS = 1 << 24, 128  # fewer rows would not keep a product busy
@@ -181,15 +180,11 @@ class _Gradients:
             of_weight.add_(narrow.t() @ x)
 
 
-def _without_autocast(x: Tensor) -> Any:
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
-
-
 def _scan(head: _Head, operands: Any, grads: Statistics | None, wanted: Any) -> Any:
     """The statistics of all tokens, and with `grads` for those, the operands' gradients too."""
     found = list[Statistics]()
     sums = _Gradients(operands[0], operands[1], wanted if grads else [False] * 3)
-    with _without_autocast(operands[0]):
+    with without_autocast(operands[0]):
         for rows, logits in head.chunks(*operands):
             statistics, *powers = head.statistics(logits, rows)
             found.append(statistics)
@@ -220,7 +215,7 @@ class _PerToken(torch.autograd.Function):
         head, operands, zeros = ctx.head, _cast(ctx.head, operands), torch.zeros_like(log_sum)
         grads = Statistics(*(zeros if one is None else one for one in given[:2]), *given[2:])
         sums = _Gradients(operands[0], operands[1], ctx.needs_input_grad[1:])
-        with _without_autocast(log_sum):
+        with without_autocast(log_sum):
             for rows, logits in head.chunks(*operands):
                 known = Statistics(
                     log_sum[rows], None, None, entropy if entropy is None else entropy[rows]

@@ -264,6 +264,11 @@ class Tracer:
                 self.reached.update(*found)
 
 
+def drop_our_hooks(module: nn.Module) -> None:
+    """For a trial run, within `restoring`."""
+    _torch.drop_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("spectp."))
+
+
 @contextmanager
 def tracing(root: nn.Module) -> Iterator[Tracer]:
     """Within the context, `root` is in eval mode, and placeholders replace its weights."""
@@ -284,9 +289,7 @@ def tracing(root: nn.Module) -> Iterator[Tracer]:
             recorder.protected[_torch.storage_id(value)] = value
         for sub in root.modules():
             sub.training = False
-            _torch.drop_hooks(
-                sub, lambda hook: getattr(hook, "__module__", "").startswith("spectp.")
-            )
+            drop_our_hooks(sub)
             for table in _torch.tensor_tables(sub):
                 for key, tensor in table.items():
                     if tensor is not None and id(tensor) not in substitutes:

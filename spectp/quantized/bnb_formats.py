@@ -17,8 +17,9 @@ from bitsandbytes import functional
 from torch import Tensor, nn
 
 from spectp import _torch
-from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
+from spectp.quantized.formats import Parts, QuantizedFormat
 from spectp.quantized.parameter import QuantizedParameter, module_product
+from spectp.spec.layout import Ranges, shape_of
 from spectp.tensor.placement import install, placement
 from spectp.tensor.unshard import is_zero_sharded
 

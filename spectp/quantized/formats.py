@@ -8,14 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from spectp.spec.layout import Ranges
+
 Parts = dict[str, Tensor]
-Ranges = Sequence[Sequence[tuple[int, int]]]  # for each dim of the weight: (start, length) pairs
 
 FORMATS: dict[type, type["QuantizedFormat"]] = {}
-
-
-def shape_of(ranges: Ranges) -> tuple[int, ...]:
-    return tuple(sum(length for _, length in pairs) for pairs in ranges)
 
 
 class QuantizedFormat:

@@ -19,8 +19,8 @@ from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.quantized import product, stacks
 from spectp.quantized.cutting import Steps, blocks_of, part_layout
-from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
-from spectp.spec.layout import Layout
+from spectp.quantized.formats import Parts, QuantizedFormat
+from spectp.spec.layout import Layout, Ranges, ranges_of, shape_of
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor.arguments import function_name, map_tensors, tensors_in
 from spectp.tensor.bare_shards import from_shard
@@ -67,8 +67,7 @@ class Place:
 
     @cached_property
     def ranges(self) -> Ranges:
-        sizes = enumerate(self.format.shape)
-        return [self.layout.ranges(dim, size, self.pg.mesh, self.pg.rank()) for dim, size in sizes]
+        return ranges_of(self.format.shape, self.layout, self.pg.mesh, self.pg.rank())
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:

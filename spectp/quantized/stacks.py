@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.errors import ShardError
-from spectp.quantized.formats import shape_of
+from spectp.spec.layout import ranges_of, shape_of
 from spectp.spec.mesh import EP
 from spectp.tensor import own_experts, unshard
 from spectp.tensor.lazy_view import lazy
@@ -25,7 +25,7 @@ def _library_shard(weight: Any, is_own: bool) -> Tensor | None:
     """Of all experts, or of this rank's own. None if that is empty, which libraries refuse."""
     place = weight._place
     pg, layout = place.pg, place.layout if is_own else place.layout.unsharded
-    ranges = [layout.ranges(d, n, pg.mesh, pg.rank()) for d, n in enumerate(place.format.shape)]
+    ranges = ranges_of(place.format.shape, layout, pg.mesh, pg.rank())
     parts = {}
     with _torch.no_torch_function():
         for name, part in weight._parts().items():

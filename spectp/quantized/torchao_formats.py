@@ -15,8 +15,9 @@ from torchao.utils import TorchAOBaseTensor
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor
 from spectp.quantized import int4_packing
-from spectp.quantized.formats import Parts, QuantizedFormat, Ranges, shape_of
+from spectp.quantized.formats import Parts, QuantizedFormat
 from spectp.quantized.parameter import QuantizedParameter
+from spectp.spec.layout import Ranges, shape_of
 from spectp.tensor import backends
 
 _OF_INPUT = "act_quant_kwargs", "activation_quantization", "act_mapping_type"

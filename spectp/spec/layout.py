@@ -25,6 +25,8 @@ from spectp.spec.mesh import (
     role_of,
 )
 
+Ranges = Sequence[Sequence[tuple[int, int]]]  # for each dim: (start, length) pairs
+
 
 class Split(NamedTuple):
     axis: str
@@ -187,6 +189,17 @@ def batch_splits(size: int, mesh: Mesh) -> Layout:
     depth = Cut.from_segments([[sum(layer) for layer in layers]]).of_size(size)
     rows = Cut.from_segments(layers).of_size(size)
     return Layout.of([Split(DEPTH, 0, depth), Split(ROW, 0, rows)]).effective
+
+
+def ranges_of(
+    shape: Iterable[int], layout: Layout, mesh: Mesh, rank: int
+) -> list[list[tuple[int, int]]]:
+    """What `rank` stores of each dim."""
+    return [layout.ranges(dim, size, mesh, rank) for dim, size in enumerate(shape)]
+
+
+def shape_of(ranges: Ranges) -> tuple[int, ...]:
+    return tuple(sum(length for _, length in pairs) for pairs in ranges)
 
 
 def intersect(

@@ -5,7 +5,7 @@ fake tensors, and its graph is left with the ops on the shards and the collectiv
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -263,3 +263,8 @@ def computing_dtype(tensor: Tensor) -> torch.dtype:
     if lowered and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """For products on `tensor`'s device. The meta device has no autocast to switch off."""
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)

@@ -22,6 +22,7 @@ from spectp.errors import ShardError
 from spectp.planner.exploring import build_of
 from spectp.planner.quantized import as_floats
 from spectp.planner.restoring import restoring
+from spectp.planner.trace import drop_our_hooks
 from spectp.quantized.finding import quantized_weights
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE
@@ -70,7 +71,7 @@ def _on_stand_ins(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[N
     with restoring(module), torch.autocast("cpu", enabled=False), _torch.compiler_off():
         for sub in module.modules():
             sub.training = True
-            _torch.drop_hooks(sub, _is_ours)
+            drop_our_hooks(sub)
             getattr(vars(sub).get("forward"), "remove_from_module", bool)()
             parameters, buffers = _torch.tensor_tables(sub)
             for key, one in (item for item in parameters.items() if item[1] is not None):
@@ -79,10 +80,6 @@ def _on_stand_ins(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[N
                 buffers[key] = _stand_in(one.shape, noise) if one.is_floating_point() else one.cpu()
         with torch.inference_mode(False), torch.no_grad():
             yield
-
-
-def _is_ours(function: object) -> bool:
-    return getattr(function, "__module__", "").startswith("spectp.")
 
 
 @contextmanager
