@@ -15,6 +15,7 @@ from spectp.planner.plan import Plan
 from spectp.quantized.formats import QuantizedFormat
 from spectp.runtime.init_module import init_module
 from spectp.runtime.sampler import DataSampler
+from spectp.runtime.stop_signals import StopSignals
 from spectp.runtime.verify import VerificationError, verify
 from spectp.spec import ComputePattern, ComputeSpec, ReplicaSpec, ShardSpec
 from spectp.tensor.boundaries import full_tensor, local_tensor
@@ -28,8 +29,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ComputePattern", "ComputeSpec", "DataSampler", "Plan", "ProcessGroup", "QuantizedFormat",
     "RankError", "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec", "SpecParameter",
-    "SpecTensor", "TensorSpec", "VerificationError", "check_module", "checkpoint", "from_dtensor",
-    "full_state_dict", "full_tensor", "hf", "init_module", "layers", "lightning", "local_tensor",
-    "make_plan", "record_collectives", "record_fallbacks", "register_module", "register_op",
-    "spawn", "testing", "to_dtensor", "verify", "zero",
+    "SpecTensor", "StopSignals", "TensorSpec", "VerificationError", "check_module", "checkpoint",
+    "from_dtensor", "full_state_dict", "full_tensor", "hf", "init_module", "layers", "lightning",
+    "local_tensor", "make_plan", "record_collectives", "record_fallbacks", "register_module",
+    "register_op", "spawn", "testing", "to_dtensor", "verify", "zero",
 ]  # fmt: skip

@@ -619,16 +619,26 @@ _FACTORIES = ("zeros", "ones", "empty", "full")
 _ours = torch.library.Library("spectp", "DEF")
 
 
-def define_effect(schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> Any:
+def define_effect(schema: str, kernel: Any, fake: Any) -> Any:
     """An op that compiled graphs run exactly once, in the order in which it was traced."""
-    op = define_op(schema, kernel, fake, tags)
+    op = define_op(schema, kernel, fake)
     _ours._register_effectful_op(op.name(), EffectType.ORDERED)
     return op
 
 
-def define_op(schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> Any:
+def keep_out_of_cuda_graphs(op: Op) -> None:
+    """While tracing: has Inductor capture the graph in parts, around `op`.
+
+    The tag `cudagraph_unsafe` would not do, since Inductor does not see it on an effect.
+    """
+    listed = importlib.import_module("torch._inductor.config").custom_should_partition_ops
+    if op.name() not in listed:
+        listed.append(op.name())
+
+
+def define_op(schema: str, kernel: Any, fake: Any) -> Any:
     """An op that compiled graphs call as it is. Autograd passes it by."""
-    name = _ours.define(schema, tags=tags)
+    name = _ours.define(schema)
     _ours.impl(name, hidden_from_compiler(kernel), "CompositeExplicitAutograd")
     _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)

@@ -48,6 +48,16 @@ def own() -> torch.device:
     return torch.device(kind() or "", _runtime().current_device())
 
 
+def set_for_thread(device: torch.device) -> None:
+    """A new thread starts on device 0, where its first call would make a context of some 500 MB."""
+    _runtime().set_device(device.index)
+
+
+def release_cached_memory() -> None:
+    """Hands torch's unused blocks back to the driver, from which NCCL allocates."""
+    getattr(_runtime(), "empty_cache", bool)()
+
+
 def is_accelerated(tensor: Tensor) -> bool:
     """Does it hold data, on another device than the CPU?"""
     return not (tensor.is_cpu or tensor.is_meta or _torch.is_traced(tensor))
@@ -115,6 +125,21 @@ def stream_of(tensor: Tensor) -> Any:
     """The stream on which an op on `tensor` would run now; None if there are no streams."""
     is_streamed = is_accelerated(tensor) and tensor.device.type == kind()
     return _runtime().current_stream(tensor.device) if is_streamed else None
+
+
+def new_stream() -> Any:
+    return _runtime().Stream()
+
+
+def on_stream(stream: Any) -> AbstractContextManager[None]:
+    return _runtime().stream(stream)
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    """Uninitialised host memory, which the device can copy to while the host goes on."""
+    like = torch.empty_like(tensor, device="meta")  # its strides have no gaps
+    options: Any = {"dtype": like.dtype, "device": "cpu", "pin_memory": True}
+    return torch.empty_strided(like.shape, like.stride(), **options)
 
 
 def take_over(tensors: Iterable[Tensor], made_on: Any) -> None:

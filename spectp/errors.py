@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,11 @@ EVERY_RANK = (
     "Every rank must run a split model and the ops on its tensors: evaluating, generating or "
     "saving only on rank 0 does not work"
 )
+CANNOT_SAVE_HERE = (
+    "a save from a signal handler, or after Ctrl-C, has found another rank's GPU waiting for the "
+    "interrupted code, so nothing was saved. Use spectp.StopSignals, and save between steps"
+)
+_MOST_LISTED_RANKS = 8
 
 
 class ShardError(ValueError, RuntimeError):
@@ -31,6 +36,25 @@ class CheckpointError(OSError, RuntimeError):
 def expect(value: object, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
         raise ShardError(f"{wanted}, not {type(value).__name__}")
+
+
+def listed_ranks(ranks: Sequence[int], separator: str = ", ") -> str:
+    more = len(ranks) - _MOST_LISTED_RANKS
+    listed = separator.join(f"rank {rank}" for rank in ranks[:_MOST_LISTED_RANKS])
+    return f"{listed} and {more} more" if more > 0 else listed
+
+
+def different_calls(calls: Mapping[int, str]) -> str:
+    """The message for ranks that make these `calls`. Of many ranks, it shows one for each call."""
+    if len(calls) > _MOST_LISTED_RANKS:
+        firsts = {call: rank for rank, call in reversed(list(calls.items()))}
+        calls = {rank: calls[rank] for rank in sorted(firsts.values())[:_MOST_LISTED_RANKS]}
+    doing = "".join(f"\n  rank {rank}: {call}" for rank, call in calls.items())
+    return (
+        f"mismatched collectives: the ranks are not doing the same thing.{doing}\n"
+        f"{EVERY_RANK}. To read a tensor on one rank, call spectp.full_tensor on all ranks first. "
+        "Use split models from one thread at a time."
+    )
 
 
 def warn_once(message: str) -> None:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint.model_state import model_state
+from spectp.checkpoint.records import is_first_holder
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.spec.layout import Layout
-from spectp.spec.mesh import DP, EP, Mesh
+from spectp.spec.mesh import DP, EP
 from spectp.spec.specs import DistSpec, spec_of
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
@@ -68,15 +69,6 @@ class ParamDistMeta:
         return bool(
             (self.dp_rank and not self.zero_numel) or (self.tp_rank and not self.tp_shard_dims)
         )
-
-
-def first_holders(layout: Layout, mesh: Mesh) -> list[int]:
-    """The lowest rank that holds each distinct piece."""
-    ranks = [0]
-    for split in layout.splits:
-        stride, size = mesh.span(split.axis)
-        ranks = [rank + stride * position for rank in ranks for position in range(size)]
-    return sorted(ranks)
 
 
 def parse_size(size: int | str) -> int:
@@ -167,7 +159,7 @@ def build_checkpoints(
         pg, layout, _ = placement(value if isinstance(value, ShardedTensor) else state[name])
         if pg is not None:
             split = layout if isinstance(value, ShardedTensor) else Layout()
-            return pg.rank() in first_holders(split, pg.mesh)
+            return is_first_holder(split, pg.mesh, pg.rank())
         return not (dist_meta and name in dist_meta and dist_meta[name].is_replica)
 
     def stored(value: Any) -> Any:

@@ -15,6 +15,7 @@ from spectp.checkpoint.saving import PathLike, group_for
 from spectp.checkpoint.streaming_gather import StreamingGather
 from spectp.comm.agreement import propagate_errors
 from spectp.errors import CheckpointError, RankError
+from spectp.runtime.guards import finish_checks
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.unshard import outside_model
 from spectp.zero.interrupted_steps import refuse_half_updated
@@ -63,6 +64,8 @@ def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> 
     with propagate_errors(everyone, "export", CheckpointError):
         for part in parts:
             refuse_half_updated(part)
+    for pg in dict.fromkeys(map(group_for, parts)):
+        finish_checks(pg, pg.everyone)
     gather, failure = StreamingGather(parts, everyone), None
     if everyone.rank == 0:
         inner = parts[0] if isinstance(model, nn.Module) else model

@@ -156,23 +156,25 @@ def _placed(common: Sequence[tuple[int, int]], held: Sequence[tuple[int, int]]) 
 
 
 class Overlap:
-    """What a stored tensor, at `offset` of a file, has in common with one that is wanted."""
+    """What a stored tensor has in common with one that is wanted."""
 
-    def __init__(self, stored: Ranges, wanted: Ranges, dtype: torch.dtype, offset: int) -> None:
+    def __init__(self, stored: Ranges, wanted: Ranges, dtype: torch.dtype) -> None:
         stored, wanted = stored or [[(0, 1)]], wanted or [[(0, 1)]]  # a scalar is one row
         common = list(map(intersect, stored, wanted))
         self._sources = list(map(_placed, common, stored))
         self._targets = list(map(_placed, common, wanted))
         self._row_shape = [sum(length for _, length in ranges) for ranges in stored[1:]]
         self._row_bytes = torch.Size(self._row_shape).numel() * dtype.itemsize
-        self._same_rows, self._dtype, self._offset = stored[1:] == wanted[1:], dtype, offset
+        self._same_rows, self._dtype = stored[1:] == wanted[1:], dtype
+        self.stored_bytes = self._row_bytes * sum(length for _, length in stored[0])
 
     def byte_ranges(self) -> list[tuple[int, int]]:
         """The (start, stop) pairs to read, from the tensor's first byte. Rows are read whole."""
         rows = self._sources[0] if all(self._sources) else []
         return [(part.start * self._row_bytes, part.stop * self._row_bytes) for part in rows]
 
-    def copy(self, file: BinaryIO, target: Tensor) -> None:
+    def copy(self, file: BinaryIO, offset: int, target: Tensor) -> None:
+        """The stored tensor lies at `offset` of `file`."""
         target = target.unsqueeze(0) if target.ndim == 0 else target
         direct = (
             self._same_rows
@@ -181,7 +183,7 @@ class Overlap:
             and target.is_contiguous()
         )
         for (start, _), rows in zip(self.byte_ranges(), self._targets[0], strict=False):
-            at = self._offset + start
+            at = offset + start
             if direct:
                 read_into(file, at, memory_of(target[rows]))
                 continue

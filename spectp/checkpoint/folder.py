@@ -24,24 +24,34 @@ from spectp.checkpoint.locks import try_lock
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
 
-FORMAT, VERSION = "spectp-checkpoint", 3
+FORMAT, VERSION = "spectp-checkpoint", 4
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
-DATA_FILE = re.compile(r"([0-9a-f]{16})-rank\d+-(?:model|optimizer|state)\d+\.safetensors")
+DATA_FILE = re.compile(
+    r"([0-9a-f]{16})-rank\d+-(?:(?:model|optimizer|state)\d+\.safetensors|index\.json)"
+)
 _MARKER = ".unfinished-"
 _committing = threading.RLock()
-_latest_saves: dict[
-    Path, int
-] = {}  # for each folder, the serial of what this process last put there
+# For each folder, the serial of what this process last put there.
+_latest_saves: dict[Path, int] = {}
 
 
-def data_file(token: str, rank: int, kind: str, index: int) -> str:
-    return f"{token}-rank{rank}-{kind}{index}.safetensors"
+def rank_prefix(token: str, rank: int) -> str:
+    return f"{token}-rank{rank}"
+
+
+def data_file(prefix: str, name: str) -> str:
+    return f"{prefix}-{name}.safetensors"
+
+
+def index_file(prefix: str) -> str:
+    return f"{prefix}-index.json"
 
 
 def version_of(contents: dict[str, Any]) -> int:
-    """The oldest format version that can hold `contents`, so that older releases can open it."""
-    return 3 if "optimizers" in contents else 2 if "quantized" in contents else 1
+    """Each version has added a key, and was written only where that key was needed."""
+    marks = {"layouts": 4, "optimizers": 3, "quantized": 2}
+    return next((version for key, version in marks.items() if key in contents), 1)
 
 
 def _checksum(contents: Any) -> int:
@@ -155,6 +165,14 @@ def replacing(folder: Path) -> Iterator[str]:
         yield token
 
 
+def check_manifest_size(nbytes: int) -> None:
+    if nbytes > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors, "
+            "and with many ranks raise max_shard_size"
+        )
+
+
 def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | None = None) -> None:
     """A save with a lower `serial` than the one in place has been overtaken, and is dropped."""
     for name, summary in contents["files"].items():
@@ -164,15 +182,12 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
             )
     manifest = {
         "format": FORMAT,
-        "version": version_of(contents),
+        "version": VERSION,
         "checksum": _checksum(contents),
         "contents": contents,
     }
     text = json.dumps(manifest).encode()
-    if len(text) > MAX_MANIFEST_BYTES:
-        raise CheckpointError(
-            f"the manifest would exceed {MAX_MANIFEST_BYTES >> 20} MiB: keep bulk data in tensors"
-        )
+    check_manifest_size(len(text))
     staged, place = folder / f"{_MARKER}{token}", folder.resolve()
     with explaining("write", folder / MANIFEST):
         with open(staged, "wb") as file:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
-from spectp.checkpoint.index import Reader
 from spectp.checkpoint.model_state import (
     check_codes,
     from_first_format,
@@ -25,6 +24,7 @@ from spectp.checkpoint.optimizers import (
     outside_tensors,
     saved_optimizers,
 )
+from spectp.checkpoint.reader import Reader
 from spectp.checkpoint.saving import PathLike, finish_running, group_for
 from spectp.checkpoint.values import decode, is_inner
 from spectp.comm.agreement import mismatched_ranks, propagate_errors
@@ -34,13 +34,13 @@ from spectp.deferred.tensors import DeferredTensor, make_real
 from spectp.errors import CheckpointError
 from spectp.interruption import signals_held
 from spectp.runtime import random_state
-from spectp.spec.layout import ranges_of
+from spectp.spec.layout import ranges_of, shape_of
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.unshard import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.interrupted_steps import STEPS, mark_loaded
-from spectp.zero.sharded_step import state_layout
+from spectp.zero.optimizer_state import housed_like, state_layout
 from spectp.zero.wrapper_module import unwrapped
 
 
@@ -183,17 +183,18 @@ class _Load:
         if found == (record.shape, record.dtype, layout):
             return self._into(key, present)
         pg = parameter._meta.pg if isinstance(parameter, ShardedTensor) else self._pg
-        shape = layout.local_shape(record.shape, pg.mesh, pg.rank())
+        shape = shape_of(ranges_of(record.shape, layout, pg.mesh, pg.rank()))
         local = torch.empty(shape, dtype=record.dtype, device=parameter.device)
         order = order_of(parameter) if parameter.shape == record.shape else None
-        return self._into(key, assemble(local, layout, pg, order))
+        return self._into(key, housed_like(parameter, assemble(local, layout, pg, order)))
 
     def random(self) -> None:
         """Restores the rank's own random state, or on another layout that of its data rank."""
         old, new = self._reader.mesh, self._pg
-        rank = new.dp_local_rank() * old.tp + new.tp_local_rank() * (old.tp == new.mesh.tp)
-        if rank < old.size:
-            state = decode(self._reader.contents["random"][rank], self._reader.read)
+        if (dp_rank := new.dp_local_rank()) < old.dp:
+            state = self._reader.random_state(
+                dp_rank, new.tp_local_rank() * (old.tp == new.mesh.tp)
+            )
             self._afterwards.append(lambda: random_state.restore(state))
 
     def apply(self) -> None:
@@ -224,7 +225,8 @@ def load(
         with propagate_errors(pg.everyone, "checkpoint: verify", CheckpointError):
             model = unwrapped(model)
             optimizers = as_list(optimizer)
-            reader = stack.enter_context(Reader.of(Path(path)))
+            share = slice(pg.rank(), None, pg.world_size())
+            reader = stack.enter_context(Reader.of(Path(path), share))
             work = _Load(reader, pg)
             with reader.parsing():
                 work.model(model)

@@ -2,26 +2,36 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from spectp.checkpoint import blocks, folder
 from spectp.checkpoint.export_folder import staging_directory
-from spectp.checkpoint.files import Item, explaining, write_file
-from spectp.checkpoint.index import ALONE, Reader, Record, add_pieces
+from spectp.checkpoint.files import Item, explaining
 from spectp.checkpoint.library_format import weight_files, write_model, write_weights
 from spectp.checkpoint.optimizers import saved_optimizers
+from spectp.checkpoint.rank_files import (
+    FilesByName,
+    encode_random,
+    in_files,
+    split_keys,
+    with_reports,
+    write_rank,
+)
+from spectp.checkpoint.reader import Reader
+from spectp.checkpoint.records import ALONE, Record, encode_records
 from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE, PathLike
 from spectp.errors import CheckpointError, ShardError
 from spectp.planner.plan import Plan
 from spectp.spec.cut import Cut
-from spectp.spec.layout import WHOLE, Layout, Split, ranges_of
-from spectp.spec.mesh import COL, MAX_RANKS, TP, Mesh
+from spectp.spec.layout import WHOLE, Layout, Split, ranges_of, shape_of
+from spectp.spec.mesh import MAX_RANKS, TP, Mesh
 
 _TRAINING_FILE = re.compile(
     rf"{folder.DATA_FILE.pattern}|\..*|manifest\.json|trainer_state\.json|training_args\.bin|.*\.pt"
@@ -146,57 +156,47 @@ def redist(
         else:
             layouts = _planned(reader, plan)
         records = {
-            key: replace(
-                record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE, pieces=[]
-            )
+            key: replace(record, layout=layouts[key], mesh=mesh if layouts[key] else ALONE)
             for key, record in reader.records.items()
+            if not key.startswith("random/")  # which the indexes hold from version 4
         }
+        contents = {k: v for k, v in reader.contents.items() if k not in ("optimizer", "random")}
+        contents |= {"mesh": mesh.as_saved(), "ranks": mesh.size} | encode_records(records)
+        contents["optimizers"] = saved_optimizers(reader.contents)
+        rows, random = split_keys(contents["tensors"]), encode_random(reader.random_state(0, 0))
+        by_rank = [_files(reader, records, rank, limit) for rank in range(mesh.size)]
+        done, total = count(1), sum(map(len, by_rank))
         token = stack.enter_context(folder.replacing(Path(target)))
-        jobs = [job for rank in range(mesh.size) for job in _files(reader, records, rank, limit)]
-        files: dict[str, Any] = {}
-        for done, (rank, kind, index, items) in enumerate(jobs, 1):
-            name = folder.data_file(token, rank, kind, index)
-            add_pieces(records, files, rank, {name: write_file(Path(target, name), items)})
-            if progress:
-                progress(done, len(jobs))
-        changed = {
-            "mesh": mesh.as_saved(),
-            "random": [reader.contents["random"][0]] * mesh.size,
-            "files": files,
-            "tensors": {key: record.to_json(key) for key, record in records.items()},
-        }
+
+        def after_file() -> object:
+            return progress and progress(next(done), total)
+
+        reports = [
+            write_rank(
+                Path(target), folder.rank_prefix(token, rank), files, rows, random, after_file
+            )
+            for rank, files in enumerate(by_rank)
+        ]
         reading.close()  # or the old files could not go
         in_place = Path(source).resolve() == Path(target).resolve()
         if in_place and folder.read_manifest(Path(source)) != reader.contents:
             raise CheckpointError(
                 f"a newer checkpoint was saved to {str(source)!r} meanwhile, and is left as it is"
             )
-        folder.commit(Path(target), token, reader.contents | changed)
+        folder.commit(Path(target), token, with_reports(contents, token, reports))
 
 
-def _files(
-    reader: Reader, records: dict[str, Record], rank: int, limit: int
-) -> Iterator[tuple[int, str, int, list[Item]]]:
-    kinds: dict[str, list[Item]] = {"model": [], "optimizer": [], "state": []}
-    for key, record in records.items():
-        if rank in blocks.first_holders(record.layout, record.mesh):
-            shape = record.layout.local_shape(record.shape, record.mesh, rank)
-            read = partial(
-                reader.read, key, ranges_of(record.shape, record.layout, record.mesh, rank)
-            )
-            kinds.get(key.partition("/")[0], kinds["state"]).append(
-                Item(key, shape, record.dtype, read)
-            )
-    for kind, items in kinds.items():
-        for index, shard in enumerate(
-            filter(None, blocks.in_shards(items, lambda item: item.nbytes, limit))
-        ):
-            yield rank, kind, index, shard
+def _files(reader: Reader, records: dict[str, Record], rank: int, limit: int) -> FilesByName:
+    def item(key: str, record: Record) -> Item:
+        ranges = ranges_of(record.shape, record.layout, record.mesh, rank)
+        return Item(key, shape_of(ranges), record.dtype, partial(reader.read, key, ranges))
+
+    return in_files((item(*pair) for pair in records.items() if pair[1].is_written_by(rank)), limit)
 
 
 def _evened(record: Record, parts: int) -> Layout:
-    old = record.layout
-    split = old.on(TP) or old.on(COL) or old.zero_split or next(iter(old.splits), None)
+    """Along the dim that neighbouring ranks have split: the tensor ranks, if any."""
+    split = min(record.layout.splits, key=lambda one: record.mesh.span(one.axis), default=None)
     if split is None:
         return WHOLE
     return Layout.of(

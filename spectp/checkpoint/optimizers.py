@@ -18,7 +18,8 @@ def as_list(given: Optimizers) -> list[torch.optim.Optimizer]:
 
 
 def saved_optimizers(contents: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(filter(None, contents.get("optimizers", [contents["optimizer"]])))
+    """Up to version 2, a checkpoint had one optimizer or none."""
+    return contents.get("optimizers") or list(filter(None, [contents.get("optimizer")]))
 
 
 def named_groups(

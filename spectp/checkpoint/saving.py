@@ -1,5 +1,6 @@
 """Saves a checkpoint: each rank writes its own files, then the first rank commits the manifest."""
 
+import json
 import mmap
 import os
 import sys
@@ -13,16 +14,18 @@ from typing import Any
 from torch import nn
 
 from spectp.checkpoint import folder, staging
-from spectp.checkpoint.files import DTYPES, Item, drop_from_cache, dtype_name, write_file
-from spectp.checkpoint.index import ALONE, Record, add_pieces
+from spectp.checkpoint.files import drop_from_cache
 from spectp.checkpoint.optimizers import Optimizers
+from spectp.checkpoint.rank_files import split_keys, with_reports, write_rank
+from spectp.checkpoint.records import ALONE
 from spectp.checkpoint.snapshot import Snapshot, take_snapshot
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
+from spectp.comm.torch_transport import Channel
 from spectp.errors import CheckpointError
 from spectp.interruption import signal_being_handled, signals_held
-from spectp.spec.layout import WHOLE
+from spectp.runtime.guards import finish_checks
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.unshard import outside_model
 from spectp.zero.interrupted_steps import steps_taken
@@ -32,6 +35,8 @@ PathLike = str | os.PathLike[str]
 DEFAULT_SHARD_SIZE = "4GB"
 _running: list["PendingSave"] = []
 _serials = count()
+_last_written: dict[Path, list[str]] = {}  # this rank's files in its latest save
+_BYTES_A_FILE = 150  # in the manifest
 
 
 def group_for(model: nn.Module) -> ProcessGroup:
@@ -41,59 +46,55 @@ def group_for(model: nn.Module) -> ProcessGroup:
 
 
 def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
-    is_first = everyone.rank == 0
+    is_first, contents = everyone.rank == 0, snapshot.contents
     with ExitStack() as stack:
         with propagate_errors(everyone, "checkpoint: start", CheckpointError):
             token = stack.enter_context(folder.replacing(path)) if is_first else None
-        token = everyone.exchange_json("checkpoint: token", token)[0]
-        written = {}
+        token = everyone.broadcast_json("checkpoint: token", token)
         with propagate_errors(everyone, "checkpoint: write", CheckpointError):
-            for old in path.glob(f"*-rank{everyone.rank}-*.safetensors"):
-                drop_from_cache(old)
-            for kind, shards in snapshot.shards.items():
-                for index, shard in enumerate(filter(None, shards)):
-                    name = folder.data_file(token, everyone.rank, kind, index)
-                    written[name] = write_file(
-                        path / name, (Item.of(*item) for item in shard.items())
-                    )
-        own = {key: snapshot.shards["state"][0][key] for key in snapshot.own_keys}
-        described = {key: [t.shape, dtype_name(key, t.dtype)] for key, t in own.items()}
-        reports = everyone.exchange_json("checkpoint: files", [written, snapshot.random, described])
+            for old in _last_written.pop(path.resolve(), ()):
+                drop_from_cache(path / old)
+            prefix, rows = folder.rank_prefix(token, everyone.rank), split_keys(contents["tensors"])
+            report = write_rank(path, prefix, snapshot.files(), rows, snapshot.random)
+            _last_written.clear()
+            _last_written[path.resolve()] = list(report["files"])
+        # Only the first rank has whole tensors, so what it sends need not list them.
+        mine = json.dumps(report | {"whole": {}}).encode()
+        others = everyone.exchange_bytes("checkpoint: files", mine)[1:]
         with propagate_errors(everyone, "checkpoint: commit", CheckpointError):
             if is_first:
-                folder.commit(path, token, _manifest(snapshot, reports), serial)
+                reports = [report, *map(json.loads, others)]
+                folder.commit(path, token, with_reports(contents, token, reports), serial)
                 stack.close()
 
 
-def _manifest(snapshot: Snapshot, reports: list[Any]) -> dict[str, Any]:
-    records, files = dict(snapshot.records), dict[str, Any]()
-    for rank, (written, _, described) in enumerate(reports):
-        records |= {
-            k: Record(tuple(shape), DTYPES[name], WHOLE, ALONE, [])
-            for k, (shape, name) in described.items()
-        }
-        add_pieces(records, files, rank, written)
-    tensors = {key: record.in_saved_axes().to_json(key) for key, record in records.items()}
-    return snapshot.contents | {
-        "random": [report[1] for report in reports if report[1] is not None],
-        "files": files,
-        "tensors": tensors,
-    }
+def _manifest_bytes(snapshot: Snapshot) -> int:
+    """Roughly, on the first rank: no other writes more files than it does."""
+    files = (len(snapshot.files()) + 1) * snapshot.contents["ranks"]
+    return len(json.dumps(snapshot.contents)) + _BYTES_A_FILE * files
 
 
 def _prepare(
     model: nn.Module, optimizer: Any, extra: Any, limit: int | str, everyone: Axis
 ) -> Snapshot:
+    """Finds all that can be wrong with a save before any data is written."""
+    finish_checks(pg := group_for(model), everyone)
     with propagate_errors(everyone, "checkpoint: prepare", CheckpointError), outside_model():
         steps = steps_taken(unwrapped(model))
-        snapshot = take_snapshot(model, optimizer, extra, limit, group_for(model))
-    has_part = any(shard for kind in ("model", "optimizer") for shard in snapshot.shards[kind])
-    counts = everyone.exchange_json("checkpoint: steps", steps if has_part else None)
-    if len(set(counts) - {None}) > 1:
+        snapshot = take_snapshot(model, optimizer, extra, limit, pg)
+        if everyone.rank == 0:
+            folder.check_manifest_size(_manifest_bytes(snapshot))
+    has_part = any(key.startswith(("model/", "optimizer/")) for key in snapshot.tensors)
+    counts = set(everyone.exchange_json("checkpoint: steps", steps if has_part else None)) - {None}
+    if len(counts) > 1:
         raise CheckpointError(
-            f"the ranks were interrupted at different steps ({counts}), so their parts do not "
-            "belong together, and nothing was saved"
+            f"the ranks were interrupted at different steps ({sorted(counts)}), so their parts do "
+            "not belong together, and nothing was saved"
         )
+    table = {key: snapshot.contents[key] for key in ("layouts", "tensors")}
+    table = everyone.broadcast_json("checkpoint: tensors", table)
+    with propagate_errors(everyone, "checkpoint: compare", CheckpointError):
+        snapshot.follow_first_rank(table, everyone.rank)
     return snapshot
 
 
@@ -129,8 +130,13 @@ def save(
     if interrupting is None:
         finish_running()
     # What was interrupted may hold the usual connections, and be waiting for this rank.
-    everyone, serial = pg.everyone if interrupting is None else pg.spare(), next(_serials)
+    everyone, serial = (
+        pg.everyone if interrupting is None else pg.side_axis(Channel.INTERRUPT),
+        next(_serials),
+    )
     with nullcontext() if interrupting is None else signals_held(ignored=interrupting):
+        if interrupting is not None:
+            pg.refuse_waiting_devices()
         snapshot = _prepare(model, optimizer, extra, max_shard_size, everyone)
         _write(Path(path), snapshot, everyone, serial)
 
@@ -183,8 +189,8 @@ def async_save(
     finish_running()
     pg, serial = group_for(model), next(_serials)
     snapshot = _prepare(model, optimizer, extra, max_shard_size, pg.everyone)
-    block = staging.copy_in([shard for kind in snapshot.shards.values() for shard in kind])
-    everyone = pg.background() if pg.world_size() > 1 else pg.everyone
+    block = staging.copy_in(snapshot.tensors)
+    everyone = pg.side_axis(Channel.BACKGROUND)
     writer = futures.ThreadPoolExecutor(1, "spectp-save")  # Python waits for it before exiting
     with signals_held():
         work = writer.submit(

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
-from spectp.checkpoint.files import dtype_name
-from spectp.checkpoint.index import ALONE, Record
+from spectp.checkpoint.files import Item, dtype_name
 from spectp.checkpoint.model_state import model_state
 from spectp.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
-from spectp.checkpoint.values import encode, is_inner
+from spectp.checkpoint.rank_files import FilesByName, encode_random, in_files, split_keys
+from spectp.checkpoint.records import Record, RecordDecoder, encode_records
+from spectp.checkpoint.values import encode
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.tensors import DeferredTensor
 from spectp.errors import CheckpointError
 from spectp.runtime import random_state
-from spectp.spec.layout import WHOLE
 from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import LazyView, ShardedTensor
@@ -26,14 +26,37 @@ from spectp.zero.wrapper_module import unwrapped
 
 @dataclass
 class Snapshot:
-    contents: dict[str, Any]  # the manifest, but for files and tensors
-    records: dict[str, Record]
-    shards: dict[str, list[dict[str, Tensor]]]  # this rank's, by kind of file
-    random: dict[str, Any] | None  # this rank's generators, encoded
-    own_keys: list[str]  # and their tensors
+    contents: dict[str, Any]  # the manifest, but for what only the written files tell
+    tensors: dict[str, Tensor]  # the pieces that this rank writes
+    random: dict[str, Any]  # this rank's generators, encoded
+    file_limit: int
+
+    def files(self) -> FilesByName:
+        return in_files((Item.of(*pair) for pair in self.tensors.items()), self.file_limit)
+
+    def follow_first_rank(self, table: dict[str, Any], rank: int) -> None:
+        """Takes the first rank's `layouts` and `tensors`, which must list this one's pieces."""
+        if table == {key: self.contents[key] for key in table}:
+            return
+        theirs, ours = (
+            _split_records(one, self.contents["ranks"]) for one in (table, self.contents)
+        )
+        for key in sorted(theirs.keys() | ours.keys()):
+            records = theirs.get(key), ours.get(key)
+            is_needed = any(record and record.is_written_by(rank) for record in records)
+            if is_needed and records[0] != records[1]:
+                raise CheckpointError(
+                    f"rank {rank} and rank 0 disagree about {key!r}: they must save the same state"
+                )
+        self.contents |= table
 
 
-def _record(key: str, tensor: Tensor) -> Record:
+def _split_records(table: dict[str, Any], ranks: int) -> dict[str, Record]:
+    record_of = RecordDecoder(table["layouts"], ranks)
+    return {key: record_of(table["tensors"][key]) for key in split_keys(table["tensors"])}
+
+
+def _record(key: str, tensor: Tensor, pg: ProcessGroup) -> Record:
     if (
         isinstance(tensor, DeferredTensor | LazyView)
         or tensor.is_meta
@@ -48,10 +71,16 @@ def _record(key: str, tensor: Tensor) -> Record:
             f"cannot save {key!r}, which is split along the sequence: take spectp.full_tensor of it"
         )
     if isinstance(tensor, ShardedTensor):
+        own = tensor._meta.pg
+        if (own.world_size(), own.rank()) != (pg.world_size(), pg.rank()):
+            raise CheckpointError(
+                f"cannot save {key!r}, which is split over other ranks than the model: take "
+                "spectp.full_tensor of it"
+            )
         return Record(
-            tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh, []
+            tuple(tensor.shape), tensor.dtype, layout_of(tensor).effective, tensor._meta.pg.mesh
         )
-    return Record(tuple(tensor.shape), tensor.dtype, WHOLE, ALONE, [])
+    return Record(tuple(tensor.shape), tensor.dtype)
 
 
 def _encode_model(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -60,38 +89,26 @@ def _encode_model(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
     return encoded | {name: encoded[first] for name, first in tied.items()}
 
 
-def _optimizer_contents(
-    encoded: list[dict[str, Any]], tensors: dict[str, Tensor]
-) -> dict[str, Any]:
-    """The key "optimizers" makes it format 3, so it is used only where format 2 would not do."""
-    has_outside = any("parameters" in one for one in encoded)
-    if len(encoded) > 1 or has_outside or any(map(is_inner, tensors)):
-        return {"optimizer": None, "optimizers": encoded}
-    return {"optimizer": encoded[0] if encoded else None}
-
-
 def take_snapshot(
     model: nn.Module, optimizers: Optimizers, extra: Any, limit: int | str, pg: ProcessGroup
 ) -> Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
     state, encodings, _ = model_state(model)
-    contents = {"mesh": pg.mesh.as_saved(), "model": _encode_model(state, tensors)}
-    encoded = [encode_optimizer(model, o, n, tensors) for n, o in enumerate(as_list(optimizers))]
-    contents["extra"] = encode(extra, "extra", tensors)
-    contents |= _optimizer_contents(encoded, tensors)
-    contents |= {"quantized": encodings} if encodings else {}
-    records = {key: _record(key, tensor) for key, tensor in tensors.items()}
-    held: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "state": {}}
-    for key, record in records.items():
-        if pg.rank() in blocks.first_holders(record.layout, record.mesh):
-            of_kind = held.get(key.partition("/")[0], held["state"])
-            of_kind[key] = local_tensor(tensors[key]).detach()
-    size, rest = blocks.parse_size(limit), held.pop("state")
-    shards = {
-        kind: list(map(dict, blocks.in_shards(own.items(), lambda item: item[1].nbytes, size)))
-        for kind, own in held.items()
+    contents: dict[str, Any] = {"mesh": pg.mesh.as_saved(), "ranks": pg.world_size()}
+    contents |= {
+        "model": _encode_model(state, tensors),
+        "optimizers": [
+            encode_optimizer(model, one, position, tensors)
+            for position, one in enumerate(as_list(optimizers))
+        ],
+        "extra": encode(extra, "extra", tensors),
     }
-    own: dict[str, Tensor] = {}
-    is_first = pg.coordinate(CP) == 0  # the other context ranks have the same random state
-    random = encode(random_state.capture(), f"random/{pg.rank()}", own) if is_first else None
-    return Snapshot(contents, records, shards | {"state": [rest | own]}, random, list(own))
+    contents |= {"quantized": encodings} if encodings else {}
+    records = {key: _record(key, tensor, pg) for key, tensor in tensors.items()}
+    written = (key for key, record in records.items() if record.is_written_by(pg.rank()))
+    return Snapshot(
+        contents | encode_records(records),
+        {key: local_tensor(tensors[key]).detach() for key in written},
+        encode_random(random_state.capture()),
+        blocks.parse_size(limit),
+    )

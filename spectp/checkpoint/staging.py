@@ -15,17 +15,15 @@ _ALIGNMENT = 64
 _idle: list[mmap.mmap] = []  # at most one. A save takes it out, so no other can write to it
 
 
-def copy_in(shards: list[dict[str, torch.Tensor]]) -> mmap.mmap:
+def copy_in(tensors: dict[str, torch.Tensor]) -> mmap.mmap:
     """Replaces every tensor by a copy, which is good until the result is released."""
-    sizes = [-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards for t in shard.values()]
+    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
     block = _idle.pop() if _idle else None
     if block is None or len(block) < sum(sizes):
         block = huge_block(sum(sizes) or 1)
-    places = iter(torch.frombuffer(block, dtype=torch.uint8)[: sum(sizes)].split(sizes))
-    for shard in shards:
-        for key, tensor in shard.items():
-            place = next(places)[: tensor.nbytes].view(tensor.dtype)
-            shard[key] = place.view(tensor.shape).copy_(tensor)
+    places = torch.frombuffer(block, dtype=torch.uint8)[: sum(sizes)].split(sizes)
+    for (key, tensor), place in zip(tensors.items(), places, strict=False):
+        tensors[key] = place[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
     return block
 
 

@@ -79,6 +79,7 @@ class StreamingGather:
                         print("spectp: exported {} of {}".format(*amounts), file=sys.stderr)
             finally:
                 self._is_open = False
+        self._agree(_BUSY)  # before anything is committed, this compares the ranks' last gathers
         self._fetch.cache_clear()
         running.result()
 

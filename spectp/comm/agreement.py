@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from spectp.comm.axis import Axis
-from spectp.errors import RankError
+from spectp.errors import RankError, listed_ranks
 
 _serials = count()
 
@@ -18,11 +18,11 @@ def propagate_errors(axis: Axis, purpose: str, kind: type[Exception]) -> Iterato
     except RankError:
         raise
     except Exception as error:
-        axis.exchange_json(purpose, str(error) or repr(error))
+        axis.exchange_bytes(purpose, (str(error) or repr(error)).encode(errors="backslashreplace"))
         raise
-    for rank, message in zip(axis.ranks, axis.exchange_json(purpose, None), strict=True):
-        if message is not None:
-            raise kind(f"{message} (on rank {rank})")
+    for rank, message in zip(axis.ranks, axis.exchange_bytes(purpose, b""), strict=True):
+        if message:
+            raise kind(f"{message.decode()} (on rank {rank})")
 
 
 def new_serial(axis: Axis) -> int:
@@ -33,4 +33,4 @@ def new_serial(axis: Axis) -> int:
 def mismatched_ranks(axis: Axis, values: Sequence[object]) -> str:
     """The ranks whose value is not the first rank's, in words; empty if all agree."""
     pairs = zip(axis.ranks, values, strict=True)
-    return ", ".join(f"rank {rank}" for rank, value in pairs if value != values[0])
+    return listed_ranks([rank for rank, value in pairs if value != values[0]])

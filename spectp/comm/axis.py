@@ -1,6 +1,7 @@
 """The collectives along one mesh axis, on plain tensors and outside autograd."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from spectp import _torch
+from spectp.comm import call_log
+from spectp.comm.call_log import CHECKSUM_BYTES, CallLog
 from spectp.comm.pieces import (
     in_one_buffer,
     join,
@@ -21,8 +24,10 @@ from spectp.comm.pieces import (
 )
 from spectp.comm.records import CollectiveRecord, open_logs
 from spectp.comm.transport import MESSAGE_BYTES, Call, PreparedSum, Transport, Wait, done
-from spectp.errors import ShardError
+from spectp.errors import RankError, ShardError, different_calls
 from spectp.spec.cut import Cut
+
+_SHORT_BYTES = MESSAGE_BYTES - CHECKSUM_BYTES
 
 
 def _check_length(tensor: torch.Tensor, dim: int, length: int) -> None:
@@ -54,10 +59,13 @@ class Axis:
         cpu: Transport | None = None,
         device: Transport | None = None,
         group: dist.ProcessGroup | None = None,
+        logs: Sequence[CallLog] = (),
     ) -> None:
+        """`logs` are those of the devices' connections among `ranks`, which `exchange` compares."""
         self.name, self.ranks, self.group = name, ranks, group
         self.rank, self.size = ranks.index(rank), len(ranks)
-        self._cpu, self._device = cpu, device
+        self._cpu, self._device, self.logs = cpu, device, logs
+        self._exchange_code = f"an exchange of {self.size} from {ranks[0]}".encode()
         self._prepared_sum = lru_cache(maxsize=64)(self._prepare_sum)
 
     def transport(self, tensor: torch.Tensor | None = None) -> Transport:
@@ -195,11 +203,45 @@ class Axis:
         return tensor
 
     def exchange(self, purpose: str, message: bytes) -> list[bytes]:
-        """Every rank's `message`: at most 128 bytes, and the same length on all."""
+        """Every rank's `message`: at most 120 bytes, and the same length on all."""
         if self.size == 1:
             return [message]
+        if not self.logs:
+            return self._exchange(purpose, message)
+        for log in self.logs:  # the transport compares the purposes itself
+            log.add(purpose, self._exchange_code)
+        found = self._exchange(purpose, message + call_log.packed_residue(self.logs))
+        if not call_log.logs_agree([one[len(message) :] for one in found]):
+            self._refuse_different_calls()
+        return [one[: len(message)] for one in found]
+
+    def _exchange(self, purpose: str, message: bytes) -> list[bytes]:
         call = Call(purpose, (len(message),), torch.uint8)
         return _run_ordered(self.transport(), "exchange", call, message)
+
+    def _refuse_different_calls(self) -> None:
+        """Raises on all ranks, unless only the lengths of partial logs differ."""
+        unlogged, own = Axis(self.name, self.ranks, self.ranks[self.rank], self._cpu), self.logs
+        found = unlogged.exchange_json("differing calls", {log.name: log.summary for log in own})
+        by_name = defaultdict[str, dict[int, call_log.Summary]](dict)
+        for place, summaries in enumerate(found):
+            for name, summary in summaries.items():
+                by_name[name][place] = call_log.Summary(*summary)
+        for name, line in by_name.items():
+            log, first = next((log for log in own if log.name == name), None), min(line)
+            other = next((place for place in line if line[place][:2] != line[first][:2]), None)
+            counts = {summary.calls for summary in line.values()}
+            if len(counts) > 1 and any(summary.is_partial for summary in line.values()):
+                if log is not None:
+                    log.start_over(max(counts))
+            elif other is not None:
+                mine = log and log.latest()
+                entries = {
+                    self.ranks[place]: unlogged.broadcast_json("differing calls", mine, place)
+                    for place in (first, other)
+                }
+                last = {rank: f"call number {calls[-1][0]}" for rank, calls in entries.items()}
+                raise RankError(call_log.first_difference(entries) or different_calls(last))
 
     def union(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""
@@ -211,20 +253,28 @@ class Axis:
         flags = numpy.zeros(count, dtype=bool)
         flags[list(indices)] = True
         bits = numpy.packbits(flags).tobytes()
-        exchange = self.exchange if len(bits) <= MESSAGE_BYTES else self.exchange_bytes
+        exchange = self.exchange if len(bits) <= _SHORT_BYTES else self.exchange_bytes
         found = exchange(f"{purpose} [{count}]", bits)
         merged = numpy.bitwise_or.reduce([numpy.frombuffer(one, numpy.uint8) for one in found])
         return numpy.flatnonzero(numpy.unpackbits(merged, count=count)).tolist()
 
     def exchange_bytes(self, purpose: str, data: bytes) -> list[bytes]:
-        """Every rank's `data`, of any length above 0."""
+        """Every rank's `data`, of any length."""
         if self.size == 1:
             return [data]
-        lengths = self.exchange(purpose, len(data).to_bytes(8, "big"))
-        buffers = [bytearray(data), *(bytearray(int.from_bytes(n, "big")) for n in lengths)]
-        mine, *outs = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        _run_ordered(self.transport(), "all_gather", Call(purpose, (), torch.uint8), mine, outs)()
-        return list(map(bytes, buffers[1:]))
+        found = self.exchange(purpose, len(data).to_bytes(8, "big"))
+        if not any(lengths := [int.from_bytes(length, "big") for length in found]):
+            return [b""] * self.size
+        call = Call(purpose, (), torch.uint8)
+        return _run_ordered(self.transport(), "exchange_long", call, data, lengths)
+
+    def broadcast_bytes(self, purpose: str, data: bytes, source: int = 0) -> bytes:
+        """The `data` of the rank at position `source`."""
+        return self.exchange_bytes(purpose, data if self.rank == source else b"")[source]
+
+    def broadcast_json(self, purpose: str, value: Any, source: int = 0) -> Any:
+        text = json.dumps(value if self.rank == source else None)
+        return json.loads(self.broadcast_bytes(purpose, text.encode(), source))
 
     def exchange_json(self, purpose: str, value: Any) -> list[Any]:
         if self.size == 1:

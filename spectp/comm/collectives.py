@@ -73,6 +73,8 @@ def _natively(kind: str, x: Tensor, at: Along) -> Tensor | None:
         return None
     if (group := at.pg.device_groups().get(at.axis)) is None:
         return None
+    for log in at.pg.axis(at.axis).logs:
+        log.is_partial = True
     if kind == "sum":
         return _torch.native_sum(x.contiguous(), group)
     if kind != "all_gather" or not _torch.statically_known_true(
@@ -92,6 +94,8 @@ def transfer(kind: str, x: Tensor, at: Along) -> Tensor:
         return _TRANSFERS[kind](at.pg.axis(at.axis), x, at)
     if (result := _natively(kind, x, at)) is not None:
         return result
+    if not x.is_cpu:  # its Python must run each time, and may send the data through the host
+        _torch.keep_out_of_cuda_graphs(_in_graph)
     shape = _SHAPES[kind](x.shape, at) if kind in _SHAPES else x.shape
     numbers = [at.dim, at.new_dim, at.root]
     for cut in (at.cut, at.new_cut):

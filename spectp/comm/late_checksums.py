@@ -40,19 +40,34 @@ class LateValues:
         while self._travelling and self._travelling[0][1].query():
             yield self._travelling.popleft()[0]
 
+    def wait(self) -> None:
+        for _, event in self._travelling:
+            event.synchronize()
+
 
 class LateChecksums:
-    """A running total of the checksums that have reached the host."""
+    """Running totals of the checksums that have reached the host."""
 
     def __init__(self) -> None:
-        self._values, self._count, self._total = LateValues(), 0, 0
+        self._values, self._totals = LateValues(), {0: 0}  # by the number of checksums in them
 
     def add(self, tensors: Sequence[Tensor]) -> None:
         self._values.add(device_checksum(tensors))
 
-    def arrived(self) -> tuple[int, int]:
-        """The number of checksums and their total. Compare totals only if the counts are equal."""
+    def count(self, waits: bool = False) -> int:
+        """How many have arrived. That depends on the moment, and so may differ between ranks."""
+        if waits:
+            self._values.wait()
+        count = max(self._totals)
         for value in self._values.arrived():
-            self._total = zlib.crc32(memory_of(value), self._total)
-            self._count = (self._count + 1) % 2**32
-        return self._count, self._total
+            self._totals[count + 1] = zlib.crc32(memory_of(value), self._totals[count])
+            count += 1
+        return count
+
+    def total(self, count: int | None = None) -> int:
+        """That of the first `count`, and by default of as many as were last given to `settle`."""
+        return self._totals[min(self._totals) if count is None else count]
+
+    def settle(self, count: int) -> None:
+        """All ranks have got so many, so no earlier total is needed again."""
+        self._totals = {number: one for number, one in self._totals.items() if number >= count}

@@ -2,14 +2,13 @@
 
 import os
 import re
-import secrets
-import time
 import zlib
 
 import torch.distributed as dist
 
 from spectp import devices
-from spectp.errors import RankError, ShardError
+from spectp.comm import network, rendezvous
+from spectp.errors import ShardError
 
 _NEEDED = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 # Each launcher's names for the rank, the number of ranks, and both again within this host.
@@ -88,38 +87,6 @@ def launch_variables() -> dict[str, str]:
     return found
 
 
-def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """torchrun keeps its store over a restart, with the dead ranks' addresses in it.
-
-    Its count of restarts may differ between hosts, so the first rank makes up a prefix. It sends
-    that to the name that each rank has just made up, until all have answered.
-    """
-    name = secrets.token_hex(8)
-    if rank:
-        store.set(f"spectp/name/{rank}", name)
-        name = store.get(f"spectp/to/{name}").decode()
-        store.set(f"{name}/{rank}", "")
-    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-    for other in range(1, size) if rank == 0 else ():
-        while not store.check([f"{name}/{other}"]):
-            if time.monotonic() > deadline:
-                raise RankError(f"rank {other} has not started: see its host's torchrun")
-            store.set(f"spectp/to/{store.get(f'spectp/name/{other}').decode()}", name)
-            time.sleep(0.002)
-    return dist.PrefixStore(name, store)
-
-
-def backend_for(identities: list[str | None]) -> str:
-    """Picks gloo if two ranks share a device, which NCCL and similar backends refuse."""
-    kind = devices.kind()
-    if kind is None or None in identities or len(set(identities)) < len(identities):
-        return "gloo"
-    backend = dist.Backend.default_device_backend_map.get(kind)
-    return (
-        f"cpu:gloo,{kind}:{backend}" if backend and dist.is_backend_available(backend) else "gloo"
-    )
-
-
 def choose_device() -> None:
     """In one of several ranks, makes "cuda" mean the rank's own device."""
     if devices.kind() and not dist.is_initialized() and (found := launch_variables()):
@@ -133,9 +100,9 @@ def start_distributed(address: str = "env://") -> None:
     os.environ.update(variables)  # accelerate and transformers read them too
     rank, size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
     choose_device()
+    network.raise_file_limit()
     store = next(dist.rendezvous(address, rank, size))[0]
     store.set_timeout(dist.default_pg_timeout)
-    store = _unused_part(store, rank, size)
-    store.set(f"device/{rank}", devices.identity() or "")
-    identities = [store.get(f"device/{other}").decode() or None for other in range(size)]
-    dist.init_process_group(backend_for(identities), store=store, rank=rank, world_size=size)
+    met = rendezvous.meet(store, rank, size)
+    with network.gloo_settings(met.address):
+        dist.init_process_group(met.backend, store=met.store, rank=rank, world_size=size)

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
-from spectp import _torch, settings
+from spectp import _torch, devices, settings
 from spectp.comm.axis import Axis
 from spectp.comm.device_mesh import read_device_mesh
-from spectp.comm.torch_transport import Channel
+from spectp.comm.torch_transport import Channel, TorchTransport
+from spectp.comm.watchdog import is_held_up
 from spectp.comm.world import World
-from spectp.errors import ShardError
+from spectp.errors import CANNOT_SAVE_HERE, RankError, ShardError
 from spectp.spec.mesh import CP, DP, EP, EXPERT_AXES, GRID, TP, Mesh, Role, role_of
 
 if TYPE_CHECKING:
@@ -136,9 +138,8 @@ class ProcessGroup:
         lines = [tuple(range(mesh.size))] if name == _WORLD else mesh.lines(name)
         if self._world is None:
             return Axis(name, next(line for line in lines if self._rank in line), self._rank)
-        transport = "torch" if channel is Channel.BACKGROUND else self._transport
         may_diverge = role_of(name) is Role.DATA and mesh.dp > 1
-        return self._world.axis(name, lines, transport, self._timeout, channel, may_diverge)
+        return self._world.axis(name, lines, self._transport, self._timeout, channel, may_diverge)
 
     @property
     def everyone(self) -> Axis:
@@ -155,14 +156,30 @@ class ProcessGroup:
         axes = self._axes.items() if is_direct else ()
         return {name: axis.group.group_name for name, axis in axes if axis.group is not None}
 
-    def background(self) -> Axis:
-        """All ranks, over a connection that a second thread can use while the first goes on."""
-        return self._connect(_WORLD, Channel.BACKGROUND)
+    def connect_devices(self) -> None:
+        """A collective. Makes NCCL's communicators for the axes that a step uses."""
+        probe = torch.empty(0, device=devices.own())
+        for name in self.device_groups():
+            link = self._axes[name].transport(probe)
+            if name != _WORLD and isinstance(link, TorchTransport):
+                link.order.run(name, link.connect_devices)
 
-    def spare(self) -> Axis:
-        """All ranks, over an idle connection, for use after an interruption in unknown places."""
-        is_alone = self._world is None or self.mesh.size == 1
-        return self.everyone if is_alone else self._world.spare_axis(_WORLD, self._timeout)  # type: ignore[union-attr]
+    def side_axis(self, channel: Channel) -> Axis:
+        """All ranks, for the messages of a second thread or of a signal handler."""
+        if self._world is None or self.mesh.size == 1:
+            return self.everyone
+        return self._world.side_axis(_WORLD, self._timeout, channel)
+
+    def refuse_waiting_devices(self) -> None:
+        """In a signal handler: raises on all ranks if a device waits for interrupted code."""
+        if self._world is None or not self.device_groups():
+            return
+        watchdog, axis = self._world.watchdog, self.side_axis(Channel.INTERRUPT)
+        found = axis.exchange_json("an interruption", dict(watchdog.awaited))
+        if axis.union("an interruption", [any(is_held_up(one, watchdog.entered) for one in found)])[
+            0
+        ]:
+            raise RankError(CANNOT_SAVE_HERE)
 
     def rank(self) -> int:
         return self._rank

@@ -16,8 +16,7 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-import torch.distributed as dist
-
+from spectp.comm.axis import Axis
 from spectp.comm.raw_memory import libc
 from spectp.settings import shm_directory
 
@@ -40,12 +39,15 @@ def semaphore_at(memory: mmap.mmap, index: int) -> ctypes.c_void_p:
     return ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory, offset)))
 
 
-def share(group: dist.ProcessGroup, size: int, semaphores: int) -> mmap.mmap | None:
-    """Maps the same `size` bytes on every rank of `group`, or returns None on every rank."""
-    offer: list[Any] = [None]
+def share(axis: Axis, size: int, semaphores: int) -> mmap.mmap | None:
+    """Maps the same `size` bytes on every rank of `axis`, or returns None on every rank."""
+    offer: Any = None
     memory = None
+    # Among hosts it would be of no use, and for thousands of ranks it would take gigabytes.
+    if len(set(axis.exchange_bytes("the hosts", boot_id().encode()))) > 1:
+        return None
     with ExitStack() as files:
-        if group.rank() == 0 and sys.platform == "linux":
+        if axis.rank == 0 and sys.platform == "linux":
             try:
                 file = files.enter_context(tempfile.TemporaryFile(dir=shm_directory()))
                 os.posix_fallocate(file.fileno(), 0, size)  # or a full tmpfs kills with SIGBUS
@@ -58,32 +60,29 @@ def share(group: dist.ProcessGroup, size: int, semaphores: int) -> mmap.mmap | N
                     libc().sem_init(semaphore_at(memory, index), 1, 0)
                 status = os.fstat(file.fileno())
                 path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-                offer = [(boot_id(), path, status.st_dev, status.st_ino, token)]
-        dist.broadcast_object_list(offer, group=group, group_src=0)
-        if offer[0] is not None and group.rank() != 0:
-            memory = _attach(size, *offer[0])
-        attached: list[Any] = [None] * group.size()
-        dist.all_gather_object(attached, memory is not None, group=group)
+                offer = path, status.st_dev, status.st_ino, token.hex()
+        if (offer := axis.broadcast_json("shared memory", offer)) and axis.rank:
+            memory = _attach(size, *offer)
+        attached = axis.exchange_json("shared memory", memory is not None)
     return memory if all(attached) else None
 
 
-def _attach(
-    size: int, boot: str, path: str, device: int, inode: int, token: bytes
-) -> mmap.mmap | None:
+def _attach(size: int, path: str, device: int, inode: int, token: str) -> mmap.mmap | None:
     with suppress(OSError, ValueError):
-        if boot != boot_id() or os.stat(shm_directory()).st_dev != device:
+        if os.stat(shm_directory()).st_dev != device:
             return None
         status = os.stat(path)  # in another container, that process is a stranger
         if (status.st_dev, status.st_ino) == (device, inode):
             with open(path, "r+b") as file:
                 memory = mmap.mmap(file.fileno(), size)
-            return memory if memory[:TOKEN_BYTES] == token else None
+            return memory if memory[:TOKEN_BYTES].hex() == token else None
     return None
 
 
 def boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id") as file:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read()
+    return ""
 
 
 @cache

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
-import torch.distributed as dist
 
 from spectp.comm import segment
+from spectp.comm.axis import Axis
 from spectp.comm.ordering import CollectiveOrder
-from spectp.comm.raw_memory import libc
+from spectp.comm.raw_memory import libc, memory_of
 from spectp.comm.transport import (
     CALL_BYTES,
     MESSAGE_BYTES,
@@ -48,25 +48,20 @@ class SharedMemory:
 
     @classmethod
     def connect(
-        cls, group: dist.ProcessGroup, watchdog: Watchdog, timeout: float, spin: bool
+        cls, axis: Axis, watchdog: Watchdog, timeout: float, spin: bool
     ) -> "SharedMemory | None":
-        count = group.size()
-        size = _first_header(count) + 2 * count * (_HEADER_BYTES + SLOT_BYTES)
-        memory = segment.share(group, size, semaphores=count * count)
-        return None if memory is None else cls(memory, group, watchdog, timeout, spin)
+        """None on every rank of `axis`, unless all can map the same memory."""
+        size = _first_header(axis.size) + 2 * axis.size * (_HEADER_BYTES + SLOT_BYTES)
+        memory = segment.share(axis, size, semaphores=axis.size**2)
+        return None if memory is None else cls(memory, axis, watchdog, timeout, spin)
 
     def __init__(
-        self,
-        memory: mmap.mmap,
-        group: dist.ProcessGroup,
-        watchdog: Watchdog,
-        timeout: float,
-        spin: bool,
+        self, memory: mmap.mmap, axis: Axis, watchdog: Watchdog, timeout: float, spin: bool
     ) -> None:
         self._memory, self._watchdog, self._timeout = memory, watchdog, timeout
-        self._ranks = dist.get_process_group_ranks(group)
-        self._me, self._count = me, count = group.rank(), group.size()
-        self._name = f"{self.name} {self._ranks} {timeout}"
+        self._ranks, me, count = axis.ranks, axis.rank, axis.size
+        self._me, self._count, self._name = me, count, f"{self.name} {self._ranks} {timeout}"
+        watchdog.entered[self._name] = 0
         self._others = [rank for rank in range(count) if rank != me]
         self._outgoing = [segment.semaphore_at(memory, me * count + to) for to in self._others]
         self._incoming = [segment.semaphore_at(memory, by * count + me) for by in self._others]
@@ -119,7 +114,7 @@ class SharedMemory:
                 return
             os.sched_yield()
         deadline = start + self._timeout
-        self._watchdog.waiting = self._name, self._rounds, str(call)
+        self._watchdog.note_wait(self._name, self._rounds, call)
         while True:
             # Checked before waiting, because a rank may signal and then exit.
             hopeless = self._watchdog.has_news([rank])
@@ -129,7 +124,7 @@ class SharedMemory:
                 self._watchdog.raise_news(call)
             stop_holding_up()
             if time.monotonic() > deadline:
-                self._watchdog.check_stall(self._name, self._ranks, self._timeout, str(call), True)
+                self._watchdog.check_stall(self._name, self._ranks, self._timeout, call, True)
                 deadline = time.monotonic() + self._timeout
 
     def _messages(self, length: int) -> list[bytes]:
@@ -139,6 +134,12 @@ class SharedMemory:
     def exchange(self, call: Call, message: bytes) -> list[bytes]:
         self._round(call, message)
         return self._messages(len(message))
+
+    def exchange_long(self, call: Call, data: bytes, lengths: Sequence[int]) -> list[bytes]:
+        outs = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu").split(list(lengths))
+        memory_of(outs[self._me])[:] = data
+        self.all_gather(call, outs[self._me], outs)
+        return [bytes(memory_of(out)) for out in outs]
 
     def all_reduce(self, call: Call, tensor: torch.Tensor, op: str) -> Wait:
         nbytes = tensor.nbytes

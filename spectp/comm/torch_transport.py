@@ -1,26 +1,30 @@
 """Collectives over torch.distributed: gloo for CPU tensors, NCCL or its like for a device's.
 
-Data that is only moved travels as bytes, so every dtype works; pieces of unequal size go through
-`all_to_all_single`, the one collective that takes them on both backends. As NCCL asks, every buffer
-is contiguous and on the payload's device. Each stays alive until its work has been waited for,
-which on a device only makes the present stream wait for NCCL's.
+Data that is only moved travels as bytes, so every dtype works. Pieces of unequal size go through
+`all_to_all_single` on gloo. NCCL would make that a message between every pair of ranks, so there
+they are padded to fit its own all-gather and reduce-scatter. As NCCL asks, every buffer is
+contiguous and on the payload's device. Each stays alive until its work has been waited for, which
+on a device only makes the present stream wait for NCCL's.
 
-On mismatched collectives gloo aborts the process and NCCL hangs, so the ranks first compare what
-they are about to do, in a message of fixed size.
+On mismatched collectives gloo aborts the process and NCCL hangs. So the ranks first compare what
+they are about to do, or where that would make the hosts wait, they log it (`call_log.py`).
 """
 
 import enum
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from spectp import devices
+from spectp.comm.call_log import CallLog
+from spectp.comm.host_messages import HostMessages
 from spectp.comm.ordering import CollectiveOrder
 from spectp.comm.pieces import as_one, in_one_buffer
 from spectp.comm.transport import (
@@ -52,7 +56,21 @@ class Channel(enum.Enum):
 
     MAIN = enum.auto()
     AGREED = enum.auto()  # the ranks have agreed on the calls, and do not compare them
-    BACKGROUND = enum.auto()  # for a second thread, or a signal handler
+    BACKGROUND = enum.auto()  # messages of a second thread
+    INTERRUPT = enum.auto()  # messages of a signal handler
+
+
+class Line(NamedTuple):
+    """Some ranks' share of the host's messages."""
+
+    ranks: tuple[int, ...]
+    places: tuple[int, ...]  # of the ranks, in the group behind `messages`
+    messages: HostMessages
+    tag: int
+
+    @property
+    def name(self) -> str:
+        return f"connection {self.tag} of rank {self.ranks[0]}"
 
 
 def backend_adds(tensor: Tensor) -> bool:
@@ -68,58 +86,97 @@ class TorchTransport:
     asynchronous = True
 
     def __init__(
-        self, group: dist.ProcessGroup, watchdog: Watchdog, timeout: float, channel: Channel
+        self,
+        line: Line,
+        watchdog: Watchdog,
+        timeout: float,
+        channel: Channel,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
+        """Without a `group`, it carries messages and no tensors."""
         self.group, self._watchdog, self._timeout, self._channel = group, watchdog, timeout, channel
-        self._ranks = dist.get_process_group_ranks(group)
-        self._name, self.order = f"{self.name} {group.group_name}", CollectiveOrder(watchdog)
+        self._line, self._ranks, self._name = line, line.ranks, line.name
+        self.order = CollectiveOrder(watchdog)
+        self.log: CallLog | None = None
         # Off by default, because comparing calls makes the hosts wait for each other.
         self.compares_on_devices = False
-        watchdog.entered[self._name] = 0
+        self._used_on_devices: set[object] = set()
+        watchdog.entered.setdefault(self._name, 0)
 
-    def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
+    def _enter(self, call: Call) -> int:
+        """Returns the collective's number."""
         # After an alarm the ranks are out of step for good, and gloo would abort the process.
         if self._watchdog.has_news(()):
             self._watchdog.raise_news(call)
         self._watchdog.entered[self._name] = number = self._watchdog.entered[self._name] + 1
+        return number
+
+    def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
+        assert self.group is not None
+        if not buffers[0].is_cpu:
+            self._before_device_call(call, collective)
+        number = self._enter(call)
         work = collective(*buffers, group=self.group, async_op=True, **options)
+
+        def poll() -> bool:
+            with suppress(RuntimeError):
+                work.wait(_POLL)
+            return work.is_completed()
 
         def wait() -> None:
             if buffers[0].is_cpu:
-                return self._wait(work, call, number)
+                return self._wait(poll, work.wait, call, number, patient=False)
+            self._watchdog.awaited[self._name] = number
             work.wait()
             if not devices.is_capturing():
-                self._watchdog.expect(self._name, self._ranks, self._timeout, call, devices.event())
+                self._watchdog.expect(self._name, self._ranks, self._timeout, call)
 
         return wait
 
-    def _wait(self, work: dist.Work, call: Call, number: int) -> None:
-        """Waits in short intervals, so that Ctrl-C and the watchdog's reports get through."""
-        deadline, news_since = time.monotonic() + self._timeout, None
-        while not work.is_completed():
-            with suppress(RuntimeError):
-                work.wait(_POLL)
-                return
+    def _before_device_call(self, call: Call, collective: object) -> None:
+        # NCCL allocates buffers on the first use of each algorithm, and cannot ask torch for room.
+        if collective not in self._used_on_devices and not devices.is_capturing():
+            self._used_on_devices.add(collective)
+            devices.release_cached_memory()
+        if self.log is not None:
+            self.log.add(call, encoded(call))
+
+    def connect_devices(self) -> None:
+        """A collective. Makes NCCL's communicator now, rather than when memory may be full."""
+        if not self._used_on_devices:
+            tensor = torch.zeros(1, dtype=torch.float32, device=devices.own())
+            self.all_reduce(Call("connecting the devices", (1,), tensor.dtype), tensor, "sum")()
+
+    def _wait(
+        self, poll: Callable[[], bool], result: Wait, call: Call, number: int, patient: bool
+    ) -> Any:
+        """Waits in short intervals, so that Ctrl-C and the watchdog's reports get through.
+
+        Only a message is `patient` with a compiling rank: a tensor meets gloo's own timeout.
+        """
+        watchdog, deadline, news_since = self._watchdog, time.monotonic() + self._timeout, None
+        while not poll():
             stop_holding_up()
             now = time.monotonic()
-            if self._channel is not Channel.BACKGROUND:
-                self._watchdog.waiting = self._name, number, str(call)
-            if self._watchdog.has_news(self._ranks):
+            if self._channel in (Channel.MAIN, Channel.AGREED):
+                watchdog.note_wait(self._name, number, call)
+            if watchdog.has_news(self._ranks):
                 news_since = news_since or now  # what a rank sent before it left may yet arrive
                 if now - news_since > _GRACE_SECONDS:
-                    self._watchdog.raise_news(call)
-            # A compiling rank gets no extra time here, because the backend's own timeout follows
-            # shortly.
+                    watchdog.raise_news(call)
             elif now > deadline:
-                self._watchdog.check_stall(self._name, self._ranks, self._timeout, str(call), False)
+                watchdog.check_stall(self._name, self._ranks, self._timeout, call, patient)
+                deadline = time.monotonic() + self._timeout
             elif self._channel is Channel.AGREED:
-                self._watchdog.check_deadlock(self._ranks)
+                watchdog.check_deadlock()
+            elif self._channel is Channel.INTERRUPT:
+                watchdog.check_can_interrupt(self._name, call)
         try:
-            work.wait()
+            return result()
         except RuntimeError:
             time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watchdog does.
-            if self._watchdog.has_news(self._ranks):
-                self._watchdog.raise_news(call)
+            if watchdog.has_news(self._ranks):
+                watchdog.raise_news(call)
             raise
 
     def _compare(self, call: Call, tensor: Tensor) -> None:
@@ -128,17 +185,22 @@ class TorchTransport:
             self.exchange(call, b"")
 
     def exchange(self, call: Call, message: bytes) -> list[bytes]:
-        mine = bytearray(encoded(call) + message.ljust(MESSAGE_BYTES))
-        arrived = bytearray(len(mine) * len(self._ranks))
-        sent = torch.frombuffer(mine * len(self._ranks), dtype=torch.uint8)
-        # Unlike gloo's all-gather, which goes round a ring, this takes one hop.
-        self._start(
-            call, dist.all_to_all_single, torch.frombuffer(arrived, dtype=torch.uint8), sent
-        )()
-        found = [bytes(arrived[at : at + len(mine)]) for at in range(0, len(arrived), len(mine))]
+        mine = encoded(call) + message.ljust(MESSAGE_BYTES)
+        found = self.exchange_long(call, mine, [len(mine)] * len(self._ranks))
         if len(set(calls := [one[:CALL_BYTES] for one in found])) > 1:
             raise mismatch(self._ranks, calls)
         return [one[CALL_BYTES : CALL_BYTES + len(message)] for one in found]
+
+    def exchange_long(self, call: Call, data: bytes, lengths: Sequence[int]) -> list[bytes]:
+        line, number = self._line, self._enter(call)
+        work = line.messages.start_all_gather(line.places, line.tag, data, lengths)
+
+        def poll() -> bool:
+            with suppress(futures.TimeoutError):
+                work.exception(POLL_SECONDS)
+            return work.done()
+
+        return self._wait(poll, work.result, call, number, patient=True)
 
     def all_reduce(self, call: Call, tensor: Tensor, op: str) -> Wait:
         # The backends' own max and min may drop a NaN.
@@ -159,17 +221,28 @@ class TorchTransport:
             wait = self._start(call, dist.reduce, total, group_dst=receivers[0])
             return _then(wait, lambda: out.numel() and out.copy_(total))
         # gloo's own reduce-scatter is an all-reduce, which sends twice as much.
-        if _are_alike(pieces) and backend_adds(out) and not out.is_cpu:
+        if receivers and backend_adds(out) and not out.is_cpu:
             self._compare(call, out)
-            return self._start(call, _reduce_scatter, out.view(-1), _joined(pieces))
+            if _are_alike(pieces):
+                return self._start(call, _reduce_scatter, out.view(-1), _joined(pieces))
+            total = out.new_empty(longest := max(piece.numel() for piece in pieces))
+            wait = self._start(call, _reduce_scatter, total, _padded(pieces, longest))
+            return _then(wait, lambda: out.view(-1).copy_(total[: out.numel()]))
         arrived = in_one_buffer(out, [out.shape] * len(self._ranks))
         return _then(self.all_to_all(call, pieces, arrived), lambda: fold(arrived, "sum", out))
 
     def all_gather(self, call: Call, tensor: Tensor, outs: Sequence[Tensor]) -> Wait:
-        if not _are_alike(outs) or (whole := as_one(outs)) is None:
+        whole, longest = as_one(outs), max(out.nbytes for out in outs)
+        if whole is not None and _are_alike(outs):
+            self._compare(call, tensor)
+            return self._start(call, _all_gather, as_bytes(whole), as_bytes(tensor))
+        if tensor.is_cpu or whole is None or not longest:
             return self.all_to_all(call, [tensor] * len(outs), outs)
         self._compare(call, tensor)
-        return self._start(call, _all_gather, as_bytes(whole), as_bytes(tensor))
+        sent = _padded([as_bytes(tensor)], longest)
+        wait = self._start(call, _all_gather, arrived := sent.new_empty(len(outs) * longest), sent)
+        pieces = [row[: out.nbytes] for row, out in zip(arrived.split(longest), outs, strict=True)]
+        return _then(wait, lambda: torch.cat(pieces, out=as_bytes(whole)))
 
     def all_to_all(self, call: Call, pieces: Sequence[Tensor], outs: Sequence[Tensor]) -> Wait:
         self._compare(call, pieces[0])
@@ -191,6 +264,12 @@ class TorchTransport:
 
 def _are_alike(pieces: Sequence[Tensor]) -> bool:
     return all(piece.numel() == pieces[0].numel() > 0 for piece in pieces)
+
+
+def _padded(pieces: Sequence[Tensor], length: int) -> Tensor:
+    """The pieces one after another, each filled up to `length` elements with zeros."""
+    zeros = pieces[0].new_zeros(length - min(piece.numel() for piece in pieces))
+    return torch.cat([part for p in pieces for part in (p.view(-1), zeros[: length - p.numel()])])
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:

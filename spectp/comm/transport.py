@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from spectp.comm.ordering import CollectiveOrder
-from spectp.errors import EVERY_RANK, MismatchError
+from spectp.errors import MismatchError, different_calls
 
 Wait = Callable[[], object]
 PreparedSum = Callable[[torch.Tensor, bool], torch.Tensor]  # may it overwrite the tensor?
@@ -52,15 +52,8 @@ def done() -> None:
 
 
 def mismatch(ranks: Sequence[int], calls: Sequence[bytes]) -> MismatchError:
-    doing = "".join(
-        f"\n  rank {rank}: {call.decode(errors='replace').strip()}"
-        for rank, call in zip(ranks, calls, strict=True)
-    )
-    return MismatchError(
-        f"mismatched collectives: the ranks are not doing the same thing.{doing}\n"
-        f"{EVERY_RANK}. To read a tensor on one rank, call spectp.full_tensor on all ranks first. "
-        "Use split models from one thread at a time."
-    )
+    texts = (call.decode(errors="replace").strip() for call in calls)
+    return MismatchError(different_calls(dict(zip(ranks, texts, strict=True))))
 
 
 def fold(pieces: Sequence[torch.Tensor], op: str, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -108,3 +101,6 @@ class Transport(Protocol):
 
     def exchange(self, call: Call, message: bytes) -> list[bytes]:
         """Every rank's short message; all have the same length."""
+
+    def exchange_long(self, call: Call, data: bytes, lengths: Sequence[int]) -> list[bytes]:
+        """Every rank's `data`, after an `exchange` of their `lengths`."""

@@ -22,6 +22,7 @@ from spectp.hf.streams import stream_loader
 from spectp.runtime import data_ranks
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
+from spectp.zero.optimizer_state import shard_state_when_loaded
 from spectp.zero.wrapper_module import Wrapper
 from spectp.zero.wrappers import no_sync
 
@@ -60,8 +61,8 @@ class Accelerator(SavingState):
         pg: The mesh. By default that of the degrees, or of a model that is split already.
         tp_degree: As for `ProcessGroup`, and so are `cp_degree`, `ep_degree` and
             `dp_replicate_degree`.
-        zero_stage: As for `init_module`, and so is `compute_dtype`. If it is above 0 and no mesh
-            is given, all ranks are data ranks.
+        zero_stage: As for `init_module`, and so are `compute_dtype` and `offload`. If it is above
+            0 and no mesh is given, all ranks are data ranks.
     """
 
     def __init__(
@@ -74,10 +75,11 @@ class Accelerator(SavingState):
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
         ep_degree: int = 1,
+        offload: bool = False,
         **options: Any,
     ) -> None:
         config = ParallelConfig(
-            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype, offload
         )
         self._parallelizer = Parallelizer(pg, config)
         start_distributed()
@@ -121,6 +123,11 @@ class Accelerator(SavingState):
         self._parallelizer.parallelize(model, self.device if moves else None, autocast_dtype)
         # In evaluation mode, accelerate adds mixed precision and compiling, and not DDP.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "optimizer"):
+            shard_state_when_loaded(optimizer)
+        return super().prepare_optimizer(optimizer, *args, **options)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if isinstance(scheduler, AcceleratedScheduler):

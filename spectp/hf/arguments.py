@@ -33,6 +33,8 @@ def see_all_ranks(args: TrainingArguments) -> TrainingArguments:
 
 def fit_to_mesh(args: Any, pg: ProcessGroup) -> None:
     see_all_ranks(args)
+    # transformers' own handler would have the ranks save at different steps. Ours is always on.
+    args.enable_jit_checkpoint = False
     args.average_tokens_across_devices = False  # each rank's loss is weighed instead
     if getattr(args, "generation_batch_size", None) and getattr(args, "steps_per_generation", None):
         _fit_generation_batch(args, args.per_device_train_batch_size * pg.dp_world_size())

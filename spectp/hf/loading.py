@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from spectp.checkpoint.folder import MANIFEST
-from spectp.checkpoint.index import Reader
 from spectp.checkpoint.library_format import is_newer_than_checkpoint, parts_of, weight_files
 from spectp.checkpoint.offline import saved_weights
+from spectp.checkpoint.reader import Reader
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import ShardInitContext
@@ -23,7 +23,7 @@ from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
-from spectp.hf.patches import deferring_weights
+from spectp.hf.patches import deferring_weights, without_allocator_warmup
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.layout import Ranges
@@ -88,7 +88,7 @@ def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = No
         return model
     state = {name: weight.detach() for name, weight in model.named_parameters()}
     options = {"dtype": model.dtype, "quantization_config": quantization_config}
-    with still_building(), deferring_subclasses():
+    with still_building(), deferring_subclasses(), without_allocator_warmup():
         return concrete.from_pretrained(None, config=config, state_dict=state, **options)
 
 
@@ -105,7 +105,7 @@ def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, An
         options.pop("name_or_path", None)
     keys = saved_weights(reader, with_ties=False)
     state = {weight: _Saved(reader, key).deferred() for weight, key in keys.items()}
-    with still_building(), deferring_subclasses():
+    with still_building(), deferring_subclasses(), without_allocator_warmup():
         model, report = _concrete(kind, config, trusts).from_pretrained(
             None, config=config, state_dict=state, output_loading_info=True, **own, **options
         )
@@ -183,7 +183,8 @@ def from_pretrained(
         >>> model = spectp.hf.from_pretrained("HuggingFaceTB/SmolLM2-135M", zero_stage=3)
     """
     expect(pg, ProcessGroup | None, "pg must be a spectp.ProcessGroup")
-    zero_settings(0 if zero_stage is None else zero_stage, options.get("compute_dtype"))
+    stage = 0 if zero_stage is None else zero_stage
+    zero_settings(stage, options.get("compute_dtype"), options.get("offload", False))
     if incompatible := next(
         (key for key in _INCOMPATIBLE_OPTIONS if options.get(key) is not None), None
     ):

@@ -1,5 +1,6 @@
 """Every patch that these adapters make to another library. Each lasts for one context."""
 
+import importlib
 import inspect
 import sys
 from collections.abc import Iterator
@@ -20,8 +21,25 @@ from spectp.hf.lazy_files import LazySafetensors, lazy_torch_load
 from spectp.hf.trl_head import SplitHead
 from spectp.tensor.classes import ShardedTensor
 
+_WARMUPS = (
+    ("transformers.modeling_utils", "caching_allocator_warmup"),
+    ("diffusers.models.modeling_utils", "_caching_allocator_warmup"),
+)
 _GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
 _DISTRIBUTED_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single")
+
+
+@contextmanager
+def without_allocator_warmup() -> Iterator[None]:
+    """Patches out the loaders' warm-up, which reserves room for the whole model on the GPU."""
+    with ExitStack() as stack:
+        for home, name in _WARMUPS:
+            if home.partition(".")[0] in sys.modules:
+                module = importlib.import_module(home)
+                if (warmup := getattr(module, name, None)) is not None:
+                    stack.callback(setattr, module, name, warmup)
+                    setattr(module, name, lambda *_, **__: None)
+        yield
 
 
 @contextmanager
@@ -33,6 +51,7 @@ def deferring_weights() -> Iterator[None]:
         substituting(safetensors.safe_open, LazySafetensors),
         substituting(torch.load, lazy_torch_load),
         deferring_subclasses(),
+        without_allocator_warmup(),
         still_building(),  # some models' initialisers run on loaded weights too
     ):
         yield

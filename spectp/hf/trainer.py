@@ -26,6 +26,7 @@ from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
 from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
 from spectp.hf.loss_terms import share_of_loss
 from spectp.hf.loss_weights import LossWeight, loss_weights
+from spectp.hf.preemption import saving_on_sigterm
 from spectp.hf.trainer_checkpoints import Checkpointing
 from spectp.runtime.data_ranks import barrier, seed_apart
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
@@ -96,6 +97,7 @@ class _Around:
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
         ep_degree: int = 1,
+        offload: bool = False,
         **options: Any,
     ) -> None:
         def own(value: Any) -> Any:
@@ -103,7 +105,7 @@ class _Around:
             return see_all_ranks(copy.copy(value)) if is_arguments else value
 
         config = ParallelConfig(
-            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype, offload
         )
         self._parallelizer = Parallelizer(pg, config)
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
@@ -117,7 +119,11 @@ class _Around:
 
     def train(self: Any, *args: Any, **options: Any) -> Any:
         seed_apart(self.pg)
-        with patches.gathering_over_data_ranks(self), patches.splitting_trl_head():
+        with (
+            patches.gathering_over_data_ranks(self),
+            patches.splitting_trl_head(),
+            saving_on_sigterm(self),
+        ):
             return super().train(*args, **options)  # type: ignore[misc]
 
     def get_train_dataloader(self: Any) -> Any:
@@ -209,13 +215,24 @@ class _Around:
         return output._replace(num_samples=dataloader.samples_seen) if is_stream else output
 
 
+def _check_overrides(*classes: type) -> None:
+    """Every method of these classes overrides one. After a rename, it would never be called."""
+    methods = (name for kind in classes for name, one in vars(kind).items() if callable(one))
+    if missing := [name for name in methods if not hasattr(transformers.Trainer, name)]:
+        raise ShardError(
+            f"spectp's Trainer overrides {', '.join(missing)}, which the Trainer of transformers "
+            f"{transformers.__version__} does not have. Upgrade spectp, or use transformers 5.27"
+        )
+
+
 @cache
 def parallel(trainer_class: T) -> T:
     """Makes a subclass of a Trainer that trains on a mesh.
 
     Beside its own arguments, the subclass takes those of `spectp.hf.Accelerator`: `pg`,
-    `tp_degree`, `cp_degree`, `ep_degree`, `dp_replicate_degree`, `zero_stage` and `compute_dtype`.
-    A step's global batch is `per_device_train_batch_size` x data ranks x accumulation steps.
+    `tp_degree`, `cp_degree`, `ep_degree`, `dp_replicate_degree`, `zero_stage`, `compute_dtype` and
+    `offload`. A step's global batch is `per_device_train_batch_size` x data ranks x accumulation
+    steps. On SIGTERM, `train()` ends the step, saves a checkpoint and returns.
 
     Args:
         trainer_class: `transformers.Trainer`, or a subclass such as TRL's.
@@ -229,6 +246,7 @@ def parallel(trainer_class: T) -> T:
         )
     if issubclass(trainer_class, _Around):
         return trainer_class
+    _check_overrides(_Around, _Beneath, Checkpointing)
     between = () if trainer_class is transformers.Trainer else (trainer_class,)
     members = {"__doc__": trainer_class.__doc__, "__module__": "spectp.hf"}
     return type(trainer_class.__name__, (_Around, *between, _Beneath), members)  # type: ignore[return-value]

@@ -78,6 +78,15 @@ def _is_stock(folder: str, model: nn.Module) -> bool:
     return any("model" in name and "-rank" not in name for name in names)
 
 
+def _save_descriptions(trainer: Any, folder: Path, with_config: bool) -> None:
+    if with_config:
+        write_config(unwrapped(trainer.model), folder)
+    processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    if processor is not None:
+        processor.save_pretrained(folder)
+    torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
+
+
 class Checkpointing(transformers.Trainer):
     """Derives directly from the stock Trainer, so that a user's subclass overrides it."""
 
@@ -103,17 +112,9 @@ class Checkpointing(transformers.Trainer):
                 # Loaders would take an earlier run's files for this one's.
                 for stale in _stock_files(folder, model) if _internal_call else ():
                     stale.unlink(missing_ok=True)
-                self._save_descriptions(folder, with_config=not exports)
+                _save_descriptions(self, folder, with_config=not exports)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_descriptions(self, folder: Path, with_config: bool) -> None:
-        if with_config:
-            write_config(unwrapped(self.model), folder)
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
-        torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """`save_model` has saved them."""

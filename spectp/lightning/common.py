@@ -11,6 +11,7 @@ from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
 from spectp.runtime import data_ranks
+from spectp.runtime.guards import finish_checks
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecTensor
@@ -31,10 +32,11 @@ class OnMesh:
         dp_replicate_degree: int = 1,
         compute_dtype: torch.dtype | None = None,
         ep_degree: int = 1,
+        offload: bool = False,
         **options: Any,
     ) -> None:
         config = ParallelConfig(
-            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype
+            tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype, offload
         )
         self._parallelizer = Parallelizer(pg, config)
         super().__init__(**options)
@@ -103,6 +105,7 @@ class OnMesh:
 
         self._barrier()
         state = apply_to_collection(state, SpecTensor, whole, allow_frozen=True)
+        finish_checks(self.pg, self.pg.everyone)
         with propagate_errors(self.pg.everyone, "saving a checkpoint", CheckpointError):
             if is_first:
                 self.checkpoint_io.save_checkpoint(state, path, storage_options=storage_options)

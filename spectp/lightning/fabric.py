@@ -4,14 +4,17 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
+from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from spectp import _torch
 from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
 from spectp.tensor.boundaries import full_tensor
 from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.optimizer_state import shard_state_when_loaded
 from spectp.zero.wrappers import no_sync
 
 
@@ -38,6 +41,15 @@ class FabricStrategy(OnMesh, DDPStrategy):
 
     def _accumulating(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         return no_sync(module, reduce_scatter=True) if enabled else nullcontext()
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Fabric's set-up would move the whole model. `setup_module` moves only its shards."""
+        if not any(map(_torch.is_called_by, (Fabric.setup, Fabric.setup_module))):
+            super().module_to_device(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        shard_state_when_loaded(optimizer)
+        return optimizer
 
     def setup_module(self, module: nn.Module) -> Any:
         self._parallelize(module, self.precision.precision)

@@ -15,6 +15,7 @@ from spectp.lightning.common import OnMesh
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.zero.interrupted_steps import refuse_half_updated
+from spectp.zero.optimizer_state import shard_state_when_loaded
 from spectp.zero.wrappers import no_sync
 
 
@@ -25,8 +26,8 @@ def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
 class Strategy(OnMesh, DDPStrategy):
     """A strategy for `lightning.Trainer` that sets the module up with `init_module`.
 
-    It takes `pg`, the degrees, `zero_stage` and `compute_dtype` as `spectp.hf.Accelerator` does.
-    Other options, such as `start_method`, are DDPStrategy's.
+    It takes `pg`, the degrees, `zero_stage`, `compute_dtype` and `offload` as
+    `spectp.hf.Accelerator` does. Other options, such as `start_method`, are DDPStrategy's.
 
     Example:
         >>> trainer = lightning.Trainer(strategy=Strategy(tp_degree=2), devices=4)
@@ -58,6 +59,8 @@ class Strategy(OnMesh, DDPStrategy):
         self._parallelize(self.model, self.precision_plugin.precision)
         if is_fitting:
             self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                shard_state_when_loaded(optimizer)
         self.setup_precision_plugin()
 
     @contextmanager

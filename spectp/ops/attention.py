@@ -5,18 +5,38 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from spectp import devices
 from spectp.ops import context_parallel
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.ops.random import independent_shards
 from spectp.tensor import dispatch
-from spectp.tensor.rules import Rule, rule_for
+from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.rules import Level, Rule, rule_for
 from spectp.tensor.wrapper import Sharded, layout_of, order_of
 
 _attend = F.scaled_dot_product_attention
 
 
 @rule_for(_attend)
-def _attention(
+def _attention(op: Any, *args: Any, **kwargs: Any) -> Any:
+    answer = _rule(op, *args, **kwargs)
+    drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    is_split = any(isinstance(tensor, Sharded) for tensor in tensor_arguments(args, kwargs))
+    if not (drops and is_split and answer is not None):
+        return answer
+    if (usual := dispatch.recipe_from(answer, op, args, kwargs, Level.FUNCTION)) is None:
+        return None
+
+    def with_dropout(*args: Any, **kwargs: Any) -> Tensor:
+        # While a CUDA graph is captured, shards cannot be given random streams of their own.
+        if devices.is_capturing():
+            return dispatch.through_aten(op, args, kwargs)
+        return usual.record(args, kwargs)
+
+    return with_dropout
+
+
+def _rule(
     op: Any,
     query: Tensor,
     key: Tensor,

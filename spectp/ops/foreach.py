@@ -13,7 +13,7 @@ from spectp.spec.layout import Layout
 from spectp.tensor.arguments import tensor_arguments, written_tensors
 from spectp.tensor.boundaries import local_tensor, reduce_partial
 from spectp.tensor.fallback import run_gathered
-from spectp.tensor.meta import in_order
+from spectp.tensor.meta import dense_strides, in_order
 from spectp.tensor.redistribute import gathered, shard_of
 from spectp.tensor.rules import FAMILIES, rule_for
 from spectp.tensor.wrapper import Sharded, assemble, group_of, layout_of, order_of, stored
@@ -25,6 +25,10 @@ _NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_
 
 def _is_tensor_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
+
+
+def _is_empty(shard: torch.Tensor) -> bool:
+    return _torch.statically_known_true(shard.numel() == 0)
 
 
 def _one_by_one(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,14 +60,21 @@ def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
     pg = group_of(*tensor_arguments(args, kwargs))
     layouts, orders = [layout_of(t) for t in leaders], [order_of(t) for t in leaders]
 
+    empty = {i: dense_strides(t.shape) for i, t in enumerate(map(stored, leaders)) if _is_empty(t)}
+
     def shards(value: Any, changed: list[Any]) -> Any:
         if not _is_tensor_list(value):
             return gathered(value) if isinstance(value, Sharded) else value
         locals_ = list(map(stored, value))
         for index, tensor in enumerate(value if fused else ()):
-            if tensor.ndim and layout_of(tensor) != layouts[index]:
+            place = layouts[index], orders[index]
+            if tensor.ndim and (layout_of(tensor), order_of(tensor)) != place:
                 locals_[index] = in_order(shard_of(tensor, layouts[index], pg), orders[index])
-                changed.append((tensor, locals_[index], layouts[index], orders[index]))
+                changed.append((tensor, locals_[index], *place))
+        # CUDA's kernels ask for equal strides even of empty shards, whose strides are arbitrary.
+        for index in empty:
+            if locals_[index].ndim:
+                locals_[index] = locals_[index].as_strided(locals_[index].shape, empty[index])
         return locals_
 
     def run(*args: Any, **kwargs: Any) -> Any:

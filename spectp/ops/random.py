@@ -3,7 +3,8 @@
 On CPU each rank draws the whole tensor and keeps its shard, so values and generator state are those
 of one process. So does a compiled graph, where Inductor skips the numbers that are not kept. In
 eager mode on a GPU each shard has a stream of its own, and the shared stream moves on by the same
-amount on every rank, so that replicated values keep agreeing.
+amount on every rank, so that replicated values keep agreeing. A generator cannot be reseeded while
+a CUDA graph is captured, so there each rank draws the whole tensor too.
 """
 
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ def independent_shards(
 
 
 def _draws_whole(tensor: Sharded) -> bool:
-    return tensor.is_cpu or tensor._meta.is_traced
+    return tensor.is_cpu or tensor._meta.is_traced or devices.is_capturing()
 
 
 def _draw_whole(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,6 +76,10 @@ def _draw_shard(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) ->
     )
 
 
+def _draw(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) -> Any:
+    return (_draw_whole if _draws_whole(tensor) else _draw_shard)(op, tensor, *args, **kwargs)
+
+
 @rule_for(
     aten.normal_,
     aten.uniform_,
@@ -92,16 +97,15 @@ def _draw_shard(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) ->
 def _fill(op: _torch.Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(tensor, Sharded) or tensor._meta.layout.partial:
         return None
-    draw = _draw_whole if _draws_whole(tensor) else _draw_shard
-    return None if tensor_arguments(args, kwargs) else partial(draw, op)
+    return None if tensor_arguments(args, kwargs) else partial(_draw, op)
 
 
 @rule_for(_DROPOUT)
 def _dropout(op: _torch.Op, tensor: Tensor, *_: Any) -> Any:
     def masked(tensor: Sharded, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+        if not _draws_whole(tensor):
+            return _draw_shard(op, tensor, p, train)
         mask = _draw_whole(op, tensor, p, train)
         return tensor * mask * (1 if train is False else 0 if p == 1 else 1 / (1 - p)), mask
 
-    if not isinstance(tensor, Sharded):
-        return None
-    return masked if _draws_whole(tensor) else partial(_draw_shard, op)
+    return masked if isinstance(tensor, Sharded) else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from math import lcm
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from spectp.spec.layout import Ranges, shape_of
 from spectp.tensor import backends
 
 _OF_INPUT = "act_quant_kwargs", "activation_quantization", "act_mapping_type"
+_GPU_ROWS = 16
 _MOST_PACKED_ROWS = 64  # torch's int4 kernel interleaves this many with AVX-512, else half
 
 
@@ -54,6 +56,9 @@ class Blockwise(QuantizedFormat, of=(Int8Tensor, Float8Tensor, IntxUnpackedToInt
         format.passes_gradients = not any(settings.get(name) for name in _OF_INPUT)
         if not format.passes_gradients or parts.keys() - cls.dims.keys():
             format.steps = cls.steps[0], None
+        # With quantised inputs, a GPU's products fail on other numbers of rows, or use the CPU.
+        if not format.passes_gradients and weight.shape[-2] % _GPU_ROWS == 0:
+            format.steps = lcm(format.steps[0] or 1, _GPU_ROWS), None
         by_input = getattr(settings.get("act_quant_kwargs"), "granularity", None)
         is_by_token = isinstance(by_input, PerRow) and by_input.dim == -1
         format._treats_tokens_apart = format.passes_gradients or is_by_token

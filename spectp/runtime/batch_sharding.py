@@ -75,7 +75,7 @@ class _BatchSharder:
             yield from batches
             return
         state = pickle.dumps(random_state.states())
-        shared, keeps = pickle.loads(barrier(self._pg).exchange_bytes("a shuffle", state)[0]), True
+        shared, keeps = pickle.loads(barrier(self._pg).broadcast_bytes("a shuffle", state)), True
         while True:
             own = random_state.states()
             random_state.set_states(shared)

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,13 +16,14 @@ from spectp.comm.axis import Axis
 from spectp.comm.late_checksums import LateChecksums
 from spectp.comm.ordering import passes
 from spectp.comm.process_group import ProcessGroup
-from spectp.errors import EVERY_RANK, RankError
+from spectp.errors import EVERY_RANK, RankError, listed_ranks
 from spectp.layers.sequences import cut_sequences
 from spectp.runtime import random_state
 from spectp.runtime.fingerprint import fingerprint, traceable_parts
 from spectp.runtime.stopping import stop_together
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
+from spectp.zero.engine import Engine
 from spectp.zero.interrupted_steps import refuse_half_updated
 from spectp.zero.new_parameters import (
     agreed_new_parameters,
@@ -40,15 +42,19 @@ class _Start(NamedTuple):
     inputs: int
     torch_random: int
     other_random: int
+    # Of earlier passes' inputs on a device: how many checksums have arrived, their total, and the
+    # total of those that all ranks had got at the last pass.
     late_count: int
     late_inputs: int
+    settled_inputs: int
     is_training: bool
     has_gradients: bool
     has_new_parameters: bool
     is_compiled: bool
 
 
-_MESSAGE = struct.Struct("6I4?")
+_MESSAGE = struct.Struct("4IQ2I4?")
+_LATE_INPUTS = defaultdict[ProcessGroup, LateChecksums](LateChecksums)
 
 
 class _Guard(RootHook):
@@ -57,7 +63,7 @@ class _Guard(RootHook):
     def __init__(self, model: nn.Module | None, pg: ProcessGroup, serial: int) -> None:
         super().__init__(model)
         self._pg, self._serial, self._copies = pg, serial, 0
-        self._late: LateChecksums | None = None  # the first pass is checked at once
+        self._may_check_late = False  # the first pass is checked at once
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Guard, (None, self._pg, self._serial)
@@ -78,12 +84,15 @@ class _Guard(RootHook):
             return
         axis, model, on_device = self._pg.replica, self.model(), list[torch.Tensor]()
         refuse_half_updated(model)
+        late = _LATE_INPUTS[self._pg]
         mine = _Start(
             self._serial,
-            fingerprint(inputs, on_device if self._late else None),
+            fingerprint(inputs, on_device if self._may_check_late else None),
             random_state.fingerprint(random_state.of_torch()),
             random_state.fingerprint(random_state.of_python_and_numpy()),
-            *(self._late.arrived() if self._late else (0, 0)),
+            count := late.count(),
+            late.total(count),
+            late.total(),
             model is not None and model.training,
             has_gradients,
             has_gradients and has_new_parameters(model, is_new_to_guards),
@@ -91,14 +100,38 @@ class _Guard(RootHook):
         )
         passes.begin()
         found = axis.exchange("the start of a forward pass", message := _MESSAGE.pack(*mine))
-        late, self._late = self._late or LateChecksums(), None
+        self._may_check_late = False
         if mine.has_new_parameters or found.count(message) < len(found):
             starts = [_Start(*_MESSAGE.unpack(one)) for one in found]
             _reconcile(model, inputs, starts, self._pg)
             on_device *= len({start.is_compiled for start in starts}) == 1
+            count = min(start.late_count for start in starts)
+        late.settle(count)
         if on_device:
             late.add(on_device)
-        self._late = late
+        self._may_check_late = True
+
+
+def finish_checks(pg: ProcessGroup, everyone: Axis) -> None:
+    """A collective, before anything is saved. Waits for the checks that a device reports late.
+
+    Its messages also compare the calls that the ranks have made (`comm/call_log.py`).
+    """
+    if everyone.size == 1:
+        return
+    if pg.mesh.dp > 1:
+        Engine.of(pg).finish_checks(everyone)
+    late, lines = _LATE_INPUTS[pg], pg.mesh.lines(pg.mesh.replica_axis)
+    # After an interruption, some ranks may have begun one pass more than the others.
+    counts = everyone.exchange("late inputs", late.count(waits=True).to_bytes(8, "big"))
+    count = min(counts[rank] for rank in pg.mesh.peers(pg.mesh.replica_axis, pg.rank()))
+    totals = everyone.exchange(
+        "late inputs", late.total(int.from_bytes(count, "big")).to_bytes(4, "big")
+    )
+    for first, *others in lines:
+        if odd := [everyone.ranks[rank] for rank in others if totals[rank] != totals[first]]:
+            ranks = f"{listed_ranks(odd)} and rank {everyone.ranks[first]}"
+            _refuse_inputs({}, f"nothing was saved: in an earlier pass, {ranks}", everyone)
 
 
 def _reconcile(
@@ -126,7 +159,8 @@ def _reconcile(
         raise RankError(f"the ranks are in different passes: {doing}. {EVERY_RANK}")
     if has_other_inputs:
         _refuse_inputs(inputs, f"{differing('inputs')} and {first}", axis)
-    if (others := differing("late_inputs")) and not differing("late_count"):
+    if others := differing("settled_inputs" if differing("late_count") else "late_inputs"):
+        del _LATE_INPUTS[pg]
         _refuse_inputs({}, f"in an earlier pass, {others} and {first}", axis)
     if differing("torch_random"):
         random_state.share(axis, random_state.of_torch())

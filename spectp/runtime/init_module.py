@@ -38,6 +38,7 @@ def init_module(
     pg: ProcessGroup | None = None,
     zero_stage: int | None = 0,
     compute_dtype: torch.dtype | None = None,
+    offload: bool = False,
     mode: str = "auto",
     recursive: bool = True,
     example_inputs: Any = None,
@@ -59,6 +60,8 @@ def init_module(
             the data ranks independent. A model that has a higher stage already keeps it.
         compute_dtype: The dtype, such as torch.bfloat16, in which weights travel and compute. They
             are stored, and their gradients summed, in their own.
+        offload: Whether master weights, gradients and optimizer state live in pinned host memory,
+            and step there. The GPU keeps only the weights that ops compute with.
         mode: "auto", "row", "col" or "2.5d".
         recursive: Whether to split the parameters of submodules too.
         example_inputs: A tensor, tuple or dict on which the planner can follow the dataflow.
@@ -87,7 +90,7 @@ def init_module(
     pg = pg or own or default_group(zero_stage)
     guards = guards_enabled(guards)
     with propagate_errors(pg.everyone, "init_module", ShardError):
-        settings = None if zero_stage is None else zero_settings(zero_stage, compute_dtype)
+        settings = None if zero_stage is None else zero_settings(zero_stage, compute_dtype, offload)
         made = make_plan(
             module,
             pg.tp_world_size(),
@@ -101,7 +104,7 @@ def init_module(
         )
         with requiring_experts([module], pg):
             if settings is None:
-                refuse_independent(module, pg, compute_dtype)
+                refuse_independent(module, pg, compute_dtype, offload)
     specs = {name: (entry.spec, entry.compute) for name, entry in made.items()}
     check_same_everywhere(module, pg, specs, settings)
     if made.depth is not None and made.depth != pg.mesh.depth:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from spectp import devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, expect
 from spectp.runtime.init_module import default_group, init_module
@@ -14,6 +15,7 @@ from spectp.tensor.placement import group_of_tensors
 from spectp.zero.engine import Engine
 from spectp.zero.experts.finding import requiring_experts
 from spectp.zero.model_state import model_state
+from spectp.zero.param_state import ZeroSettings
 from spectp.zero.placing import make_equal
 from spectp.zero.setup import set_up_data_axes, zero_settings
 from spectp.zero.wrapper_module import unwrapped
@@ -29,12 +31,16 @@ class ParallelConfig:
     dp_replicate_degree: int = 1
     zero_stage: int = 0
     compute_dtype: torch.dtype | None = None
+    offload: bool = False
 
     def __post_init__(self) -> None:
-        zero_settings(self.zero_stage, self.compute_dtype)
+        self.zero_settings()
         for name, degree in self.degrees.items():
             if type(degree) is not int or degree < 1:
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
+
+    def zero_settings(self) -> ZeroSettings:
+        return zero_settings(self.zero_stage, self.compute_dtype, self.offload)
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -92,17 +98,26 @@ class Parallelizer:
         """Keeps the split that `model` has, and any higher stage. Then moves it to `device`."""
         model = unwrapped(model)
         self.follow(model)
-        pg, stage, dtype = self.commit(), self.config.zero_stage, self.config.compute_dtype
+        pg, settings = self.commit(), self.config.zero_settings()
         is_first = pg.mesh.ep > 1 and not Engine.of(pg).coordinator.has_experts
         with requiring_experts([model] if is_first else [], pg):
             if group_of_tensors(model.parameters()) is None:
                 inputs = getattr(model, "example_input_array", None)
                 init_module(
-                    model, pg=pg, example_inputs=inputs, zero_stage=stage, compute_dtype=dtype
+                    model,
+                    pg=pg,
+                    example_inputs=inputs,
+                    zero_stage=settings.stage,
+                    compute_dtype=settings.compute_dtype,
+                    offload=settings.offload,
                 )
-            elif (pg.mesh.size > pg.mesh.tp or dtype is not None) and not self._is_set_up(model):
-                set_up_data_axes(model, pg, zero_settings(stage, dtype))
+            elif (pg.mesh.size > pg.mesh.tp or settings.concerns_one_rank) and not self._is_set_up(
+                model
+            ):
+                set_up_data_axes(model, pg, settings)
         if device is not None:
+            if device.type == devices.kind():
+                pg.connect_devices()
             model.to(device)
         if autocast_dtype and (state := model_state(model)) and state.all_gather:
             state.all_gather.table_dtype = autocast_dtype
@@ -112,8 +127,7 @@ class Parallelizer:
         if state is None or state.is_container or state.model() is not model:
             return False
         theirs, ours = ((pg.mesh.dp_replicate, pg.mesh.ep) for pg in (state.pg, self.pg))
-        wanted = zero_settings(self.config.zero_stage, self.config.compute_dtype)
-        return state.settings.covers(wanted) and theirs == ours
+        return state.settings.covers(self.config.zero_settings()) and theirs == ours
 
     def align_buffers(self, model: nn.Module) -> None:
         """Gives all data ranks the first one's buffers, such as a batch norm's statistics."""

@@ -59,7 +59,7 @@ def set_states(new: list[Any], generators: list[Accessors] | None = None) -> Non
 def share(axis: Axis, generators: list[Accessors]) -> None:
     """A tensor group acts as one process, so all get its first rank's state."""
     if axis.size > 1:
-        first = axis.exchange_bytes("the random state", pickle.dumps(states(generators)))[0]
+        first = axis.broadcast_bytes("the random state", pickle.dumps(states(generators)))
         set_states(pickle.loads(first), generators)
 
 

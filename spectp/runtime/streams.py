@@ -47,7 +47,7 @@ class _Dispatched(IterableDataset[Any]):
             barrier(self._pg)
             with propagate_errors(everyone, "reading a stream", ShardError):
                 message = _packed(next(steps, None)) if everyone.rank == 0 else b"-"
-            batches, state = pickle.loads(everyone.exchange_bytes("a stream's batches", message)[0])
+            batches, state = pickle.loads(everyone.broadcast_bytes("a stream's batches", message))
             if data_rank == 0:  # the reader's tensor group must go on from the same random state
                 random_state.set_states([state], random_state.of_torch()[:1])
             if not batches:

@@ -122,14 +122,17 @@ class Cut:
             segments[-1][owner], last = length, owner
         return tuple(map(tuple, segments))
 
-    def spans(self, rank: int) -> list[tuple[int, int]]:
-        """The (start, length) pairs that `rank` owns within one period."""
-        spans, position = [], 0
+    @cached_property
+    def _spans_by_owner(self) -> list[list[tuple[int, int]]]:
+        spans, position = [list[tuple[int, int]]() for _ in range(self.parts)], 0
         for owner, length in self.runs:
-            if owner == rank:
-                spans.append((position, length))
+            spans[owner].append((position, length))
             position += length
         return spans
+
+    def spans(self, rank: int) -> list[tuple[int, int]]:
+        """The (start, length) pairs that `rank` owns within one period."""
+        return list(self._spans_by_owner[rank])
 
     def ranges(self, rank: int) -> list[tuple[int, int]]:
         """The (start, length) pairs that `rank` owns in the whole dim."""

@@ -109,7 +109,7 @@ class Layout:
     def summed(self) -> "Layout":
         return Layout.of(self.splits) if self.partial else self
 
-    @property
+    @cached_property
     def effective(self) -> "Layout":
         """Without the splits over a single rank, which change nothing."""
         return Layout.of((split for split in self.splits if split.cut.parts > 1), self.partial)

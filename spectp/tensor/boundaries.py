@@ -13,6 +13,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import CP, EP
+from spectp.tensor.offload import DOWNLOADS
 from spectp.tensor.redistribute import convert, owning, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
@@ -103,6 +104,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's own storage, outside autograd. A plain tensor is returned as it is."""
     tensor = resolve_lazy(tensor)
     if isinstance(tensor, Sharded):
+        DOWNLOADS.wait(tensor._local)
         return tensor._local
     if isinstance(tensor, Composite):
         return tensor._own()

@@ -180,6 +180,7 @@ class SpecParameter(SpecTensor, nn.Parameter):
     _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
     _steps_taken = 0  # by the optimizers whose first parameter this is
     _is_independent = False  # of the other data ranks' copies, by `zero_stage=None`
+    _offloads = False  # on a device, a shard with a data-parallel split goes to host memory
     _is_tied_by_memory = False  # so it must stay whole, and where it is
 
     def __new__(

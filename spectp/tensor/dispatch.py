@@ -35,8 +35,10 @@ from spectp.tensor.arguments import (
 from spectp.tensor.boundaries import full_tensor, reduce_partial
 from spectp.tensor.data_operands import agreed_operands
 from spectp.tensor.fallback import gathering_for, run_gathered
+from spectp.tensor.host_ops import run_on_host
 from spectp.tensor.keys import find
 from spectp.tensor.lazy_view import placeholders
+from spectp.tensor.offload import is_offloaded
 from spectp.tensor.recipes import OnShards, Recipe, Views, ViewShortcut
 from spectp.tensor.rules import (
     RULES,
@@ -190,7 +192,7 @@ def holds_its_value(tensor: Tensor) -> bool:
     )
 
 
-def _recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
+def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
     """Solves what the registry has answered. None if that cannot be done on these layouts."""
     if not isinstance(answer, Relation):
         return Recipe(answer) if callable(answer) else answer
@@ -226,7 +228,7 @@ def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None
     if kwargs.get("out") is not None and function not in USER_RULES:
         return None
     if level is not _SHORTCUT:
-        return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     tensors = tensor_arguments(args, kwargs)
     if (
         "out" in kwargs
@@ -236,7 +238,7 @@ def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None
     ):
         return None
     try:
-        return _recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
+        return recipe_from(answer(function, *args, **kwargs), function, args, kwargs, level)
     except (IndexError, RuntimeError, TypeError, ValueError):
         return None  # torch raises its own error for bad arguments
 
@@ -264,7 +266,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
 
 def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_for) -> Recipe:
     entry = lookup(op)
-    recipe = entry and _recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
+    recipe = entry and recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
     otherwise = special_ops.defer_view if special_ops.is_view(op) else run_gathered
     return recipe or Recipe(partial(otherwise, op))
 
@@ -277,5 +279,11 @@ def _run_on_zero_shards(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         return special_ops.run_on_lazy_views(op, *args, **kwargs)
     if written and (agreed := agreed_operands(op, tensors, written)) is not tensors:
         args, kwargs = with_tensors(args, kwargs, agreed)
+    if any(map(is_offloaded, tensors)):
+        return run_on_host(_run_registered, op, args, kwargs)
+    return _run_registered(op, args, kwargs)
+
+
+def _run_registered(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
     recipe, shards, named = find(registered_recipe, op, args, kwargs)
     return recipe.run(args, kwargs, shards, named)

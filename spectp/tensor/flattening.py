@@ -54,14 +54,14 @@ def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
         if how is None and is_final:
             runs = tuple((owner, int(length)) for owner, length in runs)
         splits.append((axis, dim, how or (runs, not named)))
-    return meta.pg.key, tuple(splits), tuple(sorted(meta.layout.partial)), meta.compute
+    return meta.pg.key, tuple(splits), tuple(sorted(meta.layout.partial)), meta.device, meta.compute
 
 
 _remembered = lru_cache(maxsize=4096)(_described)  # the compiler's guards ask on every call
 
 
 def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
-    group, cuts, partial, _ = description
+    group, cuts, partial, *_ = description
     mesh, splits = GROUPS[group].mesh, []
     for axis, dim, how in cuts:
         if isinstance(how, str):
@@ -89,7 +89,8 @@ def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, stride
     (data,), (description, dtype, *view) = inner.values(), context
     pg, layout = GROUPS[description[0]], _layout(description, shape)
     traced = _torch.is_traced(stored(data))
-    fields = pg, shape, tuple(strides), dtype if view else data.dtype, data.device
+    device = description[-2] if data.is_cpu else data.device  # an offloaded shard is on the host
+    fields = pg, shape, tuple(strides), dtype if view else data.dtype, device
     meta = describe(*fields, layout, description[-1], traced, False, 1)
     if not traced and _torch.in_function_forward():
         _torch.map_incoming_gradients(_coercible)
@@ -143,7 +144,8 @@ def expected_gradient(result: Sharded) -> torch.Tensor:
     if layout == result._meta.layout and not result._meta.is_lazy:
         return result
     shape = layout.local_shape(result.shape, pg.mesh, pg.rank())
-    return _wrapped(stored(result).new_empty(shape, dtype=result.dtype), layout, pg)
+    local = stored(result).new_empty(shape, dtype=result.dtype, device=result._meta.device)
+    return _wrapped(local, layout, pg)
 
 
 def coerce_gradient(grad: torch.Tensor, context: Any) -> torch.Tensor:

@@ -60,6 +60,10 @@ class Meta:
         return torch.Size(self.layout.local_shape(self.shape, self.pg.mesh, self.pg.rank()))
 
     @cached_property
+    def is_on_device(self) -> bool:
+        return self.device.type not in ("cpu", "meta")
+
+    @cached_property
     def order(self) -> Order:
         return memory_order(self.shape, self.strides)
 

@@ -14,7 +14,8 @@ from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW
 from spectp.spec.specs import ComputeSpec
 from spectp.tensor import bare_shards, boundaries
-from spectp.tensor.meta import TensorSpec, in_order
+from spectp.tensor.meta import Meta, TensorSpec, in_order
+from spectp.tensor.offload import is_offloaded, offloaded, pinned
 from spectp.tensor.redistribute import owning, shard_of
 from spectp.tensor.wrapper import CLASSES, Sharded, is_lazy, layout_of, meta_for, order_of, wrap
 
@@ -100,6 +101,8 @@ def duplicate(tensor: Any) -> Any:
     clone = _torch.make_subclass(_class_for(tensor), torch.empty(0))
     pg, layout, compute = placement(tensor)
     install(clone, boundaries.local_tensor(value), pg, layout, compute, order_of(value))
+    if is_offloaded(value):
+        set_data(clone, offloaded(value, value.device))
     return clone.requires_grad_(tensor.requires_grad)
 
 
@@ -135,6 +138,12 @@ def _class_for(tensor: torch.Tensor, prefix: str = "Spec") -> Any:
     return CLASSES[prefix + ("Parameter" if isinstance(tensor, nn.Parameter) else "Tensor")]
 
 
+def _housed(tensor: torch.Tensor, local: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """`local`, where `tensor` keeps its shard."""
+    may_offload = meta.is_on_device and meta.layout.is_data_parallel
+    return pinned(local) if may_offload and getattr(tensor, "_offloads", False) else local
+
+
 def install(
     tensor: Any,
     local: torch.Tensor,
@@ -147,7 +156,7 @@ def install(
     requires_grad, local, state = tensor.requires_grad, in_order(local, order), vars(tensor)
     if pg is not None and stored_layout(layout, pg):
         meta = meta_for(local, stored_layout(layout, pg), pg, order, compute)
-        contents = wrap(local, meta, _class_for(tensor, "Sharded"))
+        contents = wrap(_housed(tensor, local, meta), meta, _class_for(tensor, "Sharded"))
     else:
         contents = _torch.make_subclass(_class_for(tensor), local)
     with _torch.no_torch_function():
@@ -181,6 +190,7 @@ def set_data(tensor: Any, value: torch.Tensor) -> None:
             moved: Any = boundaries.redistribute(value, stored_layout(layout, pg), pg)
             local = in_order(moved._local, moved._meta.order)
             meta = meta_for(local, stored_layout(layout, pg), pg, moved._meta.order, compute)
+            local = _housed(tensor, local, meta := meta.replace(device=moved._meta.device))
             _torch.set_data(tensor, wrap(local, meta))
             tensor._meta, tensor._local = meta, local
 

@@ -89,7 +89,9 @@ class OnShards(Recipe):
             (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
         )
         self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
-        shards, shape = [stored(t) for t in tensors if self.stays], self._shard_shape(shapes)
+        # The backends have kernels only for the CPU, and would take an offloaded shard for theirs.
+        shards = [stored(t) for t in tensors if self.stays and not metas[0].is_on_device]
+        shape = self._shard_shape(shapes)
         self.function = _torch.quickest_call(rule.local or backends.kernel_for(op, shards, shape))
 
     def _shard_shape(self, shapes: list[tuple[int, ...]]) -> list[int] | None:

@@ -10,6 +10,7 @@ from spectp.comm.collectives import Along, collective
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import CP, LOCAL
+from spectp.tensor.offload import shard_on_device
 from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 
 
@@ -73,9 +74,10 @@ def shard_of(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Te
     unshards = meta.layout.zero_split and not layout.zero_split
     if source and unshards and (whole := source.read(meta.dtype)) is not None:
         return shard_of(whole, layout, pg)
+    local = shard_on_device(tensor) if meta.is_on_device else tensor._local
     if meta.pg is not pg and meta.pg.mesh != pg.mesh:
-        return convert(convert(tensor._local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)
-    return convert(tensor._local, meta.layout, layout, pg)
+        return convert(convert(local, meta.layout, WHOLE, meta.pg), WHOLE, layout, pg)
+    return convert(local, meta.layout, layout, pg)
 
 
 def with_layout(tensor: torch.Tensor, layout: Layout, pg: ProcessGroup) -> torch.Tensor:

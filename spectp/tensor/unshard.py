@@ -18,6 +18,7 @@ from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP, EP, LOCAL
 from spectp.tensor.lazy_view import Source, lazy
+from spectp.tensor.offload import kept_on_device, shard_on_device
 from spectp.tensor.redistribute import convert, shard_of
 from spectp.tensor.wrapper import Sharded, assemble, layout_of, stored
 
@@ -75,8 +76,12 @@ class Unsharded(Source):
         """The plain shard that the tensor and expert axes leave to this rank."""
         if self._param_source and (whole := self._param_source.read(self.dtype)) is not None:
             return stored(whole)
-        meta, shard = self.tensor._meta, self.tensor._local
-        shard = shard.to(self.dtype) if self.dtype.itemsize < shard.itemsize else shard
+        meta = self.tensor._meta
+        dtype = self.dtype if self.dtype.itemsize < meta.dtype.itemsize else meta.dtype
+        if forward.frames or _torch.in_backward():
+            shard = kept_on_device(self.tensor, dtype)
+        else:
+            shard = shard_on_device(self.tensor).to(dtype)
         return convert(shard, meta.layout, meta.layout.without_zero, meta.pg).to(self.dtype)
 
     def read(self) -> Tensor:
@@ -86,7 +91,7 @@ class Unsharded(Source):
 
     def write(self, value: Tensor) -> None:
         """Each data rank has its own `value`. An element takes the first that changes it."""
-        meta, shard = self.tensor._meta, self.tensor._local
+        meta, shard = self.tensor._meta, shard_on_device(self.tensor)
         pg, present = meta.pg, meta.layout.unsharded
         values = shard_of(value, present, pg).unsqueeze(0)
         for split in filter(None, (meta.layout.on(EP), meta.layout.without(LOCAL).zero_split)):
@@ -98,7 +103,7 @@ class Unsharded(Source):
         if (copies := meta.layout.copy_axis) != DP and pg.mesh.degree(copies) > 1:
             after = _first_change(shard, stack_over(after, pg, copies), shard)
         with _torch.tracking_versions():
-            shard.copy_(after)
+            self.tensor._local.copy_(after)
 
 
 def unsharded_view(tensor: Sharded, dtype: torch.dtype | None = None) -> Tensor:

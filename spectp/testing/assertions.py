@@ -28,4 +28,4 @@ def assert_shard_equal(
             raise AssertionError(f"the spec is {getattr(actual, 'dist_spec', 'plain')}, not {spec}")
     expected = expected.detach()
     piece = expected if pg is None else shard_of(expected, layout, pg)
-    torch.testing.assert_close(local_tensor(actual).detach(), piece, **tolerances)
+    torch.testing.assert_close(local_tensor(actual).detach().to(actual.device), piece, **tolerances)

@@ -1,7 +1,7 @@
 """Gathers a model's sharded parameters when an op reads them, in the dtype that the op uses.
 
-Stage 3 keeps only the last few buckets. Stages 1 and 2 shard parameters only under a compute dtype,
-and then keep the half-precision copies of all buckets until the next step.
+Stage 3 keeps only the last few buckets. Stages 1 and 2 shard parameters only under a compute dtype
+or when they offload them, and then keep the gathered copies of all buckets until the next step.
 """
 
 import enum
@@ -24,6 +24,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
 from spectp.comm.torch_transport import Channel
 from spectp.tensor import unshard
+from spectp.tensor.offload import kept_on_device, shard_on_device
 from spectp.tensor.wrapper import Sharded, assemble
 from spectp.zero.bucket_collectives import Finish, start_all_gather
 from spectp.zero.coordinator import Request, RequestKind
@@ -162,7 +163,7 @@ class ParamAllGather:
         parameter, share = bucket.parameters[position], bucket.shares[position]
         if gathered.versions[position] != _version(parameter):
             return False
-        if not may_look_at(parameter._local):
+        if parameter._meta.is_on_device or not may_look_at(parameter._local):
             return True
         rank = self._pg.coordinate(bucket.axis)
         own = take(gathered.wait()[position], share.dim, share.cut, rank)
@@ -175,7 +176,7 @@ class ParamAllGather:
             _torch.after_backward(self.free)
             self._engine.await_end_of_backward()
         recent = self._recent.setdefault(bucket.kind if bucket.is_small else None, OrderedDict())
-        cache = self._kept if self._keeps_copies and key[1] else recent
+        cache = self._kept if self._keeps_copies and (key[1] or self._settings.offload) else recent
         if key not in cache or not self._is_fresh(cache[key], bucket, position):
             was_written = cache.pop(key, None) is not None
             while len(recent) >= (_KEPT_SMALL_BUCKETS if bucket.is_small else 1):
@@ -197,7 +198,10 @@ class ParamAllGather:
 
     def start(self, key: tuple[int, int], channel: Channel) -> GatheredBucket:
         bucket, dtype = self.buckets[key[0]], _DTYPES[key[1]]
-        shards = [p._local.to(dtype or p._meta.dtype) for p in bucket.parameters]
+        if self._keeps_copies:
+            shards = [shard_on_device(p).to(dtype or p._meta.dtype) for p in bucket.parameters]
+        else:  # an offloaded shard crosses to the device once a step, not for each gather
+            shards = [kept_on_device(p, dtype or p._meta.dtype) for p in bucket.parameters]
         versions, axis = [*map(_version, bucket.parameters)], self._pg.axis(bucket.axis, channel)
         return GatheredBucket(versions, shards, bucket.shares, axis, f"weights {key[0]}")
 

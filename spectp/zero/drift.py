@@ -83,6 +83,9 @@ class GradientChecksums:
     def _start_over(self) -> None:
         self._late, self._count, self._norms = LateValues(), 0, [0.0] * len(_COPY_AXES)
 
+    def wait(self) -> None:
+        self._late.wait()
+
     def pack(self, states: Sequence[ParamState]) -> bytes:
         sums, on_device = (
             dict.fromkeys(_COPY_AXES, 0),

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from spectp import _torch
 from spectp.comm.agreement import mismatched_ranks
+from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import EVERY_RANK, RankError
+from spectp.tensor.offload import DOWNLOADS
 from spectp.tensor.placement import can_have_gradient
 from spectp.zero import gradient_hooks
 from spectp.zero.coordinator import Coordinator, Request, RequestKind
@@ -97,6 +99,8 @@ class Engine:
             else:
                 state.configure(settings)
             state.name = repr(name) if name else state.name
+            if (self._voters.size > 1 or settings.offload) and not state.hooks:
+                self._hook(state)
         self.coordinator.reset_trace()
 
     def _add(self, parameter: Tensor, settings: ZeroSettings) -> ParamState:
@@ -104,7 +108,10 @@ class Engine:
         self._states.append(state)
         self._by_id[id(parameter)] = state
         weakref.finalize(parameter, self._by_id.pop, id(parameter), None).atexit = False
-        if self._voters.size > 1 and can_have_gradient(parameter) and not parameter.is_inference():
+        return state
+
+    def _hook(self, state: ParamState) -> None:
+        if can_have_gradient(parameter := state.parameter) and not parameter.is_inference():
             before = gradient_hooks.BeforeAccumulating(state, self._reducer, self._on_gradient)
             after = gradient_hooks.AfterAccumulating(state, self._reducer)
             is_trainable = parameter.requires_grad
@@ -112,7 +119,6 @@ class Engine:
             state.hooks.append(parameter.register_hook(before))
             state.hooks.append(parameter.register_post_accumulate_grad_hook(after))
             parameter.requires_grad_(is_trainable)
-        return state
 
     def barrier(self) -> None:
         """Waits for the data ranks, while serving weights to those that still run a model."""
@@ -155,6 +161,7 @@ class Engine:
         request = Request(RequestKind.END_OF_BACKWARD, True, may_have_drifted=bool(written))
         votes = self.coordinator.wait_for(request)
         self._backward_has_failed = False
+        DOWNLOADS.wait()
         if any(vote.may_have_drifted for vote in votes):
             indices = self._voters.union_of("written weights", written, len(self._states))
             refuse_drifted_weights([self._states[index] for index in indices], self.pg)
@@ -168,6 +175,11 @@ class Engine:
         if _torch.running_node() is None:  # in mid-pass, these still wait for their deferred hooks
             self._reducer.delivered.clear()
 
+    def finish_checks(self, everyone: Axis) -> None:
+        """A collective. Waits for the device, to compare what `prepare_step` compares late."""
+        self._checksums.wait()
+        self._checksums.differ(everyone.exchange("late gradients", self._checksums.pack([])))
+
     def prepare_step(self, states: Sequence[ParamState]) -> None:
         """A barrier of all ranks, after which `states` have reduced gradients and equal copies."""
         for state in states if self._backward_has_failed else ():
@@ -175,10 +187,11 @@ class Engine:
                 state.refuse_leftover()
         unreduced = [state for state in states if state.is_unreduced()]
         if self._voters.size == 1:  # a rank's own gradient is the mean, and only takes its layout
-            for state in (one for one in unreduced if one.settings.compute_dtype is not None):
+            for state in (one for one in unreduced if one.settings.concerns_one_rank):
                 if (grad := state.grad) is not None and not grad.is_sparse:
                     state.set_mean(state.own_gradient(), is_shard=False)
             unreduced = []
+            DOWNLOADS.wait()
         if _torch.running_node() is not None:  # other ranks may be waiting for this one in a vote
             self._sync_now(states, unreduced)
             unreduced = []

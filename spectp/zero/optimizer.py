@@ -16,10 +16,10 @@ from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.placement import placement, set_layout
 from spectp.zero.engine import Engine
+from spectp.zero.optimizer_state import shard_optimizer_state, shard_state_when_loaded
 from spectp.zero.optimizer_step import parameters_of, sync_gradients, watch_optimizers
 from spectp.zero.param_state import ZeroSettings
 from spectp.zero.setup import data_group
-from spectp.zero.sharded_step import shard_optimizer_state
 from spectp.zero.storage import adopt_parameters
 
 
@@ -71,6 +71,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self.pg = data_group(parameters_of(self), pg)
         self.refresh_trainable()
+        shard_state_when_loaded(self)
         self.register_step_pre_hook(lambda own, *_: setattr(own, "_consolidated", None))
 
     def refresh_trainable(self) -> None:
@@ -86,8 +87,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 by_settings.setdefault(state.settings if state else first, {})[parameter] = ""
         for settings, parameters in by_settings.items():
             adopt_parameters(parameters, self.pg, replace(settings, stage=1), may_split=False)
-        with torch.no_grad():
-            shard_optimizer_state(self)
+        shard_optimizer_state(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, whose new parameters get the first rank's values."""
@@ -125,5 +125,4 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Takes its own state, or that of a stock optimizer over the same parameters."""
         super().load_state_dict(state_dict)
         self._consolidated = None
-        with torch.no_grad():
-            shard_optimizer_state(self)
+        shard_optimizer_state(self)

@@ -35,10 +35,11 @@ from spectp.tensor.wrapper import stored
 from spectp.zero.all_gather import BucketSlot, ParamAllGather
 from spectp.zero.engine import Engine
 from spectp.zero.interrupted_steps import STEPS
+from spectp.zero.optimizer_state import shard_optimizer_state
 from spectp.zero.outside_parameters import adopt_at_step
 from spectp.zero.param_state import ParamState
 from spectp.zero.replicas import keep_replicas_equal
-from spectp.zero.sharded_step import ShardForm, all_gather_updates, shard_optimizer_state
+from spectp.zero.sharded_step import ShardForm, all_gather_updates
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -57,7 +58,9 @@ def sync_gradients(parameters: Sequence[Tensor], pg: ProcessGroup) -> list[Param
 
 
 def _random_state(parameter: Tensor) -> Tensor:
-    return devices.default_generator(stored(parameter).device).get_state()
+    """An offloaded parameter's optimizer may draw on the host as well as on the device."""
+    places = dict.fromkeys((stored(parameter).device, parameter.device))
+    return torch.cat([devices.default_generator(place).get_state() for place in places])
 
 
 class _Step:
@@ -79,8 +82,8 @@ class _Step:
 
     def prepare(self) -> None:
         self._states = sync_gradients(self.parameters, self._pg)
+        shard_optimizer_state(self.optimizer)
         with torch.no_grad():
-            shard_optimizer_state(self.optimizer)
             whole = (state for state in self._states if state.share and not state.is_sharded)
             self._forms = list(map(ShardForm, dict.fromkeys(whole)))
         for form in self._forms:
@@ -168,8 +171,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | No
             continue
         # A parent class's step(), or an inner optimizer's, is a part of the step around it.
         if set(map(id, outer.parameters)).issuperset(map(id, parameters)):
-            with torch.no_grad():
-                shard_optimizer_state(optimizer)
+            shard_optimizer_state(optimizer)
             return None
     STEPS.running.append(step := _Step(optimizer, pg, call))
     try:

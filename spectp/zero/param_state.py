@@ -31,8 +31,10 @@ from spectp.spec.mesh import LOCAL
 from spectp.tensor.boundaries import for_own_experts, leaf_gradient_layout, local_tensor
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_operands import mark_gradient
+from spectp.tensor.meta import in_order
+from spectp.tensor.offload import DOWNLOADS, is_offloaded
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Composite, assemble, layout_of, order_of, stored
+from spectp.tensor.wrapper import Composite, assemble, layout_of, meta_for, order_of, stored, wrap
 from spectp.zero.partition import Share, share_of
 
 
@@ -59,17 +61,23 @@ class ZeroSettings:
     compute_dtype: torch.dtype | None = None
     # Buckets are small because the last reduction cannot overlap with backward.
     bucket_elements: int = BUCKET_ELEMENTS // 4
+    offload: bool = False
     sync: Sync = Sync.FULL
     has_experts: bool = False  # that are split over expert ranks
 
     @property
     def intercepts(self) -> bool:
         """Whether ops get the parameters through views that gather or cast them."""
-        return self.stage == 3 or self.compute_dtype is not None or self.has_experts
+        return self.stage == 3 or self.concerns_one_rank or self.has_experts
+
+    @property
+    def concerns_one_rank(self) -> bool:
+        """Whether the engine has work to do even without other data ranks."""
+        return self.compute_dtype is not None or self.offload
 
     def covers(self, other: "ZeroSettings") -> bool:
         has_dtype = self.compute_dtype is not None or other.compute_dtype is None
-        return self.stage >= other.stage and has_dtype
+        return self.stage >= other.stage and has_dtype and self.offload >= other.offload
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -150,7 +158,8 @@ class ParamState:
     @property
     def is_syncing(self) -> bool:
         """Whether backward sends this gradient now."""
-        return self.settings.sync >= (Sync.WITHIN_COPY if self.scatters else Sync.FULL)
+        saves_memory = self.scatters or self.settings.offload
+        return self.settings.sync >= (Sync.WITHIN_COPY if saves_memory else Sync.FULL)
 
     def is_unreduced(self) -> bool:
         """Whether `.grad` is this rank's own: from `no_sync`, or assigned by hand."""
@@ -175,9 +184,10 @@ class ParamState:
     def _note_gradient_form(self) -> None:
         if (parameter := self._parameter()) is not None:
             layout, shard = leaf_gradient_layout(parameter), stored(parameter)
+            self._device = parameter._meta.device if is_offloaded(parameter) else shard.device
             self._shape = layout.local_shape(parameter.shape, self.pg.mesh, self.pg.rank())
             with _torch.no_torch_function():
-                self.dtype, self._device = parameter.grad_dtype or shard.dtype, shard.device
+                self.dtype = parameter.grad_dtype or shard.dtype
 
     def zeros(self) -> Tensor:
         """Also works once the parameter is gone, since a prefetch trace may still name it."""
@@ -208,7 +218,7 @@ class ParamState:
 
     def unshard_gradient(self) -> None:
         """Makes `.grad` a whole own gradient, which backward can add to."""
-        if (grad := self.grad) is None or layout_of(grad).zero_split is None:
+        if (grad := self.grad) is None or not (layout_of(grad).zero_split or is_offloaded(grad)):
             return
         layout = leaf_gradient_layout(self.parameter)
         if is_sharded(grad) and self.share is not None:
@@ -218,6 +228,10 @@ class ParamState:
 
     def _set_grad(self, local: Tensor, layout: Layout) -> None:
         self.parameter.grad = assemble(local, layout, self.pg, order_of(self.parameter))
+
+    def _download_grad(self, local: Tensor, layout: Layout) -> None:
+        local = in_order(local, order := order_of(self.parameter))
+        self.parameter.grad = wrap(DOWNLOADS.start(local), meta_for(local, layout, self.pg, order))
 
     def add_carried(self, is_shard: bool) -> None:
         assert self.carried is not None
@@ -230,6 +244,8 @@ class ParamState:
         layout = self.share.layout if is_shard and self.share else layout_of(parameter)
         if mean.is_sparse:
             parameter.grad = mean
+        elif is_offloaded(parameter):
+            self._download_grad(mean.to(self.dtype), layout)
         elif layout.zero_split or grad is None or stored(grad) is not mean:
             self._set_grad(mean.to(self.dtype), layout)
         grad = parameter.grad

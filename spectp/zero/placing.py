@@ -52,7 +52,7 @@ def make_equal(tensor: torch.Tensor, pg: ProcessGroup, axis: Axis) -> None:
 
 
 def _rehouse(tensor: torch.Tensor, is_loading: bool) -> None:
-    if isinstance(tensor, ShardedTensor) and not is_tied_by_memory(tensor):
+    if isinstance(tensor, ShardedTensor) and tensor.is_cpu and not is_tied_by_memory(tensor):
         tensor._local = backends.on_huge_pages(tensor._local)
     if is_loading:  # glibc would keep the holes that whole tensors and first copies leave
         with suppress(AttributeError):
@@ -72,9 +72,9 @@ def place_parameters(
     # In the order of their last ops, the chain of random draws is replayed only once.
     order = {id(tensor): tensor.slot.cell.writers[-1].time for tensor in lazy}
     if equal_over is not None and lazy:
-        first = equal_over.exchange_json(
+        first = equal_over.broadcast_json(
             "order of work", [order.get(id(t), -1) for t in placements]
-        )[0]
+        )
         order = dict(zip(map(id, placements), first, strict=True))
     # One quantisation makes all the parts of a weight.
     groups = (stored_tensors([p]) for p in module.parameters() if lazy and isinstance(p, Composite))
@@ -131,9 +131,12 @@ def check_same_everywhere(
     own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
     sums = everyone.exchange("compare models", own_sum)
     if others := mismatched_ranks(everyone, sums):
-        listed = everyone.exchange_json("compare models", lines)
-        rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
-        pairs = zip([*listed[0], "nothing more"], [*listed[rank], "nothing more"], strict=False)
+        rank, lines = (
+            next(r for r, crc in enumerate(sums) if crc != sums[0]),
+            [*lines, "nothing more"],
+        )
+        listed = (everyone.broadcast_json("compare models", lines, one) for one in (0, rank))
+        pairs = zip(*listed, strict=False)
         first, other = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankError(
             f"the model or its plan differs between rank 0 and {others}.\n  rank 0: {first}\n"

@@ -211,11 +211,12 @@ class Reducer:
             finish = start_reduce_scatter(wholes, shares, dtype, axis, copies if crosses else None)
         elif axis.size > 1:
             finish = start_all_reduce(wholes, dtype, axis)
-        else:  # experts that no other rank has
+        else:  # experts that no other rank has, or a gradient that is only offloaded
             finish = wholes.copy
         elements = sum(map(torch.numel, wholes))
         self._pending.append(_PendingReduce(bucket, sent, scatters, is_complete, elements, finish))
-        self._wait(BUCKET_ELEMENTS if self._voters.transport(wholes[0]).asynchronous else None)
+        overlaps = self._voters.size > 1 and self._voters.transport(wholes[0]).asynchronous
+        self._wait(BUCKET_ELEMENTS if overlaps else None)
 
     def _deliver(
         self, state: ParamState, mean: torch.Tensor, is_shard: bool, is_complete: bool

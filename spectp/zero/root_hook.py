@@ -11,11 +11,11 @@ from spectp import _torch
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _HOOKS: "weakref.WeakValueDictionary[int, RootHook]" = weakref.WeakValueDictionary()
+# Its first argument is on the CPU, so Inductor runs it before what a CUDA graph replays.
 _begin_in_graph = _torch.define_effect(
     "begin_pass(Tensor handle, Tensor[] inputs, bool has_gradients) -> ()",
     lambda handle, *rest: _HOOKS[int(handle)].begin(*rest, is_compiled=True),
     lambda *_: None,
-    (torch.Tag.cudagraph_unsafe,),  # it runs on the host, before what a CUDA graph replays
 )
 
 

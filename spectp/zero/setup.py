@@ -28,17 +28,21 @@ from spectp.zero.model_state import ModelState, model_state, remove_hooks
 from spectp.zero.optimizer_step import watch_optimizers
 from spectp.zero.param_state import ZeroSettings, is_sharded
 from spectp.zero.placing import agree_on_kernels, check_same_everywhere, place_parameters
-from spectp.zero.storage import mark_memory_ties, storage_layouts
+from spectp.zero.storage import mark_memory_ties, mark_offloaded, storage_layouts
 
 
-def zero_settings(stage: int, compute_dtype: torch.dtype | None = None) -> ZeroSettings:
+def zero_settings(
+    stage: int, compute_dtype: torch.dtype | None = None, offload: bool = False
+) -> ZeroSettings:
     """Checks a user's arguments."""
     if type(stage) is not int or not 0 <= stage <= 3:
         raise ShardError(f"zero_stage must be 0, 1, 2 or 3, not {stage!r}")
     is_float = isinstance(compute_dtype, torch.dtype) and compute_dtype.is_floating_point
     if compute_dtype is not None and not is_float:
         raise ShardError(f"compute_dtype must be a floating point dtype, not {compute_dtype!r}")
-    return ZeroSettings(stage, compute_dtype)
+    if type(offload) is not bool:
+        raise ShardError(f"offload must be True or False, not {offload!r}")
+    return ZeroSettings(stage, compute_dtype, offload=offload)
 
 
 def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> ProcessGroup:
@@ -53,7 +57,7 @@ def data_group(parameters: Iterable[Tensor], pg: ProcessGroup | None) -> Process
 
 
 def refuse_independent(
-    module: nn.Module, pg: ProcessGroup, compute_dtype: torch.dtype | None
+    module: nn.Module, pg: ProcessGroup, compute_dtype: torch.dtype | None, offload: bool
 ) -> None:
     """Raises unless `zero_stage=None` is possible."""
     if pg.mesh.ep > 1 and find_experts(module):
@@ -62,10 +66,10 @@ def refuse_independent(
             "their experts: pass a stage, or leave ep_degree out"
         )
     has_split = any(layout_of(t).is_data_parallel for t in stored_tensors(module.parameters()))
-    if has_split or compute_dtype is not None:
+    if has_split or compute_dtype is not None or offload:
         raise ShardError(
-            "zero_stage=None leaves the data ranks independent, which goes with neither ZeRO's "
-            "shards nor a compute_dtype: pass a stage, or start from a model that is not set up"
+            "zero_stage=None leaves the data ranks independent, which rules out ZeRO's shards, "
+            "a compute_dtype and offload: pass a stage, or start from a model that is not set up"
         )
 
 
@@ -76,7 +80,10 @@ def _at_least_as_before(module: nn.Module, settings: ZeroSettings) -> ZeroSettin
     stage = max(one.stage for one in (settings, *earlier))
     dtype = next((one.compute_dtype for one in (settings, *earlier) if one.compute_dtype), None)
     bucket = all_gather.SMALL_ELEMENTS if stage == 3 else settings.bucket_elements
-    return replace(settings, stage=stage, compute_dtype=dtype, bucket_elements=bucket)
+    offload = any(one.offload for one in (settings, *earlier))
+    return replace(
+        settings, stage=stage, compute_dtype=dtype, offload=offload, bucket_elements=bucket
+    )
 
 
 def set_up(
@@ -102,9 +109,12 @@ def set_up(
     named: dict[Tensor, str] = {p: name for name, p in module.named_parameters(recurse=recursive)}
     if settings is not None:
         settings = replace(_at_least_as_before(module, settings), has_experts=bool(experts))
+        mark_offloaded(named, settings)
         planned = {tensor: layout for tensor, (layout, _) in placements.items()}
         for tensor, layout in storage_layouts(named, planned, pg, settings).items():
             placements[tensor] = layout, placements.get(tensor, placement(tensor)[1:])[1]
+    if any(parameter.device.type == devices.kind() for parameter in named):
+        pg.connect_devices()
     place_parameters(module, placements, pg, equal_over, recursive)
     has_shards = any(map(is_sharded, stored_tensors(named)))
     if settings is not None and settings.stage == 3 and has_shards:
@@ -121,7 +131,7 @@ def set_up(
         if settings is None:
             Engine.release(parameter)
     has_peers = pg.mesh.degree(pg.mesh.data_axes.reduce) > 1
-    if settings is not None and (has_peers or settings.compute_dtype is not None):
+    if settings is not None and (has_peers or settings.concerns_one_rank):
         Engine.of(pg).manage(named, settings)
         state = ModelState(module, pg, settings, serial := new_serial(pg.everyone))
         expert_layers.install(experts, shares, pg, serial)

@@ -11,46 +11,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from spectp import _torch
 from spectp.comm.axis import Axis
 from spectp.comm.buckets import BUCKET_ELEMENTS, buckets
 from spectp.comm.pieces import take
 from spectp.comm.torch_transport import Channel
-from spectp.spec.layout import Layout
 from spectp.tensor.boundaries import local_tensor
 from spectp.tensor.classes import ShardedParameter
 from spectp.tensor.meta import in_order
 from spectp.tensor.placement import LAYOUT_ATTRIBUTES, placement
-from spectp.tensor.redistribute import owning, shard_of
+from spectp.tensor.redistribute import shard_of
 from spectp.tensor.wrapper import assemble, layout_of, meta_for, order_of, stored, wrap
 from spectp.zero.bucket_collectives import Finish, start_all_gather
-from spectp.zero.engine import Engine
 from spectp.zero.param_state import ParamState
-
-
-def state_layout(parameter: Tensor) -> Layout:
-    """The layout of optimizer state that has `parameter`'s shape."""
-    state = Engine.state_of(parameter)
-    return state.share.layout if state is not None and state.share else layout_of(parameter)
-
-
-def shard_optimizer_state(optimizer: Optimizer) -> None:
-    """Splits the state that was made whole: before `init_module`, or by `load_state_dict`."""
-    for parameter, entries in optimizer.state.items():
-        if not isinstance(parameter, Tensor) or not isinstance(entries, dict):
-            continue
-        managed, layout = Engine.state_of(parameter), state_layout(parameter)
-        pg = placement(parameter)[0] if managed is None else managed.pg
-        for key, value in entries.items() if layout and pg is not None else ():
-            if not isinstance(value, Tensor) or layout_of(value) is layout:
-                continue
-            is_dense = bool(layout_of(value)) or (type(value) is Tensor and not value.is_sparse)
-            if is_dense and value.shape == parameter.shape and layout_of(value) != layout:
-                assert pg is not None
-                shard = owning(shard_of(value, layout, pg), value)
-                entries[key] = assemble(shard, layout, pg, order_of(parameter))
 
 
 class ShardForm:

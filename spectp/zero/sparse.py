@@ -30,7 +30,8 @@ def _entries_and_dims(grad: Tensor | None) -> tuple[int, int] | None:
 
 def _mean(parameter: Tensor, grad: Tensor | None, sizes: list[list[int]], axis: Axis) -> Tensor:
     if grad is None:
-        dims, like = max(dims for _, dims in sizes), local_tensor(parameter)
+        dims = max(dims for _, dims in sizes)
+        like = local_tensor(parameter).new_empty(0, device=parameter.device)
         indices = like.new_zeros(dims, 0, dtype=torch.int64)
         values = like.new_zeros(0, *parameter.shape[dims:])
     else:

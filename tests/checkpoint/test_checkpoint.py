@@ -194,7 +194,9 @@ DAMAGE = {
     "flipped": (lambda path, file: flip(file, -1), "model0.safetensors' is corrupt"),
     "header": (lambda path, file: flip(file, 20), "model0.safetensors' is corrupt"),
     "manifest": (lambda path, file: flip(path / "manifest.json", 900), "manifest.json"),
-    "newer": (lambda path, file: rewrite(path, lambda m: m.update(version=4)), "version 4"),
+    "newer": (lambda path, file: rewrite(path, lambda m: m.update(version=5)), "version 5"),
+    "index": (lambda path, file: flip(next(path.glob("*-rank1-index*")), 30), "json' is corrupt"),
+    "no index": (lambda path, file: next(path.glob("*-rank0-index*")).unlink(), "json' is missing"),
     "outside": (
         lambda path, file: rewrite(
             path, lambda m: m["contents"]["files"].update({"../x": {"size": 1}})

@@ -114,7 +114,7 @@ def test_an_empty_manifest_is_named_and_can_be_replaced(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "words"),
-    [("1", "the text '1'.*number, 1 to [23]"), (None, 'no "version"'), (4, "upgrade")],
+    [("1", "the text '1'.*number, 1 to [24]"), (None, 'no "version"'), (5, "upgrade")],
 )
 def test_a_wrong_version_is_named(tmp_path, version, words):
     checkpoint.save(tmp_path, model := mlp())

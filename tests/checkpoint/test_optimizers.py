@@ -48,7 +48,7 @@ def test_two_optimizers_and_master_copies_resume_on_another_layout(saved, loaded
     first, second = WithMasters(saved, 0).step(), WithMasters(loaded, 1)
     checkpoint.save(tmp_path, first.model, first.optimizers)
     summary = checkpoint.inspect(tmp_path)
-    assert (summary["version"], summary["optimizer"]) == (3, "Adam, SGD")
+    assert (summary["version"], summary["optimizer"]) == (4, "Adam, SGD")
     with pytest.raises(checkpoint.CheckpointError, match="of Adam and SGD, not of SGD and Adam"):
         checkpoint.load(tmp_path, second.model, second.optimizers[::-1])
     checkpoint.load(tmp_path, second.model, second.optimizers)

@@ -2,13 +2,19 @@
 
 Its memory is the host's and its kernels are the CPU's. But an op that mixes devices fails, whatever
 would make the host wait for a GPU is logged, backward runs in a thread of its own, and its
-collectives look like NCCL's. Call `install()` in a new process, before any backward pass.
+collectives look like NCCL's. It counts the memory that it holds, a copy to the host on a second
+stream arrives only when it is waited for, and it refuses what CUDA is known to refuse.
+
+Call `install()` in a new process, before any backward pass.
 """
 
 import os
+import threading
 import traceback
 import types
 import warnings
+import weakref
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 
@@ -25,6 +31,47 @@ _READ_VALUES += "unique_consecutive bincount"
 _TAKE_HOST_INDICES = "index", "index_put_", "_index_put_impl_"
 _libraries = []
 chosen = []  # the devices that have been set
+collectives = []  # the name of each
+_communicators = set()  # each group, with each collective that it has run
+_pinned = weakref.WeakSet()  # of storages
+_thread = threading.local()
+_FUSED = "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
+
+
+class Memory:
+    """The bytes that tensors on the device hold. What they free stays in torch's cache."""
+
+    def __init__(self):
+        self.held = self.peak = 0
+        self.has_cache, self._users = False, Counter()
+
+    def allocate(self, storage, address, nbytes):
+        self._users[address] += 1
+        self.held += nbytes * (self._users[address] == 1)
+        self.peak = max(self.peak, self.held)
+        weakref.finalize(storage, self._free, address, nbytes).atexit = False
+
+    def _free(self, address, nbytes):
+        self._users[address] -= 1
+        if not self._users[address]:
+            del self._users[address]
+            self.held, self.has_cache = self.held - nbytes, True
+
+    def empty_cache(self):
+        self.has_cache = False
+
+
+memory = Memory()
+
+
+def _refuse_in_capture(what):
+    if module.is_capturing:
+        raise RuntimeError(f"{what} is not permitted while a stream is being captured")
+
+
+def _set_device(index):
+    _thread.has_device = True
+    chosen.append(index)
 
 
 class Stream(torch.Stream):
@@ -35,9 +82,12 @@ class Stream(torch.Stream):
 
     def __init__(self):
         self.awaited, self.recorded, self.is_stuck = [], [], False
+        self.copies = []  # to the host, which have not arrived yet
 
     def wait_stream(self, other):
         self.awaited.append(other)
+
+    wait_event = wait_stream
 
 
 class Event:
@@ -50,12 +100,18 @@ class Event:
         self.stream, self.was_asked = stream or module.current_stream(), False
 
     def query(self):
+        is_new_thread = threading.current_thread().name.startswith("spectp")
+        if is_new_thread and not getattr(_thread, "has_device", False):
+            raise RuntimeError("this thread has set no device, and makes a context on device 0")
         was_asked, self.was_asked = self.was_asked, True
         return self.stream is None or (was_asked and not self.stream.is_stuck)
 
     def synchronize(self):
         _note_wait("an event")
         self.was_asked = True
+        while self.stream is not None and self.stream.copies:
+            target, value = self.stream.copies.pop(0)
+            target.data.copy_(value)
 
 
 class Generator:
@@ -65,6 +121,7 @@ class Generator:
     device = "sim"
 
     def manual_seed(self, seed):
+        _refuse_in_capture("reseeding a generator")
         self.seed, self.offset = seed % 2**63, 0
 
     def initial_seed(self):
@@ -119,7 +176,8 @@ vars(module).update(
     synchronize=lambda device=None: _note_wait("synchronize"),
     is_available=lambda: True,
     is_initialized=lambda: bool(chosen),
-    set_device=chosen.append,
+    set_device=_set_device,
+    empty_cache=memory.empty_cache,
     **dict.fromkeys(("init", "_is_in_bad_fork"), lambda: None),
     get_device_properties=lambda index: types.SimpleNamespace(uuid=module.uuid or os.getpid()),
     uuid=None,  # set it to make the ranks share one device
@@ -129,17 +187,19 @@ vars(module).update(
 
 
 def _note_wait(what):
+    _refuse_in_capture(what)
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     callers = (file for file in files if file != __file__ and "/torch/" not in file)
     waits.append((what, next(callers, "backward")))
 
 
 def _on_device(host):
-    memory = host.untyped_storage()
+    own = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), torch.device("sim", 0), memory.nbytes()
+        own.data_ptr(), torch.device("sim", 0), own.nbytes()
     )
-    storage.host = memory
+    storage.host = own
+    memory.allocate(storage, own.data_ptr(), own.nbytes())
     return _point(torch._C._acc.create_empty_tensor((0,), host.dtype), storage, host)
 
 
@@ -153,15 +213,23 @@ def _on_host(tensor):
     if tensor.device.type != "sim":
         return tensor
     storage = tensor.untyped_storage()
-    memory = storage.host if storage.nbytes() else torch.UntypedStorage(0, device="cpu")
+    own = storage.host if storage.nbytes() else torch.UntypedStorage(0, device="cpu")
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return empty.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _check(op, name, args, tensors):
     checked = [args[0], *args[2:3]] if name in _TAKE_HOST_INDICES else tensors
     if any(isinstance(t, torch.Tensor) and t.is_cpu and t.ndim for t in checked):
         raise RuntimeError(f"{op}: expected all tensors to be on one device, found sim and cpu")
+    for row in zip(*filter(None, args[:3]), strict=True) if name in _FUSED else ():
+        if (
+            len({tuple(s for s, n in zip(t.stride(), t.shape, strict=True) if n != 1) for t in row})
+            > 1
+        ):
+            raise RuntimeError(f"{op}: params, grads and state must have the same strides")
+    if name in ("_scaled_mm", "_int_mm") and any(size % 16 for size in args[1].shape):
+        raise RuntimeError(f"{op}: the weight's sizes must be multiples of 16")
     has_mask = name in _TAKE_HOST_INDICES and any(
         index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1]
     )
@@ -194,7 +262,11 @@ def _run(op, *args, **kwargs):
 def _copy(source, target, non_blocking=False):
     if source.device.type != target.device.type and not non_blocking and target.numel():
         _note_wait(f"a copy to {target.device.type}")
-    _on_host(target).copy_(_on_host(source))
+    if non_blocking and target.is_pinned() and (stream := _streams[-1]) is not _streams[0]:
+        stream.copies.append((target, _on_host(source).clone()))
+        target.data.fill_(torch.nan)
+    else:
+        _on_host(target).copy_(_on_host(source))
     return target
 
 
@@ -204,13 +276,27 @@ def _converted(tensor, non_blocking=False, **options):
     return result.copy_(tensor, non_blocking)
 
 
+def _empty_strided(*args, pin_memory=False, stock=torch.empty_strided, **options):
+    """torch has no allocator of pinned memory for this device."""
+    tensor = stock(*args, **options)
+    if pin_memory:
+        _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
 def _record_stream(tensor, stream):
     module.current_stream().recorded.append(tensor.untyped_storage().data_ptr())
 
 
 def _collective(op):
     def run(*args, **kwargs):
-        originals = {}
+        originals, name = {}, op._schema.name.partition("::")[2]
+        group = next(one for one in args if isinstance(one, torch.ScriptObject))
+        key = torch.distributed.ProcessGroup.unbox(group).group_name, name
+        if key not in _communicators and memory.has_cache:
+            raise RuntimeError(f"{op}: NCCL needs buffers, and torch's cache may hold all memory")
+        _communicators.add(key)
+        collectives.append(name)
 
         def on_host(tensor):
             assert tensor.device.type == "sim" and tensor.is_contiguous(), f"{op}: a bad buffer"
@@ -280,7 +366,8 @@ def install():
     products = aten.linear, aten.matmul, aten.addmm, aten.scaled_dot_product_attention
     _register("aten", {p.default: _lowering(p.default) for p in products}, "AutocastPrivateUse1")
     _register("aten", {aten._thnn_fused_lstm_cell.default: _lstm_cell}, "AutogradPrivateUse1")
-    torch.Tensor.__deepcopy__ = _deepcopy
+    torch.Tensor.__deepcopy__, torch.empty_strided = _deepcopy, _empty_strided
+    torch.Tensor.is_pinned = lambda tensor: tensor.is_cpu and tensor.untyped_storage() in _pinned
     torch.distributed.Backend.default_device_backend_map["sim"] = "gloo"
     names = "allreduce_ _allgather_base_ _reduce_scatter_base_ alltoall_base_ broadcast_ reduce_"
     ops = [getattr(torch.ops.c10d, name).default for name in names.split()]

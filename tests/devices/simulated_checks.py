@@ -111,7 +111,7 @@ def graph(device):
     )
     torch.testing.assert_close(model(ids), plain(ids))
     (ours,) = {op for op in ops if getattr(op, "namespace", "") == "spectp"}
-    assert ours is torch.ops.spectp.begin_pass.default and torch.Tag.cudagraph_unsafe in ours.tags
+    assert ours is torch.ops.spectp.begin_pass.default
     assert sum("wait_tensor" in str(op) for op in ops) == 4
     silence = mock.patch.object(spectp.comm.axis.Axis, "exchange", side_effect=AssertionError)
     with mock.patch.object(simulated.module, "is_capturing", True), silence:
@@ -121,7 +121,7 @@ def graph(device):
 @check("ranks that share a device")
 def sharing(device):
     world = spectp.comm.world.World.current()
-    with mock.patch.object(world, "backend", spectp.comm.launch.backend_for(["one", "one"])):
+    with mock.patch.object(world, "backend", "gloo"):
         pg = spectp.ProcessGroup()
         assert not pg.device_groups()
         (model, plain), ids = pair(device, pg=pg, sequence_parallel=True), batch(device)

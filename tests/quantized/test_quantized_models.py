@@ -26,6 +26,7 @@ from quantizers import (
 import spectp
 from spectp import checkpoint, zero
 from spectp.checkpoint import CheckpointError
+from spectp.checkpoint.folder import read_manifest
 from spectp.cli import main
 from spectp.cli.quantizing import NAMES
 
@@ -119,7 +120,6 @@ def test_checkpoints_keep_the_bits_on_any_layout(format, ranks, tmp_path):
         ranks(count, _load, format, tmp_path / name)
     checkpoint.load(tmp_path / "saved", alone := network(format, seed=1))
     assert_same_bits(alone, network(format))
-    assert checkpoint.inspect(tmp_path / "cut")["version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,6 @@ def test_another_quantisation_is_refused(saved, loaded, tmp_path):
     with pytest.raises(CheckpointError, match=r"'0\.weight' is .* in the checkpoint, and"):
         checkpoint.load(tmp_path, model)
     assert_same_bits(model, network(loaded, seed=1))
-    assert checkpoint.inspect(tmp_path)["version"] == (2 if saved else 1)
 
 
 def test_only_its_library_exports_a_quantised_checkpoint(tmp_path, capsys):
@@ -228,7 +227,7 @@ def test_qlora_under_the_trainer_resumes_on_other_ranks(mesh, base, tmp_path):
     resumed = run_on(Mesh(3), lambda mesh: qlora(mesh, base, tmp_path / "again", str(half)))
     stock = run_on(ALONE, lambda mesh: qlora(mesh, base, tmp_path / "stock"))
     assert ours == pytest.approx(stock, rel=1e-3) and resumed == pytest.approx(stock, rel=1e-3)
-    assert checkpoint.inspect(half)["version"] == 1  # the base is not in it
+    assert "quantized" not in read_manifest(half)  # the base is not in it
     opened = [
         peft.PeftModel.from_pretrained(AUTO.from_pretrained(base, **quantization("nf4")), folder)
         for folder in (tmp_path / "again" / "final", tmp_path / "stock" / "final")
@@ -265,7 +264,7 @@ def test_a_first_format_checkpoint_of_bitsandbytes_layers_opens(format, tmp_path
     """That format holds the layers' own state dicts."""
     with mock.patch("spectp.checkpoint.model_state.quantized_weights", lambda _: []):
         checkpoint.save(tmp_path, network(format))
-    assert checkpoint.inspect(tmp_path)["version"] == 1
+    assert "quantized" not in read_manifest(tmp_path)
     spectp.init_module(model := network(format, seed=1), mode="row")
     checkpoint.load(tmp_path, model)
     assert_same_bits(model, network(format))

@@ -1,7 +1,6 @@
 """Context parallelism: one process's numbers, from a share of its activations."""
 
 import copy
-import json
 from functools import partial
 from unittest import mock
 
@@ -267,7 +266,6 @@ def test_with_zero_and_a_checkpoint(stage, tmp_path):
     assert_same_weights(model, plain, floor=1e-5)
     checkpoint.async_save(tmp_path, model, optimizer).wait()
     drawn = torch.rand(1)
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1
     for other in (spectp.ProcessGroup(), pg):
         loaded, _ = with_twin(llama(seed=1), pg=other)
         checkpoint.load(tmp_path, loaded, torch.optim.AdamW(loaded.parameters()))
