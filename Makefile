@@ -39,6 +39,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tests/benchmarks/overheads.py
 	$(BIN)/python tests/benchmarks/adapters.py
 	$(BIN)/python tests/benchmarks/memory.py
+	$(BIN)/python tests/benchmarks/scale.py
 	$(BIN)/python tests/benchmarks/count_modes.py
 	[ "$$(id -u)" != 0 ] || $(BIN)/python tests/benchmarks/slow_link.py
 

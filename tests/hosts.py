@@ -28,7 +28,7 @@ def two_hosts():
         yield names
 
 
-def torchrun(hosts, ranks_each, *arguments, timeout=300):
+def torchrun(hosts, ranks_each, *arguments, timeout=300, names_interface=True):
     """Runs a script on both, and returns all the lines that it prints."""
     with ExitStack() as stack:
         launchers = []
@@ -40,7 +40,7 @@ def torchrun(hosts, ranks_each, *arguments, timeout=300):
                 *(f"--nproc-per-node={ranks_each}", f"--node-rank={node}"),
                 *(f"--master-addr={ADDRESSES[0]}", *arguments),
             ]
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire"}
+            environment = os.environ | ({"GLOO_SOCKET_IFNAME": "wire"} if names_interface else {})
             launcher = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             launchers.append(stack.enter_context(launcher))
             stack.callback(launcher.terminate)

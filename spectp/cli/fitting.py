@@ -29,9 +29,7 @@ from spectp.spec.mesh import Mesh
 from spectp.zero.experts.conventions import Convention
 from spectp.zero.experts.finding import find_experts
 
-_HEAD = (
-    "tensor context data ZeRO expert weights gradients optimizer activations peak traffic".split()
-)
+_HEAD = "tensor context data ZeRO expert weights gradients optimizer activations peak traffic host"
 
 
 def _inputs(model: Any, options: Namespace) -> dict[str, Any]:
@@ -86,13 +84,16 @@ def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
             module.training = options.train
         on_gpu = options.kernels == "gpu" if options.kernels else bool(devices.count())
         planning = {"mode": options.mode, "sequence_parallel": options.sequence_parallel}
-        yield Estimator(model, more, inputs, options.train, on_gpu, packed, planning, experts)
+        yield Estimator(
+            model, more, inputs, options.train, on_gpu, packed, planning, experts, options.offload
+        )
 
 
 def _code(layout: Degrees, options: Namespace) -> str:
     tensor, context, data, stage, expert = layout
     more = f", mode={options.mode!r}" * (options.mode != "auto")
     more += ", sequence_parallel=True" * options.sequence_parallel
+    more += ", offload=True" * options.offload
     degrees = f"tp_degree={tensor}, cp_degree={context}, dp_degree={data}"
     group = f"spectp.ProcessGroup({degrees}{f', ep_degree={expert}' * (expert > 1)})"
     return f"spectp.init_module(model, pg={group}{f', zero_stage={stage}' * (stage > 0)}{more})"
@@ -131,10 +132,11 @@ def _answer(estimator: Estimator, options: Namespace) -> Result:
     dtype = str(next(floats).dtype).removeprefix("torch.")
     work = "a step of AdamW" if options.train else "a forward pass"
     batch = f"{options.batch or 1} x {tokens} tokens" if tokens else f"{options.batch or 1} samples"
+    rows = [_HEAD.split(), *map(_row, fitting or [least])]
     lines = [
         f"A rank's bytes in {work}, on {batch} a data rank, in {dtype}, "
         f"with the {kernels.upper()}'s kernels:",
-        *in_columns([_HEAD, *map(_row, fitting or [least])]),
+        *in_columns([row if options.offload else row[:-1] for row in rows]),
     ]
     if fitting:
         lines += [
@@ -152,12 +154,12 @@ def _answer(estimator: Estimator, options: Namespace) -> Result:
 
 
 def is_asked(options: Namespace) -> bool:
-    names = "devices", "ep", "memory", "batch", "train", "lora", "checkpointing", "kernels"
+    names = "devices ep memory batch train lora checkpointing offload kernels".split()
     return any(getattr(options, name) for name in names)
 
 
 def layouts_that_fit(options: Namespace) -> Result:
-    options.train |= bool(options.lora or options.checkpointing)
+    options.train |= bool(options.lora or options.checkpointing or options.offload)
     if options.mode == "2.5d" or options.depth or options.plan or options.output:
         raise ShardError(
             "--mode 2.5d, --depth, --plan and --output are about one plan, and do not go with a "

@@ -108,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--train", action="store_true", help="with AdamW (default: inference)")
     fit.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters")
     fit.add_argument("--checkpointing", action="store_true", help="recompute activations")
+    fit.add_argument("--offload", action="store_true", help="step the optimizer on the host")
     fit.add_argument("--kernels", choices=("cpu", "gpu"), help="default: this machine's")
     plan.add_argument("--output", metavar="FILE", help="save the plan")
     _model_command(commands, models.verify, "start the ranks and compare with one process")

@@ -20,6 +20,7 @@ from spectp import _torch, devices
 from spectp.comm.buckets import BUCKET_ELEMENTS
 from spectp.tensor.wrapper import Sharded, wrap
 
+_LEAVING_ELEMENTS = BUCKET_ELEMENTS // 4  # that may wait on the device for their copy to the host
 # For each shard on the host: its version, and by dtype its copies on the device.
 _KEPT_COPIES = WeakIdKeyDictionary()
 
@@ -39,7 +40,7 @@ class _Downloads:
             self._sources.append((source, devices.event()))
         self._unfinished.add(_torch.storage_id(target))
         # A source's memory may be used again once the computing stream has waited for its copy.
-        while sum(one.numel() for one, _ in self._sources) - source.numel() > BUCKET_ELEMENTS:
+        while sum(one.numel() for one, _ in self._sources) - source.numel() > _LEAVING_ELEMENTS:
             computing.wait_event(self._sources[0][1])
             self._sources.popleft()
         return target

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torch import Tensor
 
@@ -39,6 +39,7 @@ class Share:
         return self.is_in_rank_order and self.longest * self.cut.parts == self.cut.size
 
 
+@lru_cache(maxsize=1024)  # it takes time in proportion to the ranks, and most shapes repeat
 def with_zero_split(layout: Layout, shape: tuple[int, ...], pg: ProcessGroup, axis: str) -> Layout:
     """`layout`, split along `axis` in place of any ZeRO split. Scalars cannot be split."""
     layout, parts = layout.without_zero, pg.mesh.degree(axis)

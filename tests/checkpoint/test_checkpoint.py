@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -16,6 +17,7 @@ from helpers import (
     mlp,
     on_ranks,
     rank,
+    shard,
     with_twin,
     world,
 )
@@ -25,7 +27,14 @@ from torch import nn
 
 import spectp
 from spectp import checkpoint, zero
-from spectp.checkpoint import CheckpointError, ParamDistMeta, build_checkpoints, folder, saving
+from spectp.checkpoint import (
+    CheckpointError,
+    ParamDistMeta,
+    build_checkpoints,
+    folder,
+    rank_files,
+)
+from spectp.checkpoint.reader import Reader
 
 EXTRA = {"step": 3, "best": float("inf"), 7: (torch.arange(3), b"\x00", [None, {"é"}])}
 
@@ -148,7 +157,7 @@ def test_a_lazy_model_loads():
 @pytest.mark.parametrize(
     ("where", "name", "victim", "survivor"),
     [
-        (saving, "write_file", 0, "old"),
+        (rank_files, "write_file", 0, "old"),
         (os, "fsync", 1, "old"),
         (folder, "commit", 0, "old"),
         (os, "replace", 0, "old"),
@@ -341,3 +350,36 @@ def test_dist_meta_describes_a_shard():
     model, _ = with_twin(nn.Linear(4, 6), mode="col")
     expected = ParamDistMeta(0, 1, rank(), world(), [0], [2], spec=spectp.ShardSpec([0], [2]))
     assert ParamDistMeta.of(model.weight, spectp.ProcessGroup()) == expected
+
+
+@on_ranks(2)
+def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
+    model, optimizer = build((2, "auto", 0), 0)
+    train(model, optimizer)
+    with pytest.raises(CheckpointError, match="rank 1 and rank 0 disagree about 'optimizer/"):
+        checkpoint.save(tmp_path, model, None if rank() else optimizer)
+    small = mock.patch.object(folder, "MAX_MANIFEST_BYTES", 1 << 16)
+    with small, pytest.raises(CheckpointError, match="manifest would exceed"):
+        checkpoint.save(tmp_path, model, extra="long" * 2**14)
+    with pytest.raises(CheckpointError, match="split over other ranks than the model"):
+        checkpoint.save(tmp_path, Net(), extra=shard(torch.ones(4), 0))
+    assert not os.listdir(tmp_path)
+    checkpoint.save(tmp_path, model, extra=None if rank() else torch.ones(2))
+    assert checkpoint.load(tmp_path, model).tolist() == [1, 1]
+
+
+@on_ranks(4)
+def test_a_rank_reads_only_the_indexes_of_the_pieces_that_it_needs(tmp_path):
+    spectp.init_module(model := nn.Linear(8, 8), zero_stage=3)
+    checkpoint.save(tmp_path, model)
+    assert "rank3" not in json.dumps(folder.read_manifest(tmp_path)["tensors"])
+    with mock.patch.object(Reader, "_open", autospec=True, side_effect=Reader._open) as opens:
+        checkpoint.load(tmp_path, model)
+    assert {call.args[1].split("-")[1] for call in opens.mock_calls} == {f"rank{rank()}"}
+
+
+def test_format_4_still_opens():
+    expected = safetensors.torch.load_file(FORMAT_1.with_suffix(".safetensors"))
+    assert_bits(
+        load_and_train(None, FORMAT_1.with_name("checkpoint-4"))[0], expected | {"lr": 0.01}
+    )

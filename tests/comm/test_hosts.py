@@ -24,6 +24,8 @@ def hosts():
 
 @pytest.mark.sweep
 def test_each_axis_picks_its_transport(hosts, tmp_path):
-    lines = torchrun(hosts, 2, TESTS / "rank_script.py", "2", "auto", tmp_path)
+    """The hosts' name leads to neither's interface, so gloo alone would not connect them."""
+    script = TESTS / "rank_script.py", "2", "auto", tmp_path
+    lines = torchrun(hosts, 2, *script, names_interface=False)
     found = [json.loads(line) for line in lines if line.startswith('["')]
     assert found == [["shared memory", "torch"]] * 4

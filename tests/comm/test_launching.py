@@ -5,11 +5,16 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import spectp
+from spectp.comm import network, rendezvous
 from spectp.comm.launch import launch_variables
+from spectp.comm.network import Route
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=8 "
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 "
@@ -132,3 +137,45 @@ def test_a_job_that_ends_right_after_a_collective_exits_cleanly(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     for _ in range(6):
         subprocess.run([*command, "--local-addr=127.0.0.1", tmp_path / "job.py"], check=True)
+
+
+def test_the_first_host_takes_the_address_at_which_the_others_reach_it(monkeypatch):
+    """As on Debian, where a host's own name means 127.0.1.1."""
+    routes = {
+        ("first", "head"): Route("127.0.0.1", "127.0.1.1"),
+        ("first", "192.0.2.1"): Route("192.0.2.1", "192.0.2.1"),
+        ("second", "head"): Route("192.0.2.2", "192.0.2.1"),
+    }
+    own, store = threading.local(), torch.distributed.HashStore()
+    monkeypatch.setattr(network, "route_to", lambda host: routes[own.name, host])
+    monkeypatch.setenv("MASTER_ADDR", "head")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+
+    def address(rank):
+        own.name = ("first", "second")[rank]
+        return rendezvous.meet(store, rank, 2).address
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(address, range(2))) == ["192.0.2.1", "192.0.2.2"]
+    for named in (None, "mine"):
+        named and monkeypatch.setenv("GLOO_SOCKET_IFNAME", named)
+        with network.gloo_settings("127.0.0.1"):
+            assert os.environ["GLOO_SOCKET_IFNAME"] == (named or "lo")
+        assert os.environ.get("GLOO_SOCKET_IFNAME") == named
+
+
+@pytest.mark.sweep
+def test_a_job_ends_when_a_rank_dies_before_gloo_has_connected_to_it(tmp_path):
+    script = """
+        import os, sys, torch, spectp
+        pg = spectp.ProcessGroup(1, transport="torch")
+        axis = pg.axis("dp", spectp.comm.world.Channel.AGREED)
+        axis.all_reduce(torch.ones(1)) if axis.rank != int(sys.argv[1]) else os._exit(0)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+    for victim in "02":
+        arguments = "--local-addr=127.0.0.1", "--monitor-interval=8", tmp_path / "job.py", victim
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=100)
+        assert done.stderr.count(f"RankError: rank {victim} died") == 2
+        assert "SIGTERM" not in done.stderr

@@ -27,13 +27,17 @@ warnings.simplefilter("ignore")
 import checks  # noqa: E402
 import kernel_checks  # noqa: E402, F401
 import library_checks  # noqa: E402, F401
+import offload_checks  # noqa: E402, F401
 import torch  # noqa: E402
+import training_checks  # noqa: E402, F401
 
 from spectp.comm.cores import usable_cores  # noqa: E402
 from spectp.comm.launch import start_distributed  # noqa: E402
 from spectp.testing import RankPool  # noqa: E402
 
 BUDGET_SECONDS, CHECK_SECONDS = 450, 150
+# If the time runs out, those that are likeliest to fail on real hardware have been tried.
+FIRST = "parity, auto", "fused", "offload", "graph", "different", "signal", "expert", "ZeRO"
 
 
 def run(name, kind):
@@ -57,9 +61,13 @@ def is_picked(name, parts):
     return any(part in name for part in wanted) and not any(part in name for part in unwanted)
 
 
+def urgency(name):
+    return next((place for place, part in enumerate(FIRST) if part in name), len(FIRST))
+
+
 def rows(kind, count):
     """Each one's title, check and ranks, and whether they pose as hosts."""
-    for name, check in checks.ALL.items():
+    for name, check in sorted(checks.ALL.items(), key=lambda item: urgency(item[0])):
         ranks = check.ranks or max(2, min(count, 4))
         if kind in check.kinds:
             yield name, name, ranks, False
@@ -84,7 +92,8 @@ def run_lane(lane, kind, end):
     """Prints a row for each check. Returns whether all have passed."""
     pools, have_passed = {}, True
     for title, name, ranks, poses in lane:
-        key = ranks, name if checks.ALL[name].needs else None
+        is_alone = checks.ALL[name].needs or checks.ALL[name].is_fatal
+        key = ranks, name if is_alone else None
         pool, start = pools.setdefault(key, RankPool(ranks, threads=1)), time.monotonic()
         try:
             transport, result = attempt(pool, name, kind, poses, min(CHECK_SECONDS, end - start))
@@ -94,7 +103,7 @@ def run_lane(lane, kind, end):
             result = f"FAILED: {' '.join(str(error).split()):.100}"
         taken = round(time.monotonic() - start)
         print(f"| {title} | {ranks} | {transport} | {taken} | {result} |\n", end="", flush=True)
-        if checks.ALL[name].needs:
+        if is_alone:
             pool.close()
     for pool in pools.values():
         pool.close()

@@ -1,6 +1,7 @@
 """What check.py runs on every rank. It needs only torch, and a GPU's own results are the oracle."""
 
 import copy
+import re
 import statistics
 import tempfile
 import time
@@ -28,11 +29,14 @@ class Check(NamedTuple):
     ranks: int | None  # None for one a device, or two
     kinds: tuple[str, ...]  # of device
     needs: tuple[str, ...]  # libraries. They keep state, so such a check gets new processes
+    is_fatal: bool  # to the group, so that it gets new processes too
 
 
-def check(name, *args, ranks=None, kinds=("cuda", "cpu", "sim"), needs=(), **options):
+def check(
+    name, *args, ranks=None, kinds=("cuda", "cpu", "sim"), needs=(), is_fatal=False, **options
+):
     def register(function):
-        ALL[name] = Check(partial(function, *args, **options), ranks, kinds, needs)
+        ALL[name] = Check(partial(function, *args, **options), ranks, kinds, needs, is_fatal)
         return function
 
     return register
@@ -292,17 +296,23 @@ def no_waits(device):
     assert not waits, waits
 
 
+@contextmanager
+def raises(kind, words):
+    try:
+        yield
+    except kind as error:
+        assert re.search(words, str(error), re.DOTALL), error
+    else:
+        raise AssertionError(f"no error said {words!r}")
+
+
 @check("different inputs are noticed")
 def guard(device):
     (model, _), ids = pair(device), batch(device)
     model(ids)
-    try:
+    with raises(spectp.RankError, "different inputs"):
         for rows in (ids.roll(torch.distributed.get_rank(), 0), ids, ids, ids):
             model(rows).sum().item()
-    except spectp.RankError as error:
-        assert "different inputs" in str(error), error
-    else:
-        raise AssertionError("they were not")
 
 
 def compiled(model, device, **options):

@@ -1,10 +1,12 @@
 """Checks under other libraries. Each is skipped where its library is missing."""
 
 import copy
+from unittest import mock
 
 import torch
 from checks import assert_same, assert_split, batch, check, shared_folder
 from helpers import assert_close, assert_same_gradients
+from offload_checks import WITH_MEMORY, peak_memory
 
 import spectp
 
@@ -15,7 +17,7 @@ FAMILIES = (
     "BartForConditionalGeneration Qwen3MoeForCausalLM MambaForCausalLM"
 )
 MESHES = {"tensor ranks": (2, 1, 0), "context ranks": (1, 2, 0), "ZeRO-1": (1, 1, 1)}
-MESHES["ZeRO-3"] = 1, 1, 3
+MESHES |= {"ZeRO-3": (1, 1, 3), "offload": (1, 1, 2, True)}
 
 
 def llama(**sizes):
@@ -72,7 +74,9 @@ def trained_by_hand(model, ids, steps=3):
 def on_meshes(name, **options):
     def register(function):
         for title, mesh in MESHES.items():
-            mesh = dict(zip(("tp_degree", "cp_degree", "zero_stage"), mesh, strict=True))
+            mesh = dict(
+                zip(("tp_degree", "cp_degree", "zero_stage", "offload"), mesh, strict=False)
+            )
             check(f"{name}, {title}", mesh, ranks=2, **options)(function)
         return function
 
@@ -187,3 +191,72 @@ def qlora(device):
     for model in adapted[1:]:
         assert held_bytes(model) < 0.7 * held_bytes(adapted[0])
         assert_same_gradients(model, adapted[0], tolerance=2e-3)
+
+
+@check("quantised: rows in multiples of 16", ranks=3, kinds=REAL, needs=("torchao", "bitsandbytes"))
+def quantized_rows(device):
+    from quantizers import network
+
+    plain, model = (network("int8-dynamic", hidden=352).to(device) for _ in range(2))
+    spectp.init_module(model, mode="col")
+    rows = [len(spectp.local_tensor(model[index].weight)) for index in (0, 2)]
+    assert not any(count % 16 for count in rows) and rows[0] < 352, rows
+    with torch.no_grad():
+        x = torch.randn(32, 128).to(device)
+        assert_close(model(x), plain(x), 5e-3)
+
+
+@check(
+    "quantised: loading reserves no whole model", kinds=REAL, needs=("transformers", "bitsandbytes")
+)
+def warm_up(device):
+    import transformers
+
+    folder = saved(llama(hidden_size=128, intermediate_size=384, head_dim=64))
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    with mock.patch("transformers.modeling_utils.caching_allocator_warmup") as reserve:
+        spectp.hf.from_pretrained(folder, quantization_config=config, device=device)
+        assert not reserve.called
+        transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+        assert reserve.called
+
+
+def through_fabric(model, device):
+    import lightning
+
+    strategy = spectp.lightning.FabricStrategy(parallel_devices=[device] * 2, zero_stage=3)
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    fabric = lightning.Fabric(accelerator=kind, strategy=strategy, devices=2)
+    with mock.patch.object(type(fabric.accelerator), "setup_device"):  # the CPU's takes no other
+        fabric.launch()
+        fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+        assert fabric.to_device(torch.nn.Linear(2, 2)).weight.device == device
+
+
+def through_trainer(model, device):
+    import transformers
+
+    arguments = transformers.TrainingArguments(shared_folder(), use_cpu=device.type != "cuda")
+    with mock.patch.object(type(arguments), "device", device):
+        spectp.hf.Trainer(model, arguments, zero_stage=3)
+
+
+@check(
+    "Fabric moves only ZeRO-3's shards",
+    through_fabric,
+    ranks=2,
+    kinds=WITH_MEMORY,
+    needs=("lightning",),
+)
+@check(
+    "Trainer moves only ZeRO-3's shards",
+    through_trainer,
+    ranks=2,
+    kinds=WITH_MEMORY,
+    needs=("transformers", "accelerate"),
+)
+def moving(set_up, device):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+    with peak_memory(device) as peak:
+        set_up(model, torch.empty(0, device=device).device)
+    assert 0.45 < peak() / sum(p.nbytes for p in model.parameters()) < 0.6

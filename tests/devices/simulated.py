@@ -374,3 +374,8 @@ def install():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # these replace kernels that would ask for a real back end
         _register("c10d", {op: _collective(op) for op in ops})
+        # `Module.to` then keeps its parameter objects, as it does between the CPU and CUDA.
+        compatible = {
+            aten._has_compatible_shallow_copy_type.default: lambda a, b: a.layout == b.layout
+        }
+        _register("aten", compatible, "CompositeImplicitAutograd")

@@ -1,7 +1,11 @@
 """Checks that need to see, or to set, what only the simulated device shows."""
 
 import copy
+import signal
 import tempfile
+import time
+import warnings
+from contextlib import contextmanager
 from unittest import mock
 
 import simulated
@@ -13,15 +17,20 @@ from checks import (
     assert_split,
     batch,
     check,
+    compiled,
     our_waits,
     pair,
+    raises,
+    shared_folder,
     split,
     step,
 )
 from torch import nn
+from training_checks import capturing
 
 import spectp
 from spectp import devices, zero
+from spectp.tensor import offload
 
 
 @check("the simulation itself")
@@ -150,3 +159,101 @@ def pretrained(device):
         model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss.backward()
     assert torch.equal(tokens, plain.generate(ids, max_new_tokens=3))
     assert not waits, waits
+
+
+@check("offload: gradients leave on one stream, during backward")
+def downloads(device):
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).to(device)
+    spectp.init_module(model, zero_stage=3, offload=True)
+    stream, under_way = offload._download_stream(model[0].weight.device), []
+    for _ in range(3):
+        x = torch.ones(1, 512, device=device, requires_grad=True)
+        x.register_hook(lambda _: under_way.append(len(stream.copies)))
+        with mock.patch("spectp.zero.reducer.BUCKET_ELEMENTS", 0), our_waits(device) as waits:
+            model(x).sum().backward()
+        assert not stream.copies and spectp.local_tensor(model[0].weight.grad).is_pinned()
+        model.zero_grad()
+    assert all(under_way) and waits == ["an event"], (under_way, waits)
+
+
+@check("NCCL connects before the model takes memory", is_fatal=True)
+def communicators(device):
+    simulated.collectives.clear()
+    split(Model().to(device))
+    assert simulated.collectives[:1] == ["allreduce_"]
+
+
+@check("the devices' problem is named", is_fatal=True, ranks=2)
+def device_problem(device):
+    store, own = torch.distributed.group.WORLD.get_group_store(), torch.distributed.get_rank()
+    for identities, words in {
+        ("a", "b"): None,
+        ("a", "a"): "rank 0 and rank 1 share a GPU",
+        ("a", None): "rank 1 sees no GPU",
+    }.items():
+        with mock.patch.object(devices, "identity", return_value=identities[own]):
+            met = spectp.comm.rendezvous.meet(store, own, 2)
+        assert met.device_problem == words and (met.backend == "gloo") == bool(words)
+    world = spectp.comm.world.World.current()
+    with mock.patch.multiple(world, backend="gloo", _device_problem=words):
+        axis = spectp.ProcessGroup(timeout=99).everyone
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            axis.all_reduce(torch.ones(2, device=device))
+    assert [words in str(one.message) for one in caught] == [True]
+    with raises(spectp.ShardError, "cannot capture"), capturing(device):
+        axis.all_reduce(torch.ones(2, device=device))
+
+
+@contextmanager
+def queueing():
+    """Like NCCL's, an all-reduce then returns at once, whether or not the others come."""
+    with mock.patch("torch.distributed.all_reduce"):
+        yield
+
+
+@check("different calls end a hang", is_fatal=True, ranks=2)
+def hang(device):
+    """Only the first rank reads a tensor, and would wait for its device forever."""
+    (model, _), ids = pair(device), batch(device)
+    axis, watchdog = spectp.ProcessGroup().everyone, spectp.comm.world.World.current().watchdog
+    with raises(spectp.RankError, "rank 0: all_reduce.*rank 1: the start of a forward pass"):
+        if axis.rank == 0:
+            with queueing():
+                axis.all_reduce(torch.ones(2, device=device))
+            while not watchdog.has_news(()):
+                time.sleep(0.05)
+            watchdog.raise_news("reading a result")
+        model(ids)
+
+
+@check("a signal's handler cannot save beside a waiting device", is_fatal=True, ranks=2)
+def handler(device):
+    (model, _), folder = pair(device), shared_folder()
+    if (axis := spectp.ProcessGroup().everyone).rank:
+        with queueing():
+            axis.all_reduce(torch.ones(2, device=device))
+    signal.signal(signal.SIGUSR1, lambda *_: spectp.checkpoint.save(folder, model))
+    with raises(spectp.RankError, "Use spectp.StopSignals"):
+        signal.raise_signal(signal.SIGUSR1)
+
+
+@check("compiled on some ranks only", is_fatal=True, ranks=2)
+@torch.no_grad()
+def partly_compiled(device):
+    plain, x = nn.Linear(8, 8).to(device), torch.ones(2, 8, device=device)
+    spectp.init_module(model := copy.deepcopy(plain), mode="row")
+    run = compiled(model, device) if torch.distributed.get_rank() else model
+    for _ in range(3):
+        torch.testing.assert_close(run(x), plain(x))
+
+
+@check("compiled collectives stay out of CUDA graphs")
+def partitions(device):
+    from torch._inductor import config
+
+    spectp.init_module(model := nn.Linear(8, 8).to(device), mode="row")
+    with config.patch(custom_should_partition_ops=[]):
+        compiled(model, device)(torch.ones(2, 8, device=device))
+        assert config.custom_should_partition_ops == ["spectp::collective"]

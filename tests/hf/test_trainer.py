@@ -142,3 +142,9 @@ def test_a_stage_alone_means_data_ranks_and_bf16_halves_what_they_gather(tmp_pat
     (loss, gathered), *others = (spectp.spawn(one, 2, timeout=200, threads=1)[0] for one in jobs)
     for other in others:
         assert other == pytest.approx((loss, gathered / 2), rel=0.02)
+
+
+def test_a_renamed_private_method_is_noticed_when_the_class_is_made(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
+    with pytest.raises(spectp.ShardError, match="overrides _save_rng_state, which"):
+        spectp.hf.parallel(type("Mine", (transformers.Trainer,), {}))

@@ -71,6 +71,14 @@ def test_if_nothing_fits_it_says_what_would(ask):
         assert ask(f"{job} {change}")["fits"], change
 
 
+def test_offloading_moves_gradients_and_state_to_the_host(ask):
+    job = "--tp 1 --devices 1 --kernels gpu --tokens 16"
+    (usual,), (offloaded,) = (ask(f"{job} {way}")["layouts"] for way in ("--train", "--offload"))
+    assert offloaded["host_bytes"] == 4 * usual["weights_bytes"] and not usual["host_bytes"]
+    assert offloaded["gradients_bytes"] == offloaded["optimizer_bytes"] == 0
+    assert offloaded["peak_bytes"] < usual["peak_bytes"] and "offload=True" in offloaded["code"]
+
+
 @pytest.mark.parametrize("size", ["80GB", "80G", "80 gb", "74.6GiB"])
 def test_sizes_are_read_as_people_type_them(size):
     options = spectp.cli.parser._parser().parse_args(

@@ -52,6 +52,7 @@ class Setup(NamedTuple):
     stage: int
     dtype: torch.dtype | None
     transport: str
+    offload: bool
 
 
 class Loop(NamedTuple):
@@ -73,8 +74,8 @@ def setups(draw):
     data = divisor(ranks)
     context = divisor(ranks // data)
     degrees = {"dp_degree": data, "cp_degree": context, "dp_replicate_degree": divisor(data)}
-    dtype, transport = [None, None, torch.bfloat16], ["auto", "torch"]
-    rest = (draw(st.sampled_from(values)) for values in (range(4), dtype, transport))
+    dtype, transport, offload = [None, None, torch.bfloat16], ["auto", "torch"], [False, True]
+    rest = (draw(st.sampled_from(values)) for values in (range(4), dtype, transport, offload))
     return Setup(ranks, degrees, *rest)
 
 
@@ -94,7 +95,11 @@ def build(setup, loop, seed):
     optimizer = loop.is_made_first and kind(model.parameters(), 0.05, **OPTIONS[loop.optimizer])
     pg = setup and ProcessGroup(**setup.degrees, transport=setup.transport)
     if setup:
-        options = {"zero_stage": setup.stage, "compute_dtype": setup.dtype}
+        options = {
+            "zero_stage": setup.stage,
+            "compute_dtype": setup.dtype,
+            "offload": setup.offload,
+        }
         init_module(model, pg=pg, example_inputs=torch.ones(1, 4).long(), **options)
     return model, optimizer or kind(model.parameters(), 0.05, **OPTIONS[loop.optimizer]), pg
 

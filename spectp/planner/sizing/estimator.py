@@ -43,6 +43,7 @@ class Estimate(NamedTuple):
     activations: int
     peak: int
     traffic: int
+    host: int  # what offloading keeps in host memory, which the others then leave out
 
 
 class _Weights(NamedTuple):
@@ -91,6 +92,7 @@ class Estimator:
     packed: dict[int, float]  # by placeholder id: quantised size over float size
     plan_options: dict[str, Any]
     experts: ExpertLayers
+    offloads: bool = False
 
     def __post_init__(self) -> None:
         self._plan, self._weights = cache(self._make_plan), cache(self._weigh)
@@ -146,6 +148,7 @@ class Estimator:
         """The ordinary weights, and a rank's experts."""
         ranks, stage, count = layout.data * layout.context, layout.zero_stage, layout.expert
         dense, experts = (self._weights(layout.tensor, flag) for flag in (False, True))
+        stage = 2 if self.offloads and stage == 1 else stage  # its gradients are sharded too
         own = _Weights._make(size / count for size in experts)
         return _Group(dense, ranks, stage), _Group(own, ranks // count, stage)
 
@@ -169,13 +172,21 @@ class Estimator:
         state, (rows, traffic) = _ADAM_MOMENTS * stepped, self._routing(layout)
         reduced = sum(one.whole.trained for one in groups if one.ranks > 1 and one.stage < 3)
         buffers = 2 * min(reduced, 4 * BUCKET_ELEMENTS) + max(one.buffers for one in groups) + rows
-        in_pass = footprint.peak(groups[0].share(2), groups[1].share(2) / layout.expert) + buffers
+        kept = (
+            [0.0] * 2 if self.offloads else [groups[0].share(2), groups[1].share(2) / layout.expert]
+        )
+        in_pass = footprint.peak(*kept) + buffers
         in_pass += max(one.whole.largest_unpacked for one in groups)
         # A GPU's optimizer updates all tensors at once, and the CPU's one by one.
         largest = max(one.whole.largest_trained * one.share(1) for one in groups)
         peak = weights + state + max(in_pass, gradients + (stepped if self.on_gpu else 2 * largest))
+        host = (stepped + gradients + state) * self.offloads
+        if self.offloads:  # the largest gradient, a shard on its way, and the buckets that leave
+            leaving = max(one.whole.largest_trained for one in groups) + largest
+            leaving += min(stepped, 4 * BUCKET_ELEMENTS)
+            gradients, state, peak = 0, 0, weights + in_pass + leaving
         traffic += footprint.traffic + sum(one.traffic(self.trains) for one in groups)
-        sizes = weights, gradients, state, footprint.peak(), peak, traffic
+        sizes = weights, gradients, state, footprint.peak(), peak, traffic, host
         return Estimate(layout, *map(round, sizes))
 
     def layouts(self, devices: int, tensor_ranks: int | None) -> list[Degrees]:

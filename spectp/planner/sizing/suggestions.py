@@ -35,7 +35,15 @@ def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int)
     rest = max(least.peak - least.activations, least.weights + least.gradients + least.optimizer)
     if tokens and (shorter := int(tokens * (memory - rest) / max(least.activations, 1))) >= 128:
         yield f"--tokens {shorter // 128 * 128}"
-    frozen, trains_all = least.weights + least.activations, least.optimizer > least.weights
+    if least.optimizer and least.weights + least.activations <= memory:
+        offloading = replace(estimator, offloads=True)
+        offloading.footprint = estimator.footprint  # which needs no second trace
+        if offloading.estimate(least.layout).peak <= memory:
+            yield "--offload"
+    frozen, trains_all = (
+        least.weights + least.activations,
+        least.optimizer + least.host > least.weights,
+    )
     if trains_all and frozen <= memory:
         yield "--lora 16"
     elif not estimator.packed and frozen - _SAVED_BY_INT4 * least.weights <= memory:
