@@ -108,7 +108,7 @@ def _tokens_in_use(folder: Path) -> set[str]:
     if not path.exists():
         return set()
     with open(path, encoding="utf-8", errors="replace") as file:
-        text = file.read(MAX_MANIFEST_BYTES)
+        text = file.read(min(MAX_MANIFEST_BYTES, os.fstat(file.fileno()).st_size))
     if not text.strip(" \r\n\0"):
         return _tokens_on_disk(folder) - _marked(folder)
     tokens = {

@@ -14,6 +14,7 @@ from torch import nn
 import spectp
 
 SLOW = "2.5d", "tensor ranks", "compiled", "time", "transformers", "parity, row", "parity, col"
+SLOW += "memory at", "hybrid", "moves only", "with ZeRO-3", "an export", "context ranks", "ZeRO-2"
 
 
 def run(script, *arguments):
