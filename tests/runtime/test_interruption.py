@@ -17,7 +17,7 @@ from torch import nn
 
 import spectp
 from spectp import RankError, ShardError, checkpoint, zero
-from spectp.checkpoint import CheckpointError, saving
+from spectp.checkpoint import CheckpointError, rank_files
 
 SOURCE = os.path.dirname(spectp.__file__)
 LAYOUTS = ["tensor", 0, 1, 2, 3]
@@ -181,14 +181,14 @@ def test_a_signal_waits_for_the_step_and_outranks_the_save_that_it_interrupts(tm
         checkpoint.load(tmp_path, plain := build(None)[0])
         assert_same_weights(plain, after_steps(1))
 
-        write_file = saving.write_file
+        write_file = rank_files.write_file
 
         def preempted(*args):
-            saving.write_file = write_file
+            rank_files.write_file = write_file
             terminate()
             return write_file(*args)
 
-        saving.write_file = preempted
+        rank_files.write_file = preempted
         checkpoint.save(tmp_path, model, extra="early")
         return checkpoint.load(tmp_path, model)
 
@@ -277,8 +277,8 @@ def test_a_signal_held_by_a_failed_step_still_arrives():
 def test_spawn_and_the_next_save_wait_for_a_background_save(tmp_path):
     def run():
         model, _ = build("tensor")
-        write_file, go = saving.write_file, threading.Event()
-        saving.write_file = lambda *args: (go.wait(), time.sleep(0.1), write_file(*args))[-1]
+        write_file, go = rank_files.write_file, threading.Event()
+        rank_files.write_file = lambda *args: (go.wait(), time.sleep(0.1), write_file(*args))[-1]
         pending = checkpoint.async_save(tmp_path / "first", model)
         signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 0.1)
