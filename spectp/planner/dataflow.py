@@ -71,6 +71,7 @@ class Analysis:
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)  # (input dim, output dim)
     feeds_heads: set[str] = field(default_factory=set)  # weights whose output meets a region
     _flows: dict[int, Flow] = field(default_factory=dict)
+    _grids: list[Tensor] = field(default_factory=list)  # labels that vary along several dims
     _attending: set[ParamDim] = field(default_factory=set)
     _causes: dict[ParamDim, str] = field(default_factory=dict)
 
@@ -84,6 +85,8 @@ class Analysis:
                 self._flows.update(
                     zip((value.id for value in event.outputs), results, strict=False)
                 )
+        for labels in self._grids:
+            self._cut_along_one_dim(self.units.present(labels))
         for source, atoms in self.sources.items():
             units = self.units.find(atoms)
             whole = int((units == WHOLE_UNIT).sum())
@@ -94,6 +97,17 @@ class Analysis:
                 self.failed.setdefault(
                     source, self._causes.get(source, "it is tied to an output that is needed whole")
                 )
+
+    def _cut_along_one_dim(self, units: Tensor) -> None:
+        """Joins units that lie in a grid, such as heads in groups, into its rows or its columns.
+
+        Units are dealt in order. Unless that gives each rank whole rows, the view would gather.
+        """
+        counts = {dim: units.unique(dim=dim).shape[dim] for dim in varying(units)}
+        if len(counts) < 2 or counts[min(counts)] % self.parts == 0 or WHOLE_UNIT in units:
+            return
+        evenest = min(counts, key=lambda dim: -(-counts[dim] // self.parts) / counts[dim])
+        self.units.join(units, first_along(units, [dim for dim in counts if dim != evenest]))
 
     def _flow(self, value: Value, trace: Trace) -> Flow:
         if value.id in trace.parameters and value.id not in self._flows:
@@ -145,6 +159,7 @@ class Analysis:
     def _moved(self, event: Event, flow: Flow) -> list[Flow]:
         nothing = [None] * len(event.outputs)
         labels = nothing if flow.labels is None else movement.move(event, flow.labels)
+        self._grids += [one for one in labels if one is not None and len(varying(one)) > 1]
         moved = {key: movement.move(event, indices) for key, indices in flow.indices.items()}
         return [
             replace(flow, labels=one, indices={k: v[i] for k, v in moved.items() if _varies(v[i])})  # type: ignore[misc]

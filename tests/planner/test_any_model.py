@@ -9,7 +9,16 @@ import tiny_models
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import assert_close, each, on_ranks, rank, stored_share, with_twin
+from helpers import (
+    assert_close,
+    assert_same_gradients,
+    each,
+    kinds,
+    on_ranks,
+    rank,
+    stored_share,
+    with_twin,
+)
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.parametrizations import weight_norm
@@ -95,6 +104,17 @@ class Attention(nn.Module):
         heads = groups[..., :-2, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :]
         mixed = self.attend(*(one.transpose(1, 2) for one in heads), enable_gqa=True)
         return F.layer_norm(x + self.out(mixed.transpose(1, 2).flatten(2)), [96])
+
+
+@on_ranks(3)
+def test_groups_of_heads_that_the_ranks_do_not_divide_are_not_gathered():
+    plain = tiny_models.build("CodeGenForCausalLM", n_embd=96, n_head=12, rotary_dim=4)  # 4 groups
+    (model, _), batch = with_twin(plain), tiny_models.text_batch()
+    with spectp.record_collectives() as records:
+        model.transformer(batch["input_ids"])[0].sin().sum().backward()
+    plain.transformer(batch["input_ids"])[0].sin().sum().backward()
+    assert_same_gradients(model, plain)
+    assert "all_gather" not in kinds(records) and stored_share(model.transformer.h) < 0.36
 
 
 @on_ranks(2)
