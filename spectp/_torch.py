@@ -398,6 +398,10 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def set_node_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which `module` keeps its own parameters and buffers."""
     return module._parameters, module._buffers
@@ -547,8 +551,13 @@ def are_views_of(base: torch.Tensor, results: Any) -> bool:
     return all(storage_id(result) == storage_id(base) for result in tree_leaves(results))
 
 
+def is_transformed() -> bool:
+    """Whether a transform or a mode must see the ATen ops that a function is made of."""
+    return under_functorch() or forward_ad._current_level >= 0 or _dispatch_mode_count() > 0
+
+
 def is_intercepted(counting_modes: bool = True) -> bool:
-    """Whether autocast, a transform or a mode must see the ATen ops that a function is made of."""
+    """As `is_transformed`, but autocast counts too."""
     is_transformed = any_autocast() or under_functorch() or forward_ad._current_level >= 0
     return is_transformed or (counting_modes and _dispatch_mode_count() > 0)
 

@@ -8,6 +8,8 @@ The dispatcher asks `_rule` once for each key, and then runs the recipe that it 
   any weight, if the input is cut along the sequence.
 * `_in_steps`, for the rest: a grid, sequence parallelism, ZeRO-3, an input that has to move. It is
   also what autocast and dispatch modes get, which must see the ATen ops on the whole tensors.
+
+Where collectives can run beside the computation, both record the layer as two nodes: `_in_halves`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,13 +25,14 @@ from spectp.ops.summa import summa_ab, summa_abt
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
-from spectp.tensor import backends, dispatch, float16
+from spectp.tensor import backends, dispatch, float16, overlap
 from spectp.tensor.arguments import Args, Kwargs
-from spectp.tensor.boundaries import full_tensor, redistribute, reduce_partial
-from spectp.tensor.recipes import OnShards
+from spectp.tensor.boundaries import full_tensor, needs_grad, redistribute, reduce_partial
+from spectp.tensor.recipes import OnShards, computing_dtype
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
+from spectp.tensor.unshard import is_zero_sharded, unsharded_view
 from spectp.tensor.wrapper import Sharded, assemble, layout_of, order_of, stored, wrap
 
 _PLAIN_1D = ComputeSpec(ComputePattern.TP1D)
@@ -81,6 +84,7 @@ class _Layer(OnShards):
             ),
         )
         self._sums_weights = bool(self.solution.gradients[1].partial)
+        self._overlaps = overlap.is_worthwhile(x, self.pg)
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         with _torch.no_torch_function():
@@ -92,7 +96,49 @@ class _Layer(OnShards):
                 weight, bias = (
                     t if t is None else shared_input(t, self.pg) for t in (weight, bias)
                 )
+            if self._overlaps and _is_trained(x, weight):
+                return _in_halves(self, x, weight, bias)
             return _record_node(self, x, weight, bias)
+
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        args = (x, weight) if bias is None else (x, weight, bias)
+        result = self.run(args, {}, list(map(stored, args)), {})
+        # The kernel may return a view, and a Function's views cannot be written to.
+        return result if self.result_layout else result.detach()
+
+    def differentiate(self, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool]) -> Any:
+        """The gradients of the input, the weight and the bias."""
+        metas, pg = self.gradients, self.pg
+        if torch.is_grad_enabled() or _torch.is_batched(grad):  # these must see the whole tensors
+            of_x, of_weight, of_bias = _WholeTensors.differentiate(grad, x, weight, wanted)
+            is_plain = of_bias is not None and not self.result_layout
+            return of_x, of_weight, full_tensor(of_bias) if is_plain else of_bias
+        # A hook on saved tensors may have changed their layouts.
+        x = None if x is None else shard_of(x, self.solution.inputs[0], pg)
+        weight = None if weight is None else shard_of(weight, metas[1].layout.summed, pg)
+        grad = shard_of(grad, self.result_layout, pg)
+        is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
+        if grad.dtype == torch.float16 and any(meta.layout.partial for meta in metas):
+            return list(_float16_gradients(self, grad, x, weight, wanted, is_transposed))
+        shards = _gradients(self.mm, grad, x, weight, wanted, is_transposed)
+        pairs = zip(shards, metas, strict=True)
+        return [wrap(one, m) if one is not None and m.layout else one for one, m in pairs]
+
+
+class _WholeTensors:
+    """What `_Layer` does, through the dispatcher: under autocast, and for ZeRO's weights."""
+
+    @staticmethod
+    def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias).detach()
+
+    @staticmethod
+    def differentiate(grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool]) -> Any:
+        with _torch.no_torch_function():
+            if weight is not None and is_zero_sharded(weight) and not torch.is_grad_enabled():
+                weight = unsharded_view(weight, grad.dtype)  # it travels as it did in forward
+            x, weight = (one if one is None else one.to(grad.dtype) for one in (x, weight))
+            return _gradients(torch.mm, grad, x, weight, wanted)
 
 
 class _Node(torch.autograd.Function):
@@ -100,33 +146,60 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, layer: _Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.layer, wanted = layer, ctx.needs_input_grad
         ctx.save_for_backward(x if wanted[2] else None, weight if wanted[1] else None)
-        args = (x, weight) if bias is None else (x, weight, bias)
-        result = layer.run(args, {}, list(map(stored, args)), {})
-        # The kernel may return a view, and a Function's views cannot be written to.
-        return result if layer.result_layout else result.detach()
+        return layer.multiply(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), layer, wanted = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad[1:]
-        metas, pg = layer.gradients, layer.pg
-        if torch.is_grad_enabled() or _torch.is_batched(grad):  # these must see the whole tensors
-            with _torch.no_torch_function():
-                of_x, of_weight, of_bias = _gradients(torch.mm, grad, x, weight, wanted)
-            is_plain = of_bias is not None and not layer.result_layout
-            return None, of_x, of_weight, full_tensor(of_bias) if is_plain else of_bias
-        # A hook on saved tensors may have changed their layouts.
-        x = None if x is None else shard_of(x, layer.solution.inputs[0], pg)
-        weight = None if weight is None else shard_of(weight, metas[1].layout.summed, pg)
-        grad = shard_of(grad, layer.result_layout, pg)
-        is_transposed = metas[1].order == (1, 0)  # its gradient must lie in memory as it does
-        if grad.dtype == torch.float16 and any(meta.layout.partial for meta in metas):
-            return None, *_float16_gradients(layer, grad, x, weight, wanted, is_transposed)
-        shards = _gradients(layer.mm, grad, x, weight, wanted, is_transposed)
-        pairs = zip(shards, metas, strict=True)
-        return None, *[wrap(one, m) if one is not None and m.layout else one for one, m in pairs]
+        return None, *ctx.layer.differentiate(grad, *ctx.saved_tensors, ctx.needs_input_grad[1:])
 
 
-_record_node = _torch.applier(_Node)
+class _InputHalf(torch.autograd.Function):
+    """The half of `_Node` that backward runs first. It hands its own gradient on, as `link`'s.
+
+    A tensor in a list is no input of a node, so neither half waits for what follows the other.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, x: Tensor, link: Tensor, weights: list[Any]) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(weights[0])
+        return layer.multiply(x, *weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_x, *_ = ctx.layer.differentiate(grad, None, *ctx.saved_tensors, (True, False, False))
+        return None, of_x, grad, None
+
+
+class _WeightsHalf(torch.autograd.Function):
+    """The other half. Its result, the link, looks like the layer's and takes no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, inputs: list[Tensor], weight: Tensor, bias: Any) -> Tensor:
+        ctx.layer, (x,) = layer, inputs
+        ctx.save_for_backward(x)
+        link = torch.empty((), dtype=computing_dtype(x), device=x.device)
+        return link.expand(*x.shape[:-1], weight.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = False, *ctx.needs_input_grad[2:]
+        return None, None, *ctx.layer.differentiate(grad, *ctx.saved_tensors, None, wanted)[1:]
+
+
+_record_node, _record_input, _record_weights = map(
+    _torch.applier, (_Node, _InputHalf, _WeightsHalf)
+)
+
+
+def _is_trained(x: Tensor, weight: Tensor) -> bool:
+    return needs_grad(x) and needs_grad(weight) and not _torch.is_transformed()
+
+
+def _in_halves(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Records the weight's gradient by itself, so that it can hide an all-reduce."""
+    overlap.defer((link := _record_weights(layer, [x], weight, bias)).grad_fn)
+    return _record_input(layer, x, link, [weight, bias])
 
 
 def _gradients(
@@ -175,4 +248,7 @@ def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         x = shared_input(x, pg)
     if is_by_rows and meta.compute.sequence_parallel:  # the bias is added after the sum
         return finish(meta, lambda: F.linear(x, weight), bias)
+    is_usual = x.ndim > 1 and not (meta.compute.sequence_parallel or users_rule_aten())
+    if is_usual and overlap.is_worthwhile(x, pg) and _is_trained(x, weight):
+        return finish(meta, lambda: _in_halves(_WholeTensors, x, weight, bias))
     return finish(meta, lambda: F.linear(x, weight, bias))

@@ -3,6 +3,8 @@
 Before a tensor meets split weights it passes an identity node, Megatron's `f`. The partial
 gradients of all its uses add up there, and are reduced once. If the uses must gather the tensor,
 they share that copy too. All that is remembered hangs on the tensor or on that node.
+
+Where the transport allows, the node only starts its all-reduce: see `overlap.py`.
 """
 
 import weakref
@@ -14,19 +16,22 @@ import torch
 from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import has_changed, may_look_at
+from spectp.comm.transport import Wait
 from spectp.spec.layout import Layout
+from spectp.spec.mesh import TP
+from spectp.tensor import overlap
 from spectp.tensor.boundaries import gradient_layout, hook_leaf, needs_grad, redistribute
 from spectp.tensor.meta import in_order
 from spectp.tensor.redistribute import shard_of
-from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, order_of, stored
+from spectp.tensor.wrapper import Sharded, assemble, is_lazy, layout_of, order_of, stored
 
 
 class _SumGradients(torch.autograd.Function):
     """Forward: nothing. Backward: the sum of all uses' gradients, in the input's own layout."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, pg: ProcessGroup) -> torch.Tensor:
-        ctx.layout, ctx.pg, ctx.copies = gradient_layout(tensor), pg, []
+    def forward(ctx: Any, tensor: torch.Tensor, pg: ProcessGroup, waits: Any) -> torch.Tensor:
+        ctx.layout, ctx.pg, ctx.copies, ctx.waits = gradient_layout(tensor), pg, [], waits
         # Some kernels are wrong for a gradient that lies otherwise in memory, as torch's batch norm
         # is on the CPU for a batch of one. One process's products keep the input's order too.
         is_permuted = not isinstance(tensor, Sharded) and not tensor.is_contiguous()
@@ -34,10 +39,19 @@ class _SumGradients(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         ctx.copies.clear()  # All uses have run their backward.
+        may_start = ctx.waits is not None and ctx.order is None and not torch.is_grad_enabled()
+        if (
+            may_start
+            and layout_of(grad) == Layout.of(ctx.layout.splits, [TP])
+            and not is_lazy(grad)
+        ):
+            total = stored(grad).clone(memory_format=torch.contiguous_format)
+            ctx.waits.append(ctx.pg.axis(TP).start_all_reduce(total))
+            return assemble(total, ctx.layout, ctx.pg), None, None
         grad = redistribute(grad, ctx.layout, ctx.pg)
-        return grad if ctx.order is None else in_order(grad, ctx.order), None
+        return grad if ctx.order is None else in_order(grad, ctx.order), None, None
 
 
 _sum_gradients, _NODE = _torch.applier(_SumGradients), _torch.node_class(_SumGradients)
@@ -47,7 +61,10 @@ class _Uses:
     """Holds the gathered copies of forward. The input owns it, so they are freed with the input."""
 
     def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: Any) -> None:
-        self.alias, self.state = _sum_gradients(tensor, pg), state
+        waits: list[Wait] | None = None
+        if overlap.is_worthwhile(tensor, pg) and not layout_of(tensor).on(TP):
+            tensor = overlap.waiting_in_backward(tensor, waits := [])
+        self.alias, self.state = _sum_gradients(tensor, pg, waits), state
         self.copies: list[Any] = []
         self.alias.grad_fn.uses = weakref.ref(self)
 

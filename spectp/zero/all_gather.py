@@ -215,22 +215,21 @@ class ParamAllGather:
         return CommOp((self._serial, bucket, dtype, in_backward), start, elements)
 
     def refresh(self, numbers: Iterable[int]) -> None:
-        """A collective after a step: gathers the kept copies of these buckets again."""
+        """A collective after a step: starts to gather the kept copies of these buckets again.
+
+        The next forward pass waits for each when it first reads it.
+        """
         dtype = self._settings.compute_dtype
         if not self._keeps_copies or dtype is None:
             return
-        started = []
         for number in filter(self.buckets.__contains__, numbers):
             key = number, self._travelling_dtype(self.buckets[number], dtype)
             self._kept.pop(key, None)
             # A hook may step each parameter by itself, so the next pass gathers for it instead.
             if key[1] and not _torch.in_backward():
-                self._kept[key] = self.start(key, Channel.AGREED)
-                started.append(self._kept[key])
-            if len(started) > 1:
-                started.pop(0).wait()
-        for gathered in started:
-            gathered.wait()
+                self._kept[key] = gathered = self.start(key, Channel.AGREED)
+                if not gathered.is_under_way:
+                    gathered.wait()  # which frees its buffers
 
     def free(self) -> None:
         self._recent.clear()

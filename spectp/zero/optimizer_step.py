@@ -121,7 +121,7 @@ class _Step:
             if isinstance(slot, BucketSlot) and state.settings.stage < 3:
                 buckets[slot.owner][slot.bucket] = None
         for owner, numbers in buckets.items():
-            owner.refresh(numbers)
+            owner.refresh(sorted(numbers))
 
     def abort(self) -> None:
         optimizer_steps.leave(self.call)

@@ -24,6 +24,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from hosts import run, torchrun, two_hosts
 
 RATE, ROUNDS = "1gbit", 7
+EVEN = {"intermediate_size": 1376}  # DTensor needs sizes that the ranks divide
 
 
 def slow_down():
@@ -36,8 +37,8 @@ def slow_down():
     return "netem, with 1 ms of delay"
 
 
-def model():
-    return common.llama(layers=8, width=512, num_attention_heads=8, vocab_size=4096).train()
+def model(**sizes):
+    return common.llama(8, 512, num_attention_heads=8, vocab_size=4096, **sizes).train()
 
 
 def on_fsdp():
@@ -55,12 +56,37 @@ def with_tensor_ranks(pg):
     return zero.ShardedModel(split)
 
 
+def on_dtensor():
+    """The plan that transformers has for Llama's blocks."""
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    columns, rows = parallel.ColwiseParallel, parallel.RowwiseParallel
+    styles = {f"model.layers.*.*.{name}_proj": columns() for name in ("[qkv]", "gate", "up")}
+    styles |= {f"model.layers.*.*.{name}_proj": rows() for name in ("o", "down")}
+    return parallel.parallelize_module(model(**EVEN), init_device_mesh("cpu", (2,)), styles)
+
+
+def split_by_tensor_ranks():
+    spectp.init_module(split := model(**EVEN), pg=spectp.ProcessGroup(2))
+    return split
+
+
+class Backward:
+    """Only the backward pass of a step, over one graph."""
+
+    def __init__(self, model, ids):
+        self.model, self.loss = model, model(input_ids=ids, labels=ids).loss
+
+    def __call__(self):
+        self.model.zero_grad()
+        self.loss.backward(retain_graph=True)
+
+
 def sent_bytes():
     return int(Path("/sys/class/net/wire/statistics/tx_bytes").read_text())
 
 
 def on_rank():
-    is_host = dist.get_rank() % pg.mesh.tp == 0
     ids = common.token_batch(4, 192, pg.dp_local_rank(), 4096)
     races = [{"spectp, ZeRO-3 with 2 tensor ranks": lambda: with_tensor_ranks(pg)}]
     if pg.mesh.tp == 1:
@@ -74,23 +100,31 @@ def on_rank():
         common.save_experts(sys.argv[1])
         loaders = common.with_experts(sys.argv[1]).items()
         races.append({f"experts: {name}": load for name, load in loaders})
+        same = common.token_batch(4, 192, 0, 4096)
+        makers = {"spectp, 2 tensor ranks": split_by_tensor_ranks, "DTensor": on_dtensor}
+        for kind, suffix in ((common.TrainingStep, ""), (Backward, ": backward alone")):
+            time_steps({name + suffix: kind(make(), same) for name, make in makers.items()})
     for race in races:
         ids = ids[:2, :128] if "experts: spectp" in race else ids
-        steps = {name: common.TrainingStep(make(), ids) for name, make in race.items()}
-        seconds, sent, how = {}, {}, ""
-        for is_slow, name in product([None] * 2 + [True, False] * ROUNDS, steps):
-            how = slow_down() if is_slow and is_host else how
-            dist.barrier()
-            start, before = time.perf_counter(), sent_bytes()
-            steps[name]()
-            dist.barrier()
-            seconds.setdefault((name, is_slow), []).append(time.perf_counter() - start)
-            sent[name] = sent_bytes() - before
-            if is_slow and is_host:
-                run("tc qdisc del dev wire root")
-        for name in steps if dist.get_rank() == 0 else ():
-            slow, fast = (statistics.median(seconds[name, is_slow]) for is_slow in (True, False))
-            print(json.dumps([name, slow, fast, sent[name] * 8 / 1e9, how]), flush=True)
+        time_steps({name: common.TrainingStep(make(), ids) for name, make in race.items()})
+
+
+def time_steps(steps):
+    is_host = dist.get_rank() % pg.mesh.tp == 0
+    seconds, sent, how = {}, {}, ""
+    for is_slow, name in product([None] * 2 + [True, False] * ROUNDS, steps):
+        how = slow_down() if is_slow and is_host else how
+        dist.barrier()
+        start, before = time.perf_counter(), sent_bytes()
+        steps[name]()
+        dist.barrier()
+        seconds.setdefault((name, is_slow), []).append(time.perf_counter() - start)
+        sent[name] = sent_bytes() - before
+        if is_slow and is_host:
+            run("tc qdisc del dev wire root")
+    for name in steps if dist.get_rank() == 0 else ():
+        slow, fast = (statistics.median(seconds[name, is_slow]) for is_slow in (True, False))
+        print(json.dumps([name, slow, fast, sent[name] * 8 / 1e9, how]), flush=True)
 
 
 def main():
