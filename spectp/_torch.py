@@ -630,19 +630,43 @@ _ours = torch.library.Library("spectp", "DEF")
 
 def define_effect(schema: str, kernel: Any, fake: Any) -> Any:
     """An op that compiled graphs run exactly once, in the order in which it was traced."""
-    op = define_op(schema, kernel, fake)
+
+    def traced(*args: Any) -> Any:
+        _cache_graphs_with_effects()
+        return fake(*args)
+
+    op = define_op(schema, kernel, traced)
     _ours._register_effectful_op(op.name(), EffectType.ORDERED)
     return op
 
 
-def keep_out_of_cuda_graphs(op: Op) -> None:
-    """While tracing: has Inductor capture the graph in parts, around `op`.
+def _allow_caching(is_allowed: bool, *_: Any) -> None:
+    importlib.import_module("torch._higher_order_ops.effects").with_effects._cacheable = is_allowed
+
+
+_ON_COMPILE_START, _ON_COMPILE_END = partial(_allow_caching, True), partial(_allow_caching, False)
+
+
+def _cache_graphs_with_effects() -> None:
+    """While tracing: lets graphs with effects into the disk cache, until each compilation ends.
+
+    torch keeps them out, since an effect might hold objects. Ours hold only tensors and values.
+    """
+    callbacks = importlib.import_module("torch._dynamo").callback_handler
+    is_compiling = torch._guards.TracingContext.try_get() is not None
+    if is_compiling and _ON_COMPILE_START not in callbacks.start_callbacks:  # a reset drops them
+        callbacks.register_start_callback(_ON_COMPILE_START)
+        callbacks.register_end_callback(_ON_COMPILE_END)
+        _ON_COMPILE_START()
+
+
+def keep_out_of_cuda_graphs(*ops: Op) -> None:
+    """While tracing: has Inductor capture the graph in parts, around `ops`.
 
     The tag `cudagraph_unsafe` would not do, since Inductor does not see it on an effect.
     """
     listed = importlib.import_module("torch._inductor.config").custom_should_partition_ops
-    if op.name() not in listed:
-        listed.append(op.name())
+    listed += [op.name() for op in ops if op.name() not in listed]
 
 
 def define_op(schema: str, kernel: Any, fake: Any) -> Any:

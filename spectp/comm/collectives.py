@@ -2,9 +2,10 @@
 
 A tensor that all ranks hold counts once, and so does its gradient.
 
-While torch.compile traces, nothing travels: the graph gets the op `spectp::collective`. Its
-arguments are the same in every process, bar the shard's shape. The op is marked as an effect, so
-that no rank's compiler drops, repeats or reorders it; with uneven shards, each would differently.
+While torch.compile traces, nothing travels: the graph gets the op `spectp::sum`, or
+`spectp::collective` for the other kinds. The arguments are the same in every process, bar the
+shard's shape. Both ops are marked as effects, so that no rank's compiler drops, repeats or reorders
+them; with uneven shards, each would differently.
 A GPU's graph without gradients gets torch's own ops where they fit, so no Python runs in it.
 """
 
@@ -95,7 +96,9 @@ def transfer(kind: str, x: Tensor, at: Along) -> Tensor:
     if (result := _natively(kind, x, at)) is not None:
         return result
     if not x.is_cpu:  # its Python must run each time, and may send the data through the host
-        _torch.keep_out_of_cuda_graphs(_in_graph)
+        _torch.keep_out_of_cuda_graphs(_sum_in_graph, _in_graph)
+    if kind == "sum":
+        return _sum_in_graph(x, at.pg.key, at.axis)
     shape = _SHAPES[kind](x.shape, at) if kind in _SHAPES else x.shape
     numbers = [at.dim, at.new_dim, at.root]
     for cut in (at.cut, at.new_cut):
@@ -114,17 +117,26 @@ def _decoded(*numbers: int) -> tuple[int, Cut, int, Cut, int]:
     return dim, cuts[0], new_dim, cuts[1], root
 
 
+def _axis_in_graph(group: str, name: str, kind: str) -> Axis:
+    axis = GROUPS[group].axis(name)
+    if passes.is_overtaken() and axis.size > 1:
+        axis.transport().order.refuse_thread(kind)
+    return axis
+
+
 def _run_in_graph(
     x: Tensor, kind: str, group: str, axis: str, shape: list[int], numbers: list[int]
 ) -> Tensor:
-    pg = GROUPS[group]
-    if passes.is_overtaken() and pg.axis(axis).size > 1:
-        pg.axis(axis).transport().order.refuse_thread(kind)
-    if kind == "sum":  # twice a layer, where microseconds count
-        return pg.axis(axis).all_reduce(x)
-    return _TRANSFERS[kind](pg.axis(axis), x, Along(pg, axis, *_decoded(*numbers))).contiguous()
+    along = Along(GROUPS[group], axis, *_decoded(*numbers))
+    return _TRANSFERS[kind](_axis_in_graph(group, axis, kind), x, along).contiguous()
 
 
+# Sums come twice a layer, and each argument of an op costs a microsecond.
+_sum_in_graph = _torch.define_effect(
+    "sum(Tensor x, str group, str axis) -> Tensor",
+    lambda x, group, axis: _axis_in_graph(group, axis, "sum").all_reduce(x),
+    lambda x, group, axis: x.new_empty(x.shape),
+)
 _in_graph = _torch.define_effect(
     "collective(Tensor x, str kind, str group, str axis, SymInt[] shape, SymInt[] numbers) "
     "-> Tensor",

@@ -14,6 +14,7 @@ from spectp import _torch
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.spec.mesh import CP
 from spectp.tensor.boundaries import redistribute
+from spectp.tensor.flattening import group_cache_key
 from spectp.tensor.wrapper import is_lazy, layout_of
 
 # A longer first dim is taken for the sequence. A wrong guess costs only speed.
@@ -54,10 +55,9 @@ def _write_back(cut: Tensor, output: Tensor | None) -> Tensor | None:
     return x if output is cut else output
 
 
-# The rank is an argument so that the compiler's disk cache keeps the ranks' graphs apart.
 _cut_in_graph = _torch.define_composite(
-    "cut_sequence(Tensor x, str group, int rank, bool may_write) -> Tensor",
-    lambda x, group, rank, may_write: (_cut_for_writing if may_write else _cut)(x, GROUPS[group]),
+    "cut_sequence(Tensor x, str group, str cache_key, bool may_write) -> Tensor",
+    lambda x, group, _, may_write: (_cut_for_writing if may_write else _cut)(x, GROUPS[group]),
 )
 _write_back_in_graph = _torch.define_composite(
     "write_back(Tensor cut, Tensor? output) -> Tensor?", _write_back
@@ -75,7 +75,7 @@ def _after_forward(module: nn.Module, args: tuple[Any, ...], output: Any) -> Ten
 class _Cutter:
     def __init__(self, pg: ProcessGroup, widths: frozenset[int], may_write: bool) -> None:
         self._pg, self._widths, self._may_write = pg, widths, may_write
-        self._group, self._rank = pg.key, pg.rank()
+        self._group = pg.key
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cutter, (self._pg, self._widths, self._may_write)
@@ -88,7 +88,8 @@ class _Cutter:
         if x.is_nested or x.shape[-1] not in self._widths:
             return None
         if is_dynamo_compiling():
-            return _cut_in_graph(x, self._group, self._rank, self._may_write), *args[1:]
+            key = group_cache_key(self._group)
+            return _cut_in_graph(x, self._group, key, self._may_write), *args[1:]
         return (_cut_for_writing if self._may_write else _cut)(x, self._pg), *args[1:]
 
 

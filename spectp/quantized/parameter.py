@@ -26,7 +26,7 @@ from spectp.tensor.arguments import function_name, map_tensors, tensors_in
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
-from spectp.tensor.flattening import source_checksum
+from spectp.tensor.flattening import group_cache_key
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.wrapper import Composite, layout_of
 
@@ -243,7 +243,7 @@ class QuantizedParameter(Composite, SpecParameter):
             part._stable_hash_for_caching() if isinstance(part, ShardedTensor) else part.shape
             for part in self._parts().values()
         ]
-        return repr((self._place, self._place.pg.rank(), keys, self.device, source_checksum()))
+        return repr((self._place, keys, self.device, group_cache_key(self._place.group)))
 
     @property
     def data(self) -> Tensor:

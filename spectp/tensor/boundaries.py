@@ -127,6 +127,7 @@ class _LeafHook:
 
     def __init__(self, layout: Layout, pg: ProcessGroup) -> None:
         self._layout, self._pg = layout, pg
+        self._fitting: object = None  # the Meta of a gradient that needed no change
         self.all_hooks: dict[int, object] = {}  # the leaf's, beginning with this one
 
     def _may_stay_partial(self, grad: torch.Tensor) -> bool:
@@ -137,12 +138,16 @@ class _LeafHook:
 
     @_torch.hidden_from_compiler
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if isinstance(grad, Sharded) and grad._meta is self._fitting:
+            return None
         if grad is None or grad.is_sparse:
             return None
         layout = (
             Layout.of(self._layout.splits, [CP]) if self._may_stay_partial(grad) else self._layout
         )
         laid = redistribute(for_own_experts(grad, layout, self._pg), layout, self._pg)
+        if laid is grad and layout is self._layout and isinstance(grad, Sharded):
+            self._fitting = None if grad._meta.is_traced else grad._meta
         return None if laid is grad else laid
 
 

@@ -85,13 +85,22 @@ def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
     return ["_root"], (description, meta.dtype, getattr(tensor._source, "dtype", None), chain)
 
 
+def _meta_from(
+    description: Any, pg: ProcessGroup, shape: Any, strides: Any, dtype: Any, on: Any, traced: bool
+) -> Meta:
+    device = description[-2] if on.type == "cpu" else on  # an offloaded shard is on the host
+    layout = _layout(description, shape)
+    return describe(pg, shape, strides, dtype, device, layout, description[-1], traced, False, 1)
+
+
+_remembered_meta = lru_cache(maxsize=4096)(_meta_from)  # for each result of each call of a graph
+
+
 def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, strides: Any) -> Any:
     (data,), (description, dtype, *view) = inner.values(), context
-    pg, layout = GROUPS[description[0]], _layout(description, shape)
-    traced = _torch.is_traced(stored(data))
-    device = description[-2] if data.is_cpu else data.device  # an offloaded shard is on the host
-    fields = pg, shape, tuple(strides), dtype if view else data.dtype, device
-    meta = describe(*fields, layout, description[-1], traced, False, 1)
+    pg, traced = GROUPS[description[0]], _torch.is_traced(stored(data))
+    fields = pg, tuple(shape), tuple(strides), dtype if view else data.dtype, data.device, traced
+    meta = (_meta_from if traced else _remembered_meta)(description, *fields)
     if not traced and _torch.in_function_forward():
         _torch.map_incoming_gradients(_coercible)
     if view:
@@ -163,11 +172,21 @@ def source_checksum() -> int:
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
-def cache_key(tensor: Any) -> str:
-    """The key in the compiler's shared disk cache. It covers all that shapes this rank's graph."""
-    meta, shard = tensor._meta, stored(tensor)
-    own = meta.pg.rank(), flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride()
-    kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
+@_torch.run_while_tracing
+def group_cache_key(group: str) -> str:
+    """All that shapes this rank's graph besides its inputs, for the compiler's shared disk cache.
+
+    An op that makes collectives of plain inputs takes this as an argument.
+    """
+    pg = GROUPS[group]
     rules = [(getattr(op, "__qualname__", str(op)), rule) for op, rule in USER_RULES.items()]
     settings = unshard.in_model(), backends.settings(), rules, source_checksum()
-    return repr((own, kind, settings, meta.pg.device_groups()))
+    return repr((pg.rank(), settings, pg.device_groups()))
+
+
+def cache_key(tensor: Any) -> str:
+    """What a sharded input adds to the key of its graph."""
+    meta, shard = tensor._meta, stored(tensor)
+    own = flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride(), shard.device
+    kind = type(tensor), tensor.requires_grad, meta.dtype, meta.device, shard.storage_offset()
+    return repr((own, kind, group_cache_key(meta.pg.key)))

@@ -15,6 +15,7 @@ from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import DP
 from spectp.tensor.boundaries import local_tensor
+from spectp.tensor.flattening import group_cache_key
 from spectp.tensor.wrapper import is_lazy
 from spectp.zero.engine import Engine, syncing
 from spectp.zero.model_state import model_state
@@ -25,8 +26,8 @@ from spectp.zero.wrapper_module import Wrapper, unwrapped
 
 M = TypeVar("M", bound=nn.Module)
 _from_first_rank = _torch.define_composite(  # an op, so that a compiled forward has no break
-    "from_first_data_rank(Tensor values, str group) -> Tensor",
-    lambda values, group: transfer("broadcast", values, Along(GROUPS[group], DP)),
+    "from_first_data_rank(Tensor values, str group, str cache_key) -> Tensor",
+    lambda values, group, _: transfer("broadcast", values, Along(GROUPS[group], DP)),
 )
 
 
@@ -144,8 +145,9 @@ class ShardedDataParallel(_WithNoSync):
         """Gives every data rank the first one's buffers. One that they shard has no copies."""
         whole = (b for b in self.module.buffers() if not (is_sharded(b) or is_lazy(b)))
         shards = (local_tensor(buffer).data for buffer in whole)
+        key = group_cache_key(self._group) if torch.compiler.is_dynamo_compiling() else ""
         for bucket in buckets(shards if self.pg.mesh.dp > 1 else (), lambda t: t, BUCKET_ELEMENTS):
-            copy_back(bucket, _from_first_rank(flattened(bucket), self._group))
+            copy_back(bucket, _from_first_rank(flattened(bucket), self._group, key))
 
     def refresh_trainable(self) -> None:
         """Takes in new parameters now, as the next forward pass would."""

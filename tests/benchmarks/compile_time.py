@@ -1,4 +1,4 @@
-"""How long the first call of a compiled model takes, split and whole, with empty caches."""
+"""How long the first call of a compiled model takes, split and whole, in two starts."""
 
 import os
 import tempfile
@@ -25,14 +25,14 @@ def first_call(is_split, is_training, folder):
 def main():
     rows = []
     for is_training, work in ((True, "forward and backward"), (False, "prompt and decoding")):
-        seconds = []
+        starts = []
         for is_split in (False, True):
             with tempfile.TemporaryDirectory() as folder:
-                seconds.append(max(common.on_ranks(first_call, is_split, is_training, folder)))
-        ratio = seconds[1] / seconds[0]
-        verdict = f"2: {'met' if ratio <= 2 else '**missed**'}"
-        rows.append((work, *(f"{one:.0f}" for one in seconds), f"{ratio:.2f}", verdict))
-    head = ("4-layer Llama", "whole, s", "split, s", "ratio", "at most")
+                args = first_call, is_split, is_training, folder
+                starts.append([max(common.on_ranks(*args)) for _ in range(2)])
+        for cache, whole, split in zip(("empty", "filled"), *starts, strict=True):
+            rows.append((work, cache, f"{whole:.1f}", f"{split:.1f}", f"{split / whole:.2f}"))
+    head = ("4-layer Llama", "disk cache", "whole, s", "split, s", "ratio")
     common.publish("benchmarks.md", "compile_time", common.table(head, rows))
 
 

@@ -256,4 +256,4 @@ def partitions(device):
     spectp.init_module(model := nn.Linear(8, 8).to(device), mode="row")
     with config.patch(custom_should_partition_ops=[]):
         compiled(model, device)(torch.ones(2, 8, device=device))
-        assert config.custom_should_partition_ops == ["spectp::collective"]
+        assert config.custom_should_partition_ops == ["spectp::sum", "spectp::collective"]

@@ -391,17 +391,15 @@ def test_compiling_is_no_stall_and_a_death_is_named():
 
 
 @pytest.mark.sweep
-def test_inductor_twice_on_one_disk_cache(tmp_path, monkeypatch):
-    """The second run is where a rank could be handed another's graph."""
+def test_a_second_start_gets_this_rank_s_and_this_layout_s_graphs(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 
-    def run():
+    def run(mode):
         torch.manual_seed(0)
         plain = nn.Sequential(nn.Embedding(24, 256), mlp(256, 512), nn.Dropout(0.2))
-        model, ids = with_twin(plain, example_inputs=tokens())[0], tokens(1, 1) + 1
+        model, ids = with_twin(plain, mode=mode, example_inputs=tokens())[0], tokens(1, 1) + 1
         values = torch.arange(8.0)
         with graphs(3):
-            # With no collective in it, this graph is the kind that reaches the cache.
             total = torch.compile(lambda x: x + values, fullgraph=True)(shard(values, 0))
             results = []
             for net in (model, plain):
@@ -411,10 +409,13 @@ def test_inductor_twice_on_one_disk_cache(tmp_path, monkeypatch):
         assert_shard_equal(total, 2 * values, along(0))
         assert_close(*results)
         assert_same_gradients(model, plain)
-        return counters["aot_autograd"]["autograd_cache_hit"]
+        assert not torch.ops.higher_order.with_effects.cacheable()  # torch is as it was
+        return counters["aot_autograd"]["autograd_cache_miss"]
 
-    spectp.spawn(run, 2, timeout=600, threads=1)
-    assert min(spectp.spawn(run, 2, timeout=600, threads=1)) >= 1 + IS_RECENT
+    misses = [
+        spectp.spawn(run, 2, mode, timeout=600, threads=1) for mode in ("auto", "auto", "row")
+    ]
+    assert min(misses[0]) >= 2 and (misses[1:] == [[0, 0], [1, 1]] or not IS_RECENT)
 
 
 def test_only_compiling_needs_a_compiler(tmp_path, monkeypatch):
