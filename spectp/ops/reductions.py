@@ -10,7 +10,9 @@ import torch
 
 from spectp.comm.collectives import stack_over
 from spectp.ops.patterns import wrapped_dims
+from spectp.spec.cut import Cut
 from spectp.tensor.boundaries import reduce_partial
+from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.solver import solve
 from spectp.tensor.wrapper import assemble, layout_of
@@ -109,7 +111,12 @@ def _norm(
 
     def of_norms(tensor: Any, ord: Any = 2, *_: Any, **__: Any) -> torch.Tensor:
         norm = local_norm(reduce_partial(tensor)._local, ord, dims, keepdim, dtype)  # type: ignore[attr-defined]
-        for axis in solution.summed:
+        axes, count = solution.summed, pg.mesh.size
+        is_everywhere = len(axes) > 1 and prod(map(pg.mesh.degree, axes)) == count
+        if is_everywhere and optimizer_steps and not tensor._meta.is_traced:  # one collective
+            norms, axes = pg.everyone.all_gather(norm[None], 0, Cut.even(count, count)), ()
+            norm = norm_of_norms(norms, ord)
+        for axis in axes:
             norm = norm_of_norms(stack_over(norm, pg, axis), ord)
         return assemble(norm.to((dtype or tensor.dtype).to_real()), solution.outputs[0].summed, pg)
 

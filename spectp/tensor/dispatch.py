@@ -33,7 +33,7 @@ from spectp.tensor.arguments import (
     written_tensors,
 )
 from spectp.tensor.boundaries import full_tensor, reduce_partial
-from spectp.tensor.data_operands import agreed_operands
+from spectp.tensor.data_operands import agreed_operands, optimizer_steps
 from spectp.tensor.fallback import gathering_for, run_gathered
 from spectp.tensor.host_ops import run_on_host
 from spectp.tensor.keys import find
@@ -52,6 +52,7 @@ from spectp.tensor.rules import (
 )
 from spectp.tensor.shared_input import shared_input
 from spectp.tensor.view_solver import solve_view
+from spectp.tensor.whole_matrices import whole_operands
 from spectp.tensor.wrapper import (
     Composite,
     Sharded,
@@ -274,6 +275,9 @@ def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_f
 def _run_on_zero_shards(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
     if unshard.must_unshard(op, tensors, written := written_tensors(op, args, kwargs)):
+        if optimizer_steps and not (written or op.is_view) and (whole := whole_operands(tensors)):
+            args, kwargs = with_tensors(args, kwargs, whole)
+            return op(*args, **kwargs)
         tensors = [unshard.unsharded_view(t) if unshard.is_zero_sharded(t) else t for t in tensors]
         args, kwargs = with_tensors(args, kwargs, tensors)
         return special_ops.run_on_lazy_views(op, *args, **kwargs)

@@ -17,6 +17,7 @@ from spectp.tensor.arguments import (
     written_tensors,
 )
 from spectp.tensor.offload import DOWNLOADS, is_offloaded
+from spectp.tensor.redistribute import gathered
 from spectp.tensor.wrapper import Sharded, is_lazy, layout_of, stored, wrap
 
 _HOST = torch.device("cpu")
@@ -51,8 +52,11 @@ def run_on_host(
         return special_ops.defer_view(op, *args, **kwargs)  # a copy would lose writes
     for tensor in written_tensors(op, args, kwargs):
         if not stored(tensor).is_cpu:
+            host = hosts[id(tensor)]
+            if layout_of(host) != layout_of(tensor):  # the op has split its plain argument
+                host = gathered(host)
             with _torch.tracking_versions():
-                stored(tensor).copy_(stored(hosts[id(tensor)]))
+                stored(tensor).copy_(stored(host))
     originals = {id(hosts[id(tensor)]): tensor for tensor in tensors}
 
     def returned(result: Any) -> Tensor:

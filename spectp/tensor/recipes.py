@@ -19,12 +19,14 @@ from spectp.tensor import backends, float16, unshard
 from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
 from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import reduce_partial
+from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.fallback import gathering_for
 from spectp.tensor.meta import Meta, in_order
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Rule
 from spectp.tensor.shared_input import shared_shard
 from spectp.tensor.solver import solve
+from spectp.tensor.whole_matrices import whole_operands
 from spectp.tensor.wrapper import Sharded, layout_of, link_view, meta_for, stored, wrap
 
 
@@ -78,6 +80,7 @@ class OnShards(Recipe):
         # Optimizers multiply in half precision (Muon), and must round once, as one process does.
         is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         is_product = is_aten and rule.product and not any(meta.compute for meta in metas)
+        self._may_gather = rule.product and written is None and not self.is_traced
         self._widens = is_half and is_product and bool(solution.summed)
         self._sums_products = rule.product and bool(solution.summed) and written is None
         self._may_overflow = self._sums_products and all(t.dtype == torch.float16 for t in tensors)
@@ -102,6 +105,10 @@ class OnShards(Recipe):
         return [1 if factor is None else sizes.get(factor, 1) for factor in self.rule.outputs[0]]
 
     def run(self, args: Args, kwargs: Kwargs, shards: Any, named: Kwargs) -> Any:
+        is_stepping = self._may_gather and optimizer_steps.frames and optimizer_steps
+        if is_stepping and (whole := whole_operands(tensor_arguments(args, kwargs))):
+            args, kwargs = with_tensors(args, kwargs, whole)
+            return self.op(*args, **kwargs)
         if not self._is_direct:
             moved = self._moved(tensor_arguments(args, kwargs))
             if self._may_overflow or (self._widens and not _keeps_partials()):

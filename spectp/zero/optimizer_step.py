@@ -28,6 +28,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.comm.torch_transport import Channel
 from spectp.interruption import Hold, is_running
 from spectp.spec.mesh import DP
+from spectp.tensor import whole_matrices
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.placement import group_of_tensors
@@ -96,6 +97,7 @@ class _Step:
     def finish(self, is_last: bool) -> None:
         """Before a closure, the optimizer has often written nothing yet."""
         optimizer_steps.leave(self.call)
+        whole_matrices.forget()
         self._has_written = self.has_written()
         if is_last or self._has_written:
             before = self._random_state
@@ -125,6 +127,7 @@ class _Step:
 
     def abort(self) -> None:
         optimizer_steps.leave(self.call)
+        whole_matrices.forget()
         for form in self._forms:
             form.leave()
         self.hold.release()
