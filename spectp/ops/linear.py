@@ -13,7 +13,7 @@ Where collectives can run beside the computation, both record the layer as two n
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +90,7 @@ class _Layer(OnShards):
         with _torch.no_torch_function():
             if _torch.is_intercepted(counting_modes=not self.is_traced):
                 return _in_steps(*args)
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = cast(Args, (*args, None)[:3])
             x = shared_input(x, self.pg) if self.solution.gradients[0].partial else x
             if self._sums_weights:
                 weight, bias = (

@@ -38,8 +38,9 @@ def _matrix_behind(tensor: Any) -> Any:
 
 
 def _is_copied(base: Any) -> bool:
-    shard = base._local
-    return any(one.shard() is shard and one.version == _torch.version(shard) for one in _latest)
+    shard: Tensor = base._local
+    version = _torch.version(shard)
+    return any(one.shard() is shard and one.version == version for one in _latest)
 
 
 def whole_operands(tensors: Sequence[Any]) -> list[Tensor] | None:
