@@ -41,7 +41,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python tests/benchmarks/memory.py
 	$(BIN)/python tests/benchmarks/scale.py
 	$(BIN)/python tests/benchmarks/count_modes.py
+	$(BIN)/python tests/benchmarks/remote_call.py
 	[ "$$(id -u)" != 0 ] || $(BIN)/python tests/benchmarks/slow_link.py
+	[ "$$(id -u)" != 0 ] || $(BIN)/python tests/benchmarks/plan_ranking.py
 
 sweep: $(VENV)/.ready
 	$(BIN)/pytest -q -m sweep

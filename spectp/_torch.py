@@ -4,7 +4,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import islice
 from traceback import walk_stack
@@ -632,7 +632,7 @@ def define_effect(schema: str, kernel: Any, fake: Any) -> Any:
     """An op that compiled graphs run exactly once, in the order in which it was traced."""
 
     def traced(*args: Any) -> Any:
-        _cache_graphs_with_effects()
+        around_compiling(_caching_effects)
         return fake(*args)
 
     op = define_op(schema, kernel, traced)
@@ -640,24 +640,35 @@ def define_effect(schema: str, kernel: Any, fake: Any) -> Any:
     return op
 
 
-def _allow_caching(is_allowed: bool, *_: Any) -> None:
-    importlib.import_module("torch._higher_order_ops.effects").with_effects._cacheable = is_allowed
+@contextmanager
+def _caching_effects() -> Iterator[None]:
+    """torch keeps graphs with effects off its disk, as they might hold objects. Ours hold none."""
+    with_effects = importlib.import_module("torch._higher_order_ops.effects").with_effects
+    before, with_effects._cacheable = with_effects._cacheable, True
+    try:
+        yield
+    finally:
+        with_effects._cacheable = before
 
 
-_ON_COMPILE_START, _ON_COMPILE_END = partial(_allow_caching, True), partial(_allow_caching, False)
+@cache
+def _callbacks(context: Callable[[], AbstractContextManager[object]]) -> tuple[Any, Any]:
+    stack = ExitStack()
+    return lambda *_: stack.enter_context(context()), lambda *_: stack.close()
 
 
-def _cache_graphs_with_effects() -> None:
-    """While tracing: lets graphs with effects into the disk cache, until each compilation ends.
-
-    torch keeps them out, since an effect might hold objects. Ours hold only tensors and values.
-    """
-    callbacks = importlib.import_module("torch._dynamo").callback_handler
-    is_compiling = torch._guards.TracingContext.try_get() is not None
-    if is_compiling and _ON_COMPILE_START not in callbacks.start_callbacks:  # a reset drops them
-        callbacks.register_start_callback(_ON_COMPILE_START)
-        callbacks.register_end_callback(_ON_COMPILE_END)
-        _ON_COMPILE_START()
+def around_compiling(context: Callable[[], AbstractContextManager[object]]) -> None:
+    """While tracing: enters `context` for the rest of this compilation, and for each later one."""
+    if torch._guards.TracingContext.try_get() is None:
+        return
+    handler, (start, end) = (
+        importlib.import_module("torch._dynamo").callback_handler,
+        _callbacks(context),
+    )
+    if start not in handler.start_callbacks:  # resetting the compiler drops them
+        handler.register_start_callback(start)
+        handler.register_end_callback(end)
+        start()
 
 
 def keep_out_of_cuda_graphs(*ops: Op) -> None:

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from spectp import progress
 from spectp.comm.pieces import packed
 from spectp.comm.raw_memory import libc, memory_of
 from spectp.errors import CheckpointError
@@ -95,11 +96,13 @@ def write_file(
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     parts = {}
-    with explaining("write", path), open(path, "xb") as file:
+    bar = progress.bytes_bar("writing", end)
+    with bar, explaining("write", path), open(path, "xb") as file:
         file.write(header)
         for item in ordered:
             offset = file.tell()
             parts[item.name] = {"offset": offset, "checksums": _write_tensor(file, item.make())}
+            bar.update(item.nbytes)
         file.flush()
         os.fsync(file.fileno())
     summary = {

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spectp import progress
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
 from spectp.checkpoint.model_state import (
@@ -198,7 +199,7 @@ class _Load:
             self._afterwards.append(lambda: random_state.restore(state))
 
     def apply(self) -> None:
-        for key, wanted, target in self._copies:
+        for key, wanted, target in progress.bar("loading", self._copies, unit="tensor"):
             self._reader.copy(key, wanted, local_tensor(_made_real(target)).detach())
             torch.autograd.graph.increment_version([target, local_tensor(target)])
         for step in self._afterwards:

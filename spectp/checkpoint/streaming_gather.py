@@ -5,8 +5,6 @@ job needs, or that it is still busy, so a slow disk is never taken for a stalled
 """
 
 import queue
-import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -15,14 +13,14 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor, nn
 
+from spectp import progress
 from spectp.comm.axis import Axis
 from spectp.deferred.tensors import deferred
-from spectp.planner.table import human_bytes
 from spectp.quantized.finding import stored_tensors
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 
-PROGRESS_SECONDS, _BEAT_SECONDS = 10.0, 0.2
+_BEAT_SECONDS = 0.2
 _DONE, _BUSY = -1, -2
 
 
@@ -59,8 +57,9 @@ class StreamingGather:
 
     def serve(self, job: Callable[[], None]) -> None:
         """On the first rank."""
-        sizes, sent, reported = [t.nbytes for t in self._tensors], set[int](), time.monotonic()
-        with ThreadPoolExecutor(1, "spectp-export") as pool:
+        unsent = {number: tensor.nbytes for number, tensor in enumerate(self._tensors)}
+        bar = progress.bytes_bar("exporting", sum(unsent.values()))
+        with bar, ThreadPoolExecutor(1, "spectp-export") as pool:
             try:
                 running = pool.submit(job)
                 running.add_done_callback(lambda _: self._requests.put((_BUSY, Future())))
@@ -69,14 +68,10 @@ class StreamingGather:
                     with suppress(queue.Empty):
                         number, answer = self._requests.get(timeout=_BEAT_SECONDS)
                     if self._agree(number) >= 0:
-                        sent.add(number)
+                        bar.update(unsent.pop(number, 0))
                         whole = full_tensor(self._tensors[number]).detach().cpu().contiguous()
                         answer.set_result(whole)
                         del whole, answer
-                    if time.monotonic() > reported + PROGRESS_SECONDS:
-                        reported, done = time.monotonic(), sum(sizes[one] for one in sent)
-                        amounts = human_bytes(done), human_bytes(sum(sizes))
-                        print("spectp: exported {} of {}".format(*amounts), file=sys.stderr)
             finally:
                 self._is_open = False
         self._agree(_BUSY)  # before anything is committed, this compares the ranks' last gathers

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from spectp import checkpoint
 from spectp.checkpoint.offline import export_saved
-from spectp.cli.output import Result, progress, status
+from spectp.cli.output import Result, reporting, status
 from spectp.hf.loading import lazy_pretrained
 from spectp.planner.plan import Plan
 
@@ -18,21 +18,16 @@ def inspect(options: Namespace) -> Result:
 
 
 def check(options: Namespace) -> Result:
-    checkpoint.check(options.path, progress=progress)
+    with reporting("checking") as progress:
+        checkpoint.check(options.path, progress=progress)
     return Result({"ok": True}, "ok: every checksum matches")
 
 
 def convert(options: Namespace) -> Result:
     plan = options.plan and Plan.load(options.plan)
-    status(f"writing {options.target}")
-    checkpoint.redist(
-        options.path,
-        options.target,
-        options.tp,
-        plan=plan,
-        max_shard_size=options.max_shard_size,
-        progress=progress,
-    )
+    settings = {"plan": plan, "max_shard_size": options.max_shard_size}
+    with reporting("writing") as progress:
+        checkpoint.redist(options.path, options.target, options.tp, progress=progress, **settings)
     return inspect(Namespace(path=options.target))
 
 

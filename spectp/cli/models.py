@@ -19,14 +19,14 @@ from spectp.cli.quantizing import quantizing
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.classes import class_of
-from spectp.hf.loading import from_pretrained, lazy_from_config
+from spectp.hf.loading import from_pretrained, lazy_from_config, quantization_note
+from spectp.launcher.pool import spawn
 from spectp.planner.make import make_plan
 from spectp.planner.quantized import as_floats
 from spectp.planner.simulation import simulate
 from spectp.planner.table import human_bytes
 from spectp.quantized.finding import quantized_weights
 from spectp.runtime.verify import verify as verify_model
-from spectp.testing import spawn
 
 DEFAULT_RANKS = 2
 _ADAM_COPIES = 4  # weights, gradients and two moments
@@ -58,16 +58,20 @@ def plan(options: Namespace) -> Result:
         made.save(options.output)
     weights = max(made.bytes_by_rank())
     quantized = list(quantized_weights(model))
-    training = weights if quantized else _ADAM_COPIES * weights
+    width = next(p for p in model.parameters() if p.is_floating_point()).itemsize
+    training = weights if quantized else _ADAM_COPIES * weights * max(4 // width, 1)
+    notes = [] if options.quantize else quantization_note(options.model)
     data = {
         "plan": json.loads(made.to_json()),
         "inference_bytes": weights,
         "training_bytes": training,
+        "notes": notes,
     }
     what = "for frozen weights, and the adapters on top"
-    what = what if quantized else "for weights, gradients and Adam's state"
+    what = what if quantized else "for float32 weights, gradients and Adam's state"
     lines = [
         str(made),
+        *notes,
         f"inference: {human_bytes(weights)} a rank, for weights",
         f"training:  {human_bytes(training)} a rank, {what}",
     ]

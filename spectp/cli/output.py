@@ -1,7 +1,11 @@
-"""Results go to standard output, progress to standard error."""
+"""Results go to standard output, and progress to standard error if that is a terminal."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from spectp import progress
 
 
 class Result(NamedTuple):
@@ -10,9 +14,17 @@ class Result(NamedTuple):
 
 
 def status(message: str) -> None:
-    print(f"{message}...", file=sys.stderr, flush=True)
+    if progress.is_shown():
+        print(f"{message}...", file=sys.stderr, flush=True)
 
 
-def progress(done: int, total: int) -> None:
-    if sys.stderr.isatty():
-        print(f"\r{done / total:4.0%}", end="\r" * (done == total), file=sys.stderr, flush=True)
+@contextmanager
+def reporting(work: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a `progress=` argument that moves a bar."""
+    with progress.bar(work) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield report

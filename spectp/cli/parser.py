@@ -16,6 +16,7 @@ from spectp.checkpoint.saving import DEFAULT_SHARD_SIZE
 from spectp.cli import checkpoints, models, quantizing
 from spectp.errors import ShardError
 from spectp.planner.make import MODES
+from spectp.planner.sizing.timing import PRESETS
 from spectp.settings import debugging
 from spectp.spec.mesh import MAX_RANKS
 
@@ -51,6 +52,21 @@ def _memory(text: str) -> int:
         if (size := parse_size(text)) >= _LEAST_MEMORY:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size like 80GB, 80G or 80GiB")
+
+
+def _speed(text: str) -> float:
+    """In bytes a second."""
+    size = text.strip().lower().removesuffix("/s")
+    with suppress(ShardError, OverflowError):
+        if (amount := parse_size(size.removesuffix("it"))) >= _LEAST_MEMORY:
+            return amount / (8 if size.endswith("bit") else 1)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a speed like 32GB/s or 100Gbit")
+
+
+def _tflops(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
 
 
 def _dtype(text: str) -> Any:
@@ -110,6 +126,14 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--checkpointing", action="store_true", help="recompute activations")
     fit.add_argument("--offload", action="store_true", help="step the optimizer on the host")
     fit.add_argument("--kernels", choices=("cpu", "gpu"), help="default: this machine's")
+    fit.add_argument("--no-master-weights", action="store_true", help="train in --dtype alone")
+    fit.add_argument("--all", action="store_true", help="show every layout, not the best five")
+    speeds = plan.add_argument_group("on what?", "A preset, and figures that replace its own.")
+    speeds.add_argument("--hardware", type=str.lower, choices=PRESETS, help="also sets --memory")
+    speeds.add_argument("--devices-per-host", type=_count, metavar="N")
+    speeds.add_argument("--link", type=_speed, help="a device's, inside a host, such as 32GB/s")
+    speeds.add_argument("--network", type=_speed, help="a host's, to the others, such as 100Gbit")
+    speeds.add_argument("--tflops", type=_tflops, help="a device's peak, in the model's dtype")
     plan.add_argument("--output", metavar="FILE", help="save the plan")
     _model_command(commands, models.verify, "start the ranks and compare with one process")
     generate = _model_command(commands, models.generate, "continue a prompt on several ranks")

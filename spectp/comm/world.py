@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
-from spectp import devices, settings
+from spectp import devices, progress, settings
 from spectp.comm import network, rendezvous
 from spectp.comm.axis import Axis
 from spectp.comm.call_log import CallLog
@@ -178,6 +178,8 @@ class World:
                 )
             cpu = self._memories[mine, timeout] or link
         device: Transport = Staged(cpu, self._device_problem) if self.backend == "gloo" else link
+        way = "through the host" if self.backend == "gloo" else f"over {self.backend}"
+        progress.logger.info("transport along %s: %s, and for devices %s", name, cpu.name, way)
         logs = self._logs_within[mine] if link.log else ()
         return Axis(name, mine, self._members[self.rank], cpu, device, link.group, logs)
 

@@ -16,6 +16,7 @@ from spectp import checkpoint
 from spectp.comm.launch import start_distributed
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
+from spectp.hf.accelerate_config import taking_over
 from spectp.hf.accelerator_state import SavingState
 from spectp.hf.sample_order import ResumableOrder
 from spectp.hf.streams import stream_loader
@@ -81,13 +82,13 @@ class Accelerator(SavingState):
         config = ParallelConfig(
             tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype, offload
         )
-        self._parallelizer = Parallelizer(pg, config)
         start_distributed()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             options["cpu"] = True  # Otherwise accelerate would treat each rank as a single process.
-        super().__init__(*args, **options)
-        state = self.state
-        plugins = {"deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config"}
+        with taking_over(options.pop("parallelism_config", None), config) as config:
+            self._parallelizer = Parallelizer(pg, config)
+            super().__init__(*args, **options)
+        state, plugins = self.state, ("deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin")
         if incompatible := next((name for name in plugins if getattr(state, name, None)), None):
             raise ShardError(f"spectp splits the model itself, and cannot work with {incompatible}")
         if state.num_processes != self.pg.world_size():

@@ -62,6 +62,24 @@ def _concrete(kind: Any, config: Any, trusts: bool) -> Any:
         return type(kind.from_config(config, trust_remote_code=trusts))
 
 
+def _can_plan(method: Any) -> bool:
+    """Other methods' loaders need a GPU or packages of their own, so those count as floats."""
+    return method in LIBRARIES and find_spec(method) is not None
+
+
+def quantization_note(name: str) -> list[str]:
+    """A line that says so, if the model is stored in a quantised form that a plan cannot count."""
+    import transformers
+
+    if _is_of(class_of(name, {}), "diffusers"):
+        return []
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    saved = getattr(config, "quantization_config", None)
+    if not saved or _can_plan(method := saved.get("quant_method")):
+        return []
+    return [f"This model is stored quantised ({method}), but is counted here as floats."]
+
+
 def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = None) -> Any:
     """The architecture as a lazy model, or a pipeline's denoiser. Only configs are read."""
     kind, options = class_of(name, {}), {}
@@ -79,8 +97,7 @@ def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = No
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     concrete = _concrete(kind, config, trusts=False)
     saved = vars(config).pop("quantization_config", None) or {}
-    # Other methods' loaders need a GPU or packages of their own, so those are planned as floats.
-    if (library := saved.get("quant_method")) in LIBRARIES and find_spec(library):
+    if _can_plan(saved.get("quant_method")):
         quantization_config = transformers.quantizers.AutoQuantizationConfig.from_dict(saved)
     with ShardInitContext(lazy=True, dtype=dtype or config.dtype):
         model = concrete(config)

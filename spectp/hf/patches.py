@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.subclasses import deferring_subclasses
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import still_building
-from spectp.errors import ShardError
+from spectp.errors import CheckpointError, ShardError
 from spectp.hf.lazy_files import LazySafetensors, lazy_torch_load
 from spectp.hf.trl_head import SplitHead
+from spectp.runtime.parallelize import Parallelizer
 from spectp.tensor.classes import ShardedTensor
 
 _WARMUPS = (
@@ -57,17 +59,47 @@ def deferring_weights() -> Iterator[None]:
         yield
 
 
+def _modules_of(trainer: object) -> list[Any]:
+    return list(dict.fromkeys(sys.modules.get(kind.__module__) for kind in type(trainer).__mro__))
+
+
 def imported_gathers(trainer: object) -> list[tuple[Any, str]]:
     """Where the trainer's code has imported accelerate's functions, which span all processes."""
     import accelerate.utils
 
-    modules = dict.fromkeys(sys.modules.get(kind.__module__) for kind in type(trainer).__mro__)
     return [
         (module, name)
-        for module in modules
+        for module in _modules_of(trainer)
         for name in _GATHERS
         if getattr(module, name, None) is getattr(accelerate.utils, name)
     ]
+
+
+@contextmanager
+def loading_into_shards(parallelizer: Parallelizer) -> Iterator[None]:
+    """Patches TRL's `create_model_from_path`, so that each rank reads only its own shards."""
+
+    def load(stock: Any, *args: Any, **options: Any) -> Any:
+        everyone = parallelizer.commit().everyone
+        with propagate_errors(everyone, "loading by name", CheckpointError), deferring_weights():
+            model = stock(*args, **options | {"device_map": None})
+        parallelizer.parallelize(model)
+        return model
+
+    stock = getattr(sys.modules.get("trl.trainer.utils"), "create_model_from_path", None)
+    with substituting(stock, load) if stock else nullcontext():
+        yield
+
+
+@contextmanager
+def evaluating_on_every_rank(trainer: object) -> Iterator[None]:
+    """Patches sentence-transformers' `distributed_evaluation`, which gives ranks other batches."""
+    with ExitStack() as stack:
+        for module in _modules_of(trainer):
+            if (stock := getattr(module, name := "distributed_evaluation", None)) is not None:
+                stack.callback(setattr, module, name, stock)
+                setattr(module, name, lambda model, stock=stock, **_: stock(model, enabled=False))
+        yield
 
 
 @contextmanager

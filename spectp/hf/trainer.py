@@ -22,6 +22,7 @@ from transformers.trainer_utils import has_length
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.hf import patches
+from spectp.hf.accelerate_config import taking_over
 from spectp.hf.arguments import fit_to_mesh, refuse_unsupported, see_all_ranks
 from spectp.hf.batch_sharding import ShardedLoader, TrainerAccelerator
 from spectp.hf.loss_terms import share_of_loss
@@ -101,16 +102,24 @@ class _Around:
         **options: Any,
     ) -> None:
         def own(value: Any) -> Any:
-            is_arguments = isinstance(value, transformers.TrainingArguments)
-            return see_all_ranks(copy.copy(value)) if is_arguments else value
+            if isinstance(value, transformers.TrainingArguments):
+                value = see_all_ranks(copy.copy(value))
+                value.parallelism_config = None
+            return value
 
         config = ParallelConfig(
             tp_degree, cp_degree, ep_degree, dp_replicate_degree, zero_stage, compute_dtype, offload
         )
-        self._parallelizer = Parallelizer(pg, config)
+        given = (
+            v for v in (*args, *options.values()) if isinstance(v, transformers.TrainingArguments)
+        )
         self._loss_weights, self._loss_weight = deque[LossWeight](), None
-        with patches.splitting_trl_head():  # DPO may score its reference model at once
-            super().__init__(*map(own, args), **{key: own(value) for key, value in options.items()})
+        with taking_over(next((one.parallelism_config for one in given), None), config) as config:
+            self._parallelizer = Parallelizer(pg, config)
+            args, options = tuple(map(own, args)), {key: own(v) for key, v in options.items()}
+            # DPO may score its reference model at once, which needs the split head.
+            with patches.splitting_trl_head(), patches.loading_into_shards(self._parallelizer):
+                super().__init__(*args, **options)
         # TRL's offloading of activations works on their memory, so it must get bare shards.
         for offloading in vars(self).values():
             if isinstance(offloading, torch.autograd.graph.saved_tensors_hooks):
@@ -208,7 +217,11 @@ class _Around:
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
         seed_apart(self.pg)
-        with patches.gathering_over_data_ranks(self), patches.splitting_trl_head():
+        with (
+            patches.gathering_over_data_ranks(self),
+            patches.splitting_trl_head(),
+            patches.evaluating_on_every_rank(self),
+        ):
             self._parallelizer.align_buffers(self.model)
             output = super().evaluation_loop(dataloader, *args, **options)  # type: ignore[misc]
         is_stream = isinstance(dataloader, ShardedLoader) and not has_length(dataloader.dataset)

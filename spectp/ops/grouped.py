@@ -29,8 +29,8 @@ def _padding(x: Tensor, *sizes: int) -> list[int]:
 
 
 def _multiply(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwargs: Any) -> Any:
-    if x.is_meta:
-        return x.new_empty(x.shape[0], weights.shape[-1])
+    if x.is_meta:  # one product has the shape and the FLOPs of them all
+        return x @ weights[0] if len(weights) else x.new_empty(len(x), weights.shape[-1])
     inner, outer = _padding(x, *weights.shape[1:])
     if not inner and not outer:
         return _torch.grouped_mm(x.contiguous(), weights, offs, **kwargs)
@@ -47,7 +47,7 @@ def _outer_products(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
     """For each group of rows, `left.t() @ right`."""
     shape = len(offs), left.shape[1], right.shape[1]
     if left.is_meta:
-        return left.new_empty(shape)
+        return (left.t() @ right).expand(shape).clone(memory_format=torch.contiguous_format)
     if not may_look_at(left):
         pairs = zip((left, right), _padding(left, *shape[1:]), strict=True)
         left, right = (F.pad(one, (0, n)) if n else one.contiguous() for one, n in pairs)

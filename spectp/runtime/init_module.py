@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spectp import devices
+from spectp import devices, progress
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
@@ -89,7 +89,7 @@ def init_module(
     own = group_of_tensors(module.parameters()) if isinstance(module, nn.Module) else None
     pg = pg or own or default_group(zero_stage)
     guards = guards_enabled(guards)
-    with propagate_errors(pg.everyone, "init_module", ShardError):
+    with propagate_errors(pg.everyone, "init_module", ShardError), progress.clock("planning"):
         settings = None if zero_stage is None else zero_settings(zero_stage, compute_dtype, offload)
         made = make_plan(
             module,
@@ -122,4 +122,5 @@ def init_module(
         equal_over = pg.everyone if guards else pg.axis(DP)
     set_up(module, pg, placements, settings, equal_over, recursive)
     install_hooks(module, pg, guards)
+    progress.logger.info("%s is on %s, with %s:\n%s", type(module).__name__, pg, settings, made)
     return made

@@ -1,7 +1,7 @@
 """Sets a trainer's models up as its parallel arguments say."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,27 +20,65 @@ from spectp.zero.placing import make_equal
 from spectp.zero.setup import set_up_data_axes, zero_settings
 from spectp.zero.wrapper_module import unwrapped
 
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+    "float32": torch.float32,
+    "fp32": torch.float32,
+}
+
+
+def _option(default: object, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The arguments that every trainer adapter takes beside `pg`."""
+    """The layout of a run, which `HfArgumentParser` and `TrlParser` fill from flags or a file.
 
-    tp_degree: int | None = None
-    cp_degree: int = 1
-    ep_degree: int = 1
-    dp_replicate_degree: int = 1
-    zero_stage: int = 0
-    compute_dtype: torch.dtype | None = None
-    offload: bool = False
+    Every trainer adapter takes `**vars(config)`.
+
+    Args:
+        tp_degree: As for `ProcessGroup`, and so are `cp_degree`, `ep_degree` and
+            `dp_replicate_degree`. The ranks that are left over are data ranks.
+        zero_stage: As for `init_module`, and so is `offload`.
+        compute_dtype: As for `init_module`, or its name, such as "bfloat16" or "bf16".
+
+    Raises:
+        ShardError: A value is impossible. The message names its key.
+
+    Example:
+        >>> args, layout = trl.TrlParser((trl.SFTConfig, ParallelConfig)).parse_args_and_config()
+        >>> trainer = spectp.hf.parallel(trl.SFTTrainer)(model, args, **vars(layout))
+    """
+
+    tp_degree: int | None = _option(None, "Ranks that split each layer.")
+    cp_degree: int = _option(1, "Ranks that split each sequence.")
+    ep_degree: int = _option(1, "Data ranks that share one set of experts.")
+    dp_replicate_degree: int = _option(1, "Copies of the ZeRO state.")
+    zero_stage: int = _option(0, "Shard optimizer state (1), gradients too (2), weights too (3).")
+    # The parsers take the second type of a union for the flag's.
+    compute_dtype: torch.dtype | str | None = field(
+        default=None, metadata={"help": "Such as bf16."}
+    )
+    offload: bool = _option(False, "Keep master weights and optimizer state in host memory.")
 
     def __post_init__(self) -> None:
+        if isinstance(name := self.compute_dtype, str):
+            if (dtype := _DTYPES.get(name.lower().removeprefix("torch."))) is None:
+                raise ShardError(f"compute_dtype must be one of {', '.join(_DTYPES)}, not {name!r}")
+            object.__setattr__(self, "compute_dtype", dtype)
         self.zero_settings()
         for name, degree in self.degrees.items():
             if type(degree) is not int or degree < 1:
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
 
     def zero_settings(self) -> ZeroSettings:
-        return zero_settings(self.zero_stage, self.compute_dtype, self.offload)
+        """The settings for the data ranks."""
+        dtype = cast(torch.dtype | None, self.compute_dtype)
+        return zero_settings(self.zero_stage, dtype, self.offload)
 
     @property
     def degrees(self) -> dict[str, int]:

@@ -29,6 +29,7 @@ from spectp.spec.specs import ComputeSpec, DistSpec, ReplicaSpec, spec_of
 from spectp.tensor import (
     boundaries,
     data_operands,
+    dcp,
     dispatch,
     flattening,
     lazy_view,
@@ -260,6 +261,9 @@ class ShardedTensor(Sharded, SpecTensor):
     )
     _stable_hash_for_caching = flattening.cache_key
     __coerce_tangent_metadata__ = flattening.expected_gradient
+    __create_write_items__ = dcp.boxes_to_save
+    __create_chunk_list__ = dcp.boxes_to_load
+    __get_tensor_shard__ = dcp.box_at
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         with _torch.no_torch_function():

@@ -130,7 +130,7 @@ def call_with_others(function: Any, others: set[type], args: Args, kwargs: Kwarg
         return NotImplemented
     if _first_operand(function) != 0 or not any(map(_torch.dispatches, others)):
         return call(function, args, kwargs)
-    with gathering_for(function):
+    with gathering_for(function, tensor_arguments(args, kwargs)):
         args, kwargs = map_tensors(full_tensor, args, kwargs)
     return function(*args, **kwargs)
 

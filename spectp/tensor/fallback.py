@@ -3,7 +3,8 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import torch
 
 from spectp import _torch
 from spectp.comm.records import logging_to, record_collectives
-from spectp.errors import ShardError
+from spectp.errors import ShardError, warn_once
 from spectp.tensor.arguments import quietly_written, tensor_arguments, with_tensors, written_tensors
+from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.lazy_view import follow, source_and_chain
 from spectp.tensor.redistribute import gathered
-from spectp.tensor.wrapper import Sharded
+from spectp.tensor.wrapper import Sharded, is_lazy, stored
 
 
 class Fallback(NamedTuple):
@@ -25,6 +27,9 @@ class Fallback(NamedTuple):
 
 
 open_logs: list[list[Fallback]] = []
+_LARGE_ELEMENTS, _REPEATS = 1 << 20, 3
+_gathers = Counter[tuple[str, int]]()  # of large weights, by line and weight
+_warned: set[str] = set()
 _LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "spectp")
 )
@@ -37,21 +42,47 @@ def record_fallbacks() -> Iterator[list[Fallback]]:
         yield log
 
 
+def _callers_line() -> str:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    skipped = (*_LIBRARIES, contextmanager.__code__.co_filename)
+    caller = next((f for f in frames if not f.f_code.co_filename.startswith(skipped)), None)
+    return f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else "backward"
+
+
+def _name_of(op: object) -> str:
+    return str(op if isinstance(op, _torch.Op) else getattr(op, "__name__", op))
+
+
+def _warn_of_weights(op: object, tensors: Iterable[Any]) -> None:
+    """Warns once for a line that gathers the same large weight again and again."""
+    for tensor in filter(lambda one: isinstance(one, Sharded), tensors):
+        meta = (tensor._source.root if is_lazy(tensor) else tensor)._meta
+        is_weight = meta.compute is not None and meta.layout.is_model_parallel
+        if not is_weight or meta.is_traced or meta.shape.numel() < _LARGE_ELEMENTS:
+            continue
+        if optimizer_steps or stored(tensor).is_meta or (line := _callers_line()) in _warned:
+            continue
+        _gathers[key := (line, _torch.storage_id(stored(tensor)))] += 1
+        if _gathers[key] == _REPEATS:
+            _warned.add(line)
+            warn_once(
+                f"{_name_of(op)} at {line} gathers a weight of shape {list(meta.shape)} each time, "
+                "which is right but slow. Give the op a rule with spectp.register_op, or keep the "
+                'weight whole with init_module(plan={its_name: "replicate"})'
+            )
+
+
 @contextmanager
-def gathering_for(op: object) -> Iterator[None]:
+def gathering_for(op: object, tensors: Iterable[Any] = ()) -> Iterator[None]:
+    """Around the gathers that `op` needs, of those `tensors`."""
+    _warn_of_weights(op, tensors)
     if not open_logs:
         yield
         return
     with record_collectives() as collectives:
         yield
-    if collectives:
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        skipped = (*_LIBRARIES, contextmanager.__code__.co_filename)
-        caller = next((f for f in frames if not f.f_code.co_filename.startswith(skipped)), None)
-        location = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else "backward"
-        for log in open_logs:
-            name = op if isinstance(op, _torch.Op) else getattr(op, "__name__", op)
-            log.append(Fallback(str(name), sum(one.nbytes for one in collectives), location))
+    for log in open_logs if collectives else ():
+        log.append(Fallback(_name_of(op), sum(one.nbytes for one in collectives), _callers_line()))
 
 
 def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +90,7 @@ def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Sharded)}
     origins = {key: source_and_chain(tensor) for key, tensor in sharded.items()}
     with _torch.no_torch_function(), _torch.heeding_signs():
-        with gathering_for(op):
+        with gathering_for(op, sharded.values()):
             roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}
         values = {key: follow(roots[key], chain) for key, (_, chain) in origins.items()}
         whole_args, whole_kwargs = with_tensors(

@@ -7,14 +7,14 @@ long it is: then one graph serves every batch size and length.
 
 import zlib
 from collections import defaultdict
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from spectp import _torch
+from spectp import _torch, progress
 from spectp.comm.process_group import GROUPS, ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.cut import Cut
@@ -61,7 +61,7 @@ _remembered = lru_cache(maxsize=4096)(_described)  # the compiler's guards ask o
 
 
 def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
-    group, cuts, partial, *_ = description
+    group, cuts, summands, *_ = description
     mesh, splits = GROUPS[group].mesh, []
     for axis, dim, how in cuts:
         if isinstance(how, str):
@@ -71,7 +71,10 @@ def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
             cut = cut.tiled(shape[dim] // cut.size) if how[1] else cut
         _torch.require(cut.size == shape[dim])
         splits.append(Split(axis, dim, cut))
-    return Layout.of(splits, partial)
+    return Layout.of(splits, summands)
+
+
+_compiling = partial(progress.clock, "compiling")
 
 
 def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
@@ -107,6 +110,8 @@ def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, stride
         source = unshard.Unsharded(data, view[0]) if view[0] else Source(data)
         chain = tuple(Link(_torch.op_named(name), *rest) for name, *rest in view[1])
         return lazy(source, chain, meta)
+    if traced:
+        _torch.around_compiling(_compiling)
     for size, expected in zip(data.shape, meta.local_shape, strict=True) if traced else ():
         _torch.require(size == expected)  # the compiler gives the shard symbols of its own
     tensor = wrap(data, meta, cls)

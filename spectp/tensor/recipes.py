@@ -138,9 +138,15 @@ class OnShards(Recipe):
                 local = float16.partial_product(op, self.function, args, kwargs)
             return self._finish(local, may_stay_partial=False).to(moved[0].dtype)
 
+    def _noting_gathers(self, args: Args, kwargs: Kwargs) -> AbstractContextManager[None]:
+        if not self._gathers or self.rule.product:
+            return nullcontext()
+        pairs = zip(tensor_arguments(args, kwargs), self.moves, strict=True)
+        return gathering_for(self.op, (tensor for tensor, move in pairs if move is not None))
+
     def _moved(self, tensors: list[Any]) -> list[Tensor]:
         rule, shards = self.rule, []
-        with gathering_for(self.op) if self._gathers and not rule.product else nullcontext():
+        with self._noting_gathers(tuple(tensors), {}):
             for tensor, move in zip(tensors, self.moves, strict=True):
                 if move is None:
                     shards.append(stored(tensor))
@@ -178,7 +184,7 @@ class OnShards(Recipe):
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         """Autograd sees the call on bare shards, so that its backward runs on them too."""
         rule, solution, pg = self.rule, self.solution, self.pg
-        with gathering_for(self.op) if self._gathers and not rule.product else nullcontext():
+        with self._noting_gathers(args, kwargs):
             shards = to_shards(tensor_arguments(args, kwargs), solution.gradients, pg)
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]

@@ -78,7 +78,7 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
     else:
         tensors = tensor_arguments(args, kwargs)
         is_usual = all(isinstance(t._source, unshard.Unsharded) for t in tensors if is_lazy(t))
-        with nullcontext() if is_usual else gathering_for(op):
+        with nullcontext() if is_usual else gathering_for(op, filter(is_lazy, tensors)):
             values = list(map(resolve_lazy, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
     is_plain = all(type(t) is torch.Tensor and t.layout is torch.strided for t in values)
@@ -95,7 +95,7 @@ def call_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
         if any("out" in _torch.argument_names(op) and entry_for(op) for op in forms):
             return function(*args, **kwargs)
         tensors = {id(tensor): tensor for tensor in tensor_arguments(args, kwargs)}
-        with gathering_for(name):
+        with gathering_for(name, tensors.values()):
             wholes = {key: full_tensor(tensor) for key, tensor in tensors.items()}
         whole_args, whole_kwargs = map_tensors(lambda tensor: wholes[id(tensor)], args, kwargs)
         result = function(*whole_args, **whole_kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spectp import devices
+from spectp import devices, progress
 from spectp.comm.agreement import mismatched_ranks
 from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
@@ -79,7 +79,8 @@ def place_parameters(
     # One quantisation makes all the parts of a weight.
     groups = (stored_tensors([p]) for p in module.parameters() if lazy and isinstance(p, Composite))
     siblings, ready = {id(t): group for group in groups for t in group}, dict[int, torch.Tensor]()
-    for tensor in sorted(placements, key=lambda tensor: order.get(id(tensor), -1)):
+    ordered = sorted(placements, key=lambda tensor: order.get(id(tensor), -1))
+    for tensor in progress.bar("loading" if lazy else "splitting", ordered, unit="tensor"):
         layout, compute = placements[tensor]
         if isinstance(tensor, DeferredTensor):
             shard = read_directly(tensor, stored_layout(layout, pg), pg)
@@ -118,6 +119,7 @@ def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
     made = [weight for weight in module.parameters() if not isinstance(weight, DeferredTensor)]
     if backends.choose_kernels(made, map(local_tensor, stored_tensors(made)), exchange):
         RECIPES.clear()
+        progress.logger.info("kernels on the CPU: %s", backends.settings()[0])
 
 
 def check_same_everywhere(

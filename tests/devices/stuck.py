@@ -23,5 +23,5 @@ def run(fault):
 if __name__ == "__main__":
     simulated.install()
     with spectp.testing.RankPool(2) as pool:
-        spectp.testing.ranks._GRACE_SECONDS = 30 if sys.argv[1] == "dies" else 0
+        spectp.launcher.pool._GRACE_SECONDS = 30 if sys.argv[1] == "dies" else 0
         pool.run(run, sys.argv[1])

@@ -13,7 +13,7 @@ import transformers
 from helpers import assert_close, assert_same_weights, on_ranks, rank, stored_share
 
 import spectp
-from spectp.checkpoint import CheckpointError, library_format, streaming_gather
+from spectp.checkpoint import CheckpointError, library_format
 from spectp.cli import main
 
 IDS = torch.tensor([[4, 5, 6]])
@@ -169,10 +169,9 @@ def test_sentence_transformers(tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("transport", ["auto", "torch"])
-def test_a_slow_export_shows_progress_and_is_no_stall(transport, tmp_path, monkeypatch, capfd):
+def test_a_slow_export_is_no_stall(transport, tmp_path, monkeypatch):
     write = library_format.write_file
     monkeypatch.setattr(library_format, "write_file", lambda *a: time.sleep(4) or write(*a))
-    monkeypatch.setattr(streaming_gather, "PROGRESS_SECONDS", 1)
     model = torch.nn.Linear(8, 8)
 
     def job():
@@ -182,5 +181,4 @@ def test_a_slow_export_shows_progress_and_is_no_stall(transport, tmp_path, monke
         spectp.checkpoint.export(tmp_path, model)
 
     spectp.spawn(job, 2)
-    assert "exported" in capfd.readouterr().err
     torch.testing.assert_close(contents(tmp_path)["model.safetensors"], dict(model.state_dict()))

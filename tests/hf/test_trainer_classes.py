@@ -283,6 +283,7 @@ def test_a_stock_checkpoint_and_one_of_the_first_release_resume(tmp_path):
 def test_sentence_transformers_saves_and_resumes(tmp_path):
     import datasets
     import sentence_transformers as st
+    from sentence_transformers.evaluation import EmbeddingSimilarityEvaluator
     from sentence_transformers.losses import MultipleNegativesRankingLoss
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
@@ -305,7 +306,12 @@ def test_sentence_transformers_saves_and_resumes(tmp_path):
         )
         data, loss = datasets.Dataset.from_dict(pairs), MultipleNegativesRankingLoss(model)
         kind = spectp.hf.parallel(st.SentenceTransformerTrainer)
-        kind(model, arguments, data, loss=loss, **mesh.options).train(*resume)
+        evaluator = EmbeddingSimilarityEvaluator(*pairs.values(), [0.1, 0.5, 0.9, 0.3] * 2)
+        trainer = kind(model, arguments, data, loss=loss, evaluator=evaluator, **mesh.options)
+        trainer.train(*resume)
+        scores = trainer.evaluate()["eval_pearson_cosine"], evaluator(model)["pearson_cosine"]
+        opened = st.SentenceTransformer(str(tmp_path / "run" / "checkpoint-2"))
+        assert scores == pytest.approx([evaluator(opened)["pearson_cosine"]] * 2, abs=1e-3)
         assert any(map(is_split, model.parameters()))
         return weights(model)
 

@@ -1,11 +1,15 @@
 """`spectp plan --devices`. How close it comes to real peaks is a benchmark's business."""
 
+import copy
 import json
+import re
 
 import pytest
 import tiny_models
 import torch
+import yaml
 from helpers import kept_bytes
+from torch.utils.flop_counter import FlopCounterMode
 
 import spectp
 from spectp.cli import main
@@ -53,11 +57,46 @@ def test_the_line_of_code_gives_that_layout_and_its_traffic(saved, ask):
 
     layouts = ask("--devices 2 --train --tokens 64")["layouts"]
     assert len(layouts) == 9
-    per_sample = [one["traffic_bytes"] / one["data"] for one in layouts]
-    assert per_sample == pytest.approx(sorted(per_sample), abs=1000)
+    per_sample = [one["seconds_per_sample"] for one in layouts]
+    assert per_sample == sorted(per_sample)
     for one in (one for one in layouts if one["zero_stage"] == 0):
         found = spectp.spawn(run, 2, one["code"], timeout=100)[0]
         assert found == pytest.approx((one["weights_bytes"], one["traffic_bytes"]), rel=0.02)
+
+
+def test_the_choice_follows_the_links_and_its_yaml_is_a_config(ask):
+    job = "--tp 2 --devices 4 --train --devices-per-host 2 --tflops 0.1"
+    slow, fast = (ask(f"{job} --network {speed}")["layouts"] for speed in ("10Mbit", "50GB/s"))
+    assert slow[0]["traffic_bytes"] / slow[0]["data"] <= fast[0]["traffic_bytes"] / fast[0]["data"]
+    assert slow[0]["seconds_per_sample"] > 10 * fast[0]["seconds_per_sample"]
+    config = spectp.ParallelConfig(**yaml.safe_load(slow[0]["yaml"]))
+    assert (config.tp_degree, config.zero_stage) == (2, slow[0]["zero_stage"])
+
+
+def test_the_traced_arithmetic_is_that_of_a_real_step(saved, ask):
+    ids = torch.full((1, 8), 5)
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(saved[1])(ids, labels=ids).loss.backward()
+    (found,) = ask("--train --tokens 8 --tflops 0.000002")["layouts"]  # it reaches half of that
+    assert found["seconds_per_sample"] == pytest.approx(counter.get_total_flops() / 1e6, rel=0.1)
+
+
+def test_half_precision_trains_with_master_weights(ask):
+    job = "--train --tokens 8 --dtype bfloat16"
+    (mixed,), (pure,) = (ask(f"{job} {more}")["layouts"] for more in ("", "--no-master-weights"))
+    for key in ("weights_bytes", "gradients_bytes", "optimizer_bytes"):
+        assert mixed[key] == 2 * pure[key]
+    assert "dtype=torch.float32" in mixed["python"] and "compute_dtype" not in pure["python"]
+
+
+def test_five_layouts_are_shown_and_an_uncounted_quantisation_is_named(saved, tmp_path, capfd):
+    config = copy.deepcopy(saved[1].config)
+    config.quantization_config = {"quant_method": "gptq", "bits": 4}
+    config.save_pretrained(tmp_path)
+    for more, rows in (([], 5), (["--all"], 8)):
+        assert main(["plan", str(tmp_path), *"--tp 1 --devices 2 --train".split(), *more]) == 0
+        text = capfd.readouterr().out
+        assert len(re.findall(r"^1 +\d ", text, re.MULTILINE)) == rows and "(gptq)" in text
 
 
 @pytest.mark.sweep
@@ -89,7 +128,15 @@ def test_sizes_are_read_as_people_type_them(size):
 
 @pytest.mark.parametrize(
     "words",
-    ["--memory 80", "--memory lots", "--memory=-1GB", "--tokens 0", "--tokens 1e99", "--lora x"],
+    [
+        "--memory 80",
+        "--memory lots",
+        "--memory=-1GB",
+        "--tokens 0",
+        "--tokens 1e99",
+        "--lora x",
+        "--link 3",
+    ],
 )
 def test_nonsense_is_named(words, capfd):
     with pytest.raises(SystemExit, match="2"):

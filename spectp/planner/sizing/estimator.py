@@ -18,9 +18,12 @@ from spectp.planner.plan import Plan
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.planner.sizing.footprint import ExpertLayers, Footprint, Meter
 from spectp.planner.sizing.layer_sampling import by_parameter
-from spectp.spec.mesh import Mesh
+from spectp.planner.sizing.timing import Hardware, Transfer, Work, step_seconds
+from spectp.spec.mesh import CP, Mesh
 
 _ADAM_MOMENTS = 2
+_ADAM_PASSES = 16  # over a parameter's bytes, reads and writes together
+_TO_THE_HOST, _IN_THE_HOST = 20e9, 40e9  # bytes a second, for each rank that offloads
 _UNEVEN_LOAD = 0.25  # how many more rows than the mean the busiest expert rank is taken to get
 _MOST_TENSOR_RANKS, _MOST_CONTEXT_RANKS = 16, 64  # in a search: each pair takes a trace
 
@@ -44,6 +47,12 @@ class Estimate(NamedTuple):
     peak: int
     traffic: int
     host: int  # what offloading keeps in host memory, which the others then leave out
+    seconds: float  # of a step
+
+    @property
+    def cost(self) -> tuple[float, int, int]:
+        """The sort key. A data axis multiplies the samples of a step."""
+        return self.seconds / self.layout.data, self.layout.zero_stage, self.peak
 
 
 class _Weights(NamedTuple):
@@ -62,6 +71,23 @@ class _Group(NamedTuple):
     whole: _Weights
     ranks: int
     stage: int
+    widening: int  # how many times as large a master weight is as the one that ops compute with
+
+    @property
+    def masters(self) -> float:
+        """The trained weights, as the optimizer has them. Their gradients are as large."""
+        return self.whole.trained * self.widening
+
+    @property
+    def weights(self) -> float:
+        """Below stage 3, a rank keeps a whole half-precision copy beside its master weights."""
+        whole = self.whole
+        if self.widening == 1:
+            return whole.stored * self.share(3)
+        copies = whole.trained * (0 < self.stage < 3)
+        return (
+            (whole.stored - whole.trained) * self.share(3) + self.masters * self.share(1) + copies
+        )
 
     def share(self, stage: int) -> float:
         """Of what that stage is the first to shard."""
@@ -71,13 +97,20 @@ class _Group(NamedTuple):
     def buffers(self) -> float:
         """Under ZeRO, a whole gradient and a whole weight or two."""
         whole, stage = self.whole, self.stage * (self.ranks > 1)
-        return whole.largest_trained * (stage >= 2) + 2 * whole.largest * (stage == 3)
+        return whole.largest_trained * self.widening * (stage >= 2) + 2 * whole.largest * (
+            stage == 3
+        )
 
-    def traffic(self, trains: bool) -> float:
+    def transfers(self, trains: bool, stride: int) -> list[Transfer]:
+        """Only the gathering of updated master weights cannot overlap."""
         whole, stage = self.whole, self.stage
         gathers = whole.stored * (1 + trains) if stage == 3 else whole.trained * (stage > 0)
-        sums = whole.trained * (1 if stage >= 2 else 2)
-        return (gathers + sums) * (self.ranks - 1) / self.ranks
+        sums, others = self.masters * (1 if stage >= 2 else 2), (self.ranks - 1) / self.ranks
+        pairs = (gathers, stage == 3 or self.widening > 1), (sums, True)
+        return [
+            Transfer(size * others, size / 4 / BUCKET_ELEMENTS, self.ranks, stride, overlaps)
+            for size, overlaps in pairs
+        ]
 
 
 @dataclass(eq=False)
@@ -92,6 +125,8 @@ class Estimator:
     packed: dict[int, float]  # by placeholder id: quantised size over float size
     plan_options: dict[str, Any]
     experts: ExpertLayers
+    hardware: Hardware
+    widening: int = 1  # as in `_Group`
     offloads: bool = False
 
     def __post_init__(self) -> None:
@@ -148,9 +183,11 @@ class Estimator:
         """The ordinary weights, and a rank's experts."""
         ranks, stage, count = layout.data * layout.context, layout.zero_stage, layout.expert
         dense, experts = (self._weights(layout.tensor, flag) for flag in (False, True))
-        stage = 2 if self.offloads and stage == 1 else stage  # its gradients are sharded too
+        if stage == 1 and (self.offloads or self.widening > 1):  # its gradients are sharded too
+            stage = 2
         own = _Weights._make(size / count for size in experts)
-        return _Group(dense, ranks, stage), _Group(own, ranks // count, stage)
+        settings = stage, self.widening
+        return _Group(dense, ranks, *settings), _Group(own, ranks // count, *settings)
 
     def _routing(self, layout: Degrees) -> tuple[float, float]:
         """The memory and the traffic that sending rows to their experts adds."""
@@ -164,30 +201,60 @@ class Estimator:
         largest = max((nbytes for nbytes, _ in routed), default=0) / context
         return 2 * largest / tensor + _UNEVEN_LOAD * kept, total * sent * (1 + self.trains)
 
+    def _transfers(self, layout: Degrees, routed_bytes: float) -> list[Transfer]:
+        tensor, context, _, _, expert = layout
+        footprint, (dense, experts) = self.footprint(tensor, context), self._groups(layout)
+        found = dense.transfers(self.trains, tensor) + experts.transfers(
+            self.trains, tensor * expert
+        )
+        exchanges = sum(layers for _, layers in footprint.routed) * 2 * (1 + self.trains)
+        found.append(Transfer(routed_bytes, exchanges, expert, tensor, is_all_to_all=True))
+        for (axis, in_backward), nbytes in footprint.effort.received.items():
+            sizes = nbytes, footprint.effort.collectives[axis, in_backward]
+            found.append(
+                Transfer(*sizes, context, tensor, is_all_to_all=True)
+                if axis == CP
+                else Transfer(*sizes, tensor, 1, overlaps=in_backward)
+            )
+        return found
+
+    def _seconds(self, layout: Degrees, transfers: list[Transfer], stepped: float) -> float:
+        effort, hardware = self.footprint(*layout[:2]).effort, self.hardware
+        if not self.offloads:
+            moved = effort.moved + _ADAM_PASSES * stepped
+            return step_seconds(Work(effort.flops, moved, transfers), hardware)
+        on_host = 2 * stepped / _TO_THE_HOST + _ADAM_PASSES * stepped / _IN_THE_HOST
+        return step_seconds(Work(effort.flops, effort.moved, transfers), hardware) + on_host
+
     def estimate(self, layout: Degrees) -> Estimate:
         footprint, groups = self.footprint(*layout[:2]), self._groups(layout)
-        weights = sum(one.whole.stored * one.share(3) for one in groups)
-        gradients = sum(one.whole.trained * one.share(2) for one in groups)
-        stepped = sum(one.whole.trained * one.share(1) for one in groups)
-        state, (rows, traffic) = _ADAM_MOMENTS * stepped, self._routing(layout)
-        reduced = sum(one.whole.trained for one in groups if one.ranks > 1 and one.stage < 3)
+        weights = sum(
+            one.whole.stored * one.share(3) if self.offloads else one.weights for one in groups
+        )
+        gradients = sum(one.masters * one.share(2) for one in groups)
+        stepped = sum(one.masters * one.share(1) for one in groups)
+        state, (rows, routed) = _ADAM_MOMENTS * stepped, self._routing(layout)
+        reduced = sum(one.masters for one in groups if one.ranks > 1 and one.stage < 3)
         buffers = 2 * min(reduced, 4 * BUCKET_ELEMENTS) + max(one.buffers for one in groups) + rows
         kept = (
             [0.0] * 2 if self.offloads else [groups[0].share(2), groups[1].share(2) / layout.expert]
         )
-        in_pass = footprint.peak(*kept) + buffers
+        in_pass = footprint.peak(*(share * self.widening for share in kept)) + buffers
         in_pass += max(one.whole.largest_unpacked for one in groups)
         # A GPU's optimizer updates all tensors at once, and the CPU's one by one.
-        largest = max(one.whole.largest_trained * one.share(1) for one in groups)
+        largest = max(one.whole.largest_trained * one.share(1) for one in groups) * self.widening
         peak = weights + state + max(in_pass, gradients + (stepped if self.on_gpu else 2 * largest))
         host = (stepped + gradients + state) * self.offloads
         if self.offloads:  # the largest gradient, a shard on its way, and the buckets that leave
             leaving = max(one.whole.largest_trained for one in groups) + largest
             leaving += min(stepped, 4 * BUCKET_ELEMENTS)
             gradients, state, peak = 0, 0, weights + in_pass + leaving
-        traffic += footprint.traffic + sum(one.traffic(self.trains) for one in groups)
+        transfers = self._transfers(layout, routed)
+        traffic = sum(one.nbytes for one in transfers)
         sizes = weights, gradients, state, footprint.peak(), peak, traffic, host
-        return Estimate(layout, *map(round, sizes))
+        return Estimate._make(
+            [layout, *map(round, sizes), self._seconds(layout, transfers, stepped)]
+        )
 
     def layouts(self, devices: int, tensor_ranks: int | None) -> list[Degrees]:
         divisors = [count for count in range(1, devices + 1) if devices % count == 0]
@@ -209,9 +276,3 @@ def _loss(output: Any) -> Tensor:
     leaves = _torch.tree_leaves(output)
     first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)
     return first.square().mean() if first.ndim else first
-
-
-def cost(estimate: Estimate) -> tuple[float, int, int]:
-    """The sort key of a layout. All do the same work, so least traffic for a sample is best."""
-    layout = estimate.layout
-    return round(estimate.traffic / layout.data, -3), layout.zero_stage, estimate.peak

@@ -5,19 +5,22 @@ tensors, its part of a cache, gradients), and for its traffic. Its temporaries c
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, count
 from math import inf
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from spectp import _torch
 from spectp.comm.records import CollectiveRecord, logging_to, open_logs
 from spectp.planner.meta_kernels import KnownValues
 from spectp.planner.sizing.layer_sampling import by_parameter
+from spectp.planner.sizing.operations import flops_of
 from spectp.spec.mesh import CP
 from spectp.tensor.arguments import tensor_arguments, tensors_in
 from spectp.tensor.wrapper import stored
@@ -41,10 +44,21 @@ class ExpertLayers(NamedTuple):
     rows: Mapping[nn.Module, Callable[[Any], int]] = {}
 
 
+@dataclass
+class Effort:
+    """What takes time in a pass."""
+
+    flops: Counter[torch.dtype] = field(default_factory=Counter)
+    moved: int = 0  # the bytes that ops read and write
+    # Both by axis, and by whether backward makes them.
+    received: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    collectives: Counter[tuple[str, bool]] = field(default_factory=Counter)
+
+
 class Footprint(NamedTuple):
     # Over time, the bytes of activations, of ordinary gradients, and of experts' gradients.
     moments: list[tuple[int, int, int]]
-    traffic: int  # the bytes received
+    effort: Effort
     routed: list[tuple[int, int]]  # the bytes of a layer's rows for experts, and how many such
     kept_by_experts: int  # the bytes that they save for backward
 
@@ -64,7 +78,7 @@ class Meter(KnownValues):
         self._blocks: list[_Block] = []
         self._alive: dict[int, _Block] = {}
         self._spans: list[tuple[float, float, int]] = []  # of each such layer's autograd nodes
-        self._traffic, self._experts, self._routed = 0, experts, list[tuple[int, int]]()
+        self._effort, self._experts, self._routed = Effort(), experts, list[tuple[int, int]]()
         self._is_in_experts = False
 
     def _more_now(self) -> int:
@@ -95,10 +109,23 @@ class Meter(KnownValues):
         # In a real run, the engine's buckets sum weights' gradients over the context ranks.
         if (record.kind, record.axis) == ("all_reduce", CP) and _torch.in_leaf_node():
             return
-        self._traffic += record.nbytes * (1 + self._more_now())
+        key, times = (record.axis, _torch.in_backward()), 1 + self._more_now()
+        self._effort.received[key] += record.nbytes * times
+        self._effort.collectives[key] += times
+
+    def _count(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        times, read = 1 + self._more_now(), tensor_arguments(args, kwargs)
+        if flops := flops_of(op, args, kwargs, result):
+            self._effort.flops[read[0].dtype] += flops * times
+        if not op.is_view and "empty" not in op.__name__:
+            written = [tensor.nbytes for tensor in tensors_in([result])]
+            # An op that is no product, such as a lookup, reads about as much as it writes.
+            sizes = (t.nbytes if flops else min(t.nbytes, max(written, default=0)) for t in read)
+            self._effort.moved += (sum(written) + sum(sizes)) * times
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = super().run(op, args, kwargs)
+        self._count(op, args, kwargs, result)
         given = {_torch.storage_id(tensor) for tensor in tensor_arguments(args, kwargs)}
         for tensor in tensors_in([result]):
             key, storage = _torch.storage_id(tensor), tensor.untyped_storage()
@@ -150,4 +177,4 @@ class Meter(KnownValues):
         moments: Any = [*zip(*map(accumulate, columns), strict=True)]
         kept = (b for b in self._blocks if b.is_of_experts and b.made < turn < b.freed)
         by_experts = sum(block.nbytes * (1 + block.more) for block in kept)
-        return Footprint(moments, self._traffic, self._routed, by_experts)
+        return Footprint(moments, self._effort, self._routed, by_experts)

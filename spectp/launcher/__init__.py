@@ -1,0 +1,1 @@
+"""Ranks on this machine, without torchrun: `remote`, `spawn`, `RankPool` and the command."""
