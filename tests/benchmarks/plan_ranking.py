@@ -15,7 +15,7 @@ import torch.distributed as dist
 import spectp
 from spectp.cli import main as command
 
-JOBS, ROUNDS = ((1, 64), (2, 256)), 3  # samples for each data rank, and their tokens
+JOBS, ROUNDS = ((1, 64), (2, 256), (1, 160)), 3  # samples for each data rank, and their tokens
 
 
 def planned(folder, batch, tokens):

@@ -151,7 +151,9 @@ def test_expert_layouts_and_their_traffic(tmp_path, capfd):
     words = "--tp 1 --devices 2 --train --tokens 128 --kernels cpu --json"
     assert main(["plan", str(tmp_path), *words.split()]) == 0
     layouts = json.loads(capfd.readouterr().out)["layouts"]
-    assert layouts[0]["expert"] == 2 and {one["expert"] for one in layouts} == {1, 2}
+    assert {one["expert"] for one in layouts} == {1, 2}
+    layouts.sort(key=lambda one: (one["traffic_bytes"] / one["data"], one["zero_stage"]))
+    assert layouts[0]["expert"] == 2
 
     def run(code):
         exec(code, {"spectp": spectp, "model": model})

@@ -18,7 +18,7 @@ from spectp.planner.plan import Plan
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.planner.sizing.footprint import ExpertLayers, Footprint, Meter
 from spectp.planner.sizing.layer_sampling import by_parameter
-from spectp.planner.sizing.timing import Hardware, Transfer, Work, step_seconds
+from spectp.planner.sizing.timing import Hardware, Pass, Transfer, Work, step_seconds
 from spectp.spec.mesh import CP, Mesh
 
 _ADAM_MOMENTS = 2
@@ -104,12 +104,16 @@ class _Group(NamedTuple):
     def transfers(self, trains: bool, stride: int) -> list[Transfer]:
         """Only the gathering of updated master weights cannot overlap."""
         whole, stage = self.whole, self.stage
-        gathers = whole.stored * (1 + trains) if stage == 3 else whole.trained * (stage > 0)
-        sums, others = self.masters * (1 if stage >= 2 else 2), (self.ranks - 1) / self.ranks
-        pairs = (gathers, stage == 3 or self.widening > 1), (sums, True)
+        gathers = whole.stored if stage == 3 else whole.trained * (stage > 0)
+        parts: list[tuple[float, Pass | None]] = [
+            (gathers, "forward" if stage == 3 or self.widening > 1 else None),
+            (gathers * (trains and stage == 3), "backward"),
+            (self.masters * (1 if stage >= 2 else 2), "backward"),
+        ]
+        others = (self.ranks - 1) / self.ranks
         return [
-            Transfer(size * others, size / 4 / BUCKET_ELEMENTS, self.ranks, stride, overlaps)
-            for size, overlaps in pairs
+            Transfer(size * others, size / 4 / BUCKET_ELEMENTS, self.ranks, stride, beside)
+            for size, beside in parts
         ]
 
 
@@ -214,17 +218,16 @@ class Estimator:
             found.append(
                 Transfer(*sizes, context, tensor, is_all_to_all=True)
                 if axis == CP
-                else Transfer(*sizes, tensor, 1, overlaps=in_backward)
+                else Transfer(*sizes, tensor, 1, "backward" if in_backward else None)
             )
         return found
 
     def _seconds(self, layout: Degrees, transfers: list[Transfer], stepped: float) -> float:
-        effort, hardware = self.footprint(*layout[:2]).effort, self.hardware
-        if not self.offloads:
-            moved = effort.moved + _ADAM_PASSES * stepped
-            return step_seconds(Work(effort.flops, moved, transfers), hardware)
-        on_host = 2 * stepped / _TO_THE_HOST + _ADAM_PASSES * stepped / _IN_THE_HOST
-        return step_seconds(Work(effort.flops, effort.moved, transfers), hardware) + on_host
+        effort, by_optimizer = self.footprint(*layout[:2]).effort, _ADAM_PASSES * stepped
+        on_host = (2 * stepped / _TO_THE_HOST + by_optimizer / _IN_THE_HOST) * self.offloads
+        by_optimizer *= not self.offloads
+        work = Work(effort.flops, effort.moved, by_optimizer, transfers, self.trains)
+        return step_seconds(work, self.hardware) + on_host
 
     def estimate(self, layout: Degrees) -> Estimate:
         footprint, groups = self.footprint(*layout[:2]), self._groups(layout)

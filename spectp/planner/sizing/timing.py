@@ -1,14 +1,18 @@
 """How long a step takes under a layout: its arithmetic, plus the traffic that is not hidden."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 # The shares of the data sheets' peaks that large kernels and collectives are taken to reach.
 _OF_ARITHMETIC, _OF_MEMORY, _OF_LINKS = 0.5, 0.7, 0.8
 _SECONDS_A_COLLECTIVE = {False: 1e-5, True: 1e-4}  # by whether it leaves the host
+_COPYING = 4  # reads and writes of each byte that travels
 _HIDDEN = 0.8  # of traffic that can overlap, as measured on the benchmarks' slow link
+
+
+Pass = Literal["forward", "backward"]
 
 
 class Hardware(NamedTuple):
@@ -42,14 +46,16 @@ class Transfer(NamedTuple):
     collectives: float
     ranks: int
     stride: int
-    overlaps: bool = False
+    beside: Pass | None = None  # the pass whose computing can hide it
     is_all_to_all: bool = False
 
 
 class Work(NamedTuple):
     flops: Mapping[torch.dtype, float]
-    moved: float  # the bytes that the other kernels read and write
+    moved: float  # the bytes that the passes' kernels read and write
+    moved_by_optimizer: float
     transfers: list[Transfer]
+    trains: bool
 
 
 def _transfer_seconds(one: Transfer, hardware: Hardware) -> float:
@@ -64,12 +70,18 @@ def _transfer_seconds(one: Transfer, hardware: Hardware) -> float:
 
 
 def step_seconds(work: Work, hardware: Hardware) -> float:
-    computing = work.moved / hardware.memory_speed / _OF_MEMORY
+    # What travels is copied into a buffer and out of one.
+    moved = work.moved + _COPYING * sum(one.nbytes for one in work.transfers)
+    memory_speed = hardware.memory_speed * _OF_MEMORY
+    computing = moved / memory_speed
     for dtype, flops in work.flops.items():
         peak = hardware.half_flops if dtype.itemsize < 4 else hardware.float_flops
         computing += flops / peak / _OF_ARITHMETIC
-    exposed, overlapping = (
-        sum(_transfer_seconds(one, hardware) for one in work.transfers if one.overlaps == overlaps)
-        for overlaps in (False, True)
-    )
-    return computing + exposed + overlapping - _HIDDEN * min(overlapping, computing)
+    seconds = computing + work.moved_by_optimizer / memory_speed
+    shares = {"forward": 1 / 3, "backward": 2 / 3} if work.trains else {"forward": 1.0}
+    for beside in (None, "forward", "backward"):
+        wire = sum(
+            _transfer_seconds(one, hardware) for one in work.transfers if one.beside == beside
+        )
+        seconds += wire - _HIDDEN * min(wire, computing * shares.get(beside or "", 0))
+    return seconds
