@@ -41,7 +41,7 @@ def state_of(run):
 @each(
     "layouts",
     [("both", "fsdp"), ("fsdp", "tensor"), ("zero1", "both"), ("tensor", "zero2")],
-    swept=[("tensor", "zero2")],
+    swept=[("zero1", "both"), ("tensor", "zero2")],
     ids="-".join,
 )
 @on_ranks(4)

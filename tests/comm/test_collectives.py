@@ -57,6 +57,7 @@ def test_any_size(ranks, count, shape, dtype):
     ranks(count, check_every_collective, shape, dtype)
 
 
+@pytest.mark.sweep
 @on_ranks(2, 3, 8)
 def test_payloads_larger_than_the_buffer():
     check_every_collective((1201, 701), torch.float32)

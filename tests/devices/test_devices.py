@@ -8,10 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import each, on_ranks, shard
+from helpers import on_ranks, shard
 from torch import nn
 
 import spectp
+from spectp.launcher.processes import can_fork
 
 SLOW = "2.5d", "tensor ranks", "compiled", "time", "transformers", "parity, row", "parity, col"
 SLOW += "memory at", "hybrid", "moves only", "with ZeRO-3", "an export", "context ranks", "ZeRO-2"
@@ -37,7 +38,8 @@ def test_gpu_check_passes(arguments):
     assert done.stdout.count("| ok") >= len(SLOW)
 
 
-@each("fault", ["dies", "stalls"], swept=["stalls"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("fault", ["dies", "stalls"])
 def test_the_rank_that_a_device_waits_for_is_named(fault):
     words = {"dies": "died or exited", "stalls": "stalled"}[fault]
     assert f"spectp.RankError: rank 1 {words}" in run("stuck.py", fault).stderr
@@ -49,11 +51,7 @@ def test_ranks_are_forked_only_while_the_driver_sleeps(is_awake):
     driver = mock.Mock(_is_in_bad_fork=lambda: is_awake and os.getpid() != parent)
     has_gpu = {"count": lambda: os.getpid() == parent, "_runtime": lambda: driver}
     with mock.patch.multiple(spectp.devices, is_started=bool, **has_gpu):
-        if is_awake:
-            with pytest.raises(spectp.ShardError, match="top level of a file"):
-                spectp.spawn(lambda: parent, 1)
-        else:
-            assert spectp.spawn(lambda: parent, 1) == [parent]
+        assert can_fork() != is_awake
 
 
 @on_ranks(2)

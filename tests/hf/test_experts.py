@@ -86,6 +86,7 @@ def adapted(model):
     return peft.get_peft_model(model, config)
 
 
+@pytest.mark.sweep
 @each("name", ["Mixtral", "GptOss", "Llama4"], swept=["GptOss", "Llama4"])
 @each("has_adapter", [False, True], swept=[False])
 @on_ranks(4)
@@ -114,6 +115,7 @@ def test_training_resumes_on_any_expert_degree(name, has_adapter, tmp_path):
         assert pg.mesh.ep == 1 or all(len(spectp.local_tensor(p)) <= 3 for p in stacks(model))
 
 
+@pytest.mark.sweep
 @pytest.mark.core
 @on_ranks(4)
 def test_ranks_finish_generating_at_different_times():
@@ -142,6 +144,7 @@ def test_each_implementation_with_activation_checkpointing(implementation):
     assert_same_weights(model, plain, tolerance=1e-3)
 
 
+@pytest.mark.sweep
 @on_ranks(4)
 def test_zero_alone_leaves_experts_split_over_tensor_ranks():
     listed = tiny_models.build(

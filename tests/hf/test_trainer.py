@@ -97,6 +97,7 @@ def test_losses_metrics_and_weights_equal_the_stock_trainer_s(name, mesh, tmp_pa
     assert_same_weights(*opened, floor=1e-4)
 
 
+@pytest.mark.sweep
 def test_lora_with_dropout_resumed_on_more_ranks(tmp_path):
     import peft
 

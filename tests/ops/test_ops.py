@@ -216,6 +216,7 @@ def test_register_op_stops_the_gathering():
         spectp.register_op(torch.outer, "m, n")
 
 
+@pytest.mark.sweep
 def test_a_part_of_torch_s_own_samples():
     """Every 96th op and module, and those that are hard on wrappers. `make sweep` runs them all."""
     hard = (

@@ -12,7 +12,6 @@ import transformers
 from helpers import (
     assert_close,
     assert_same_gradients,
-    each,
     kinds,
     on_ranks,
     rank,
@@ -31,7 +30,8 @@ DENOISERS = "FluxTransformer2DModel SD3Transformer2DModel DiTTransformer2DModel 
 DENOISERS += "WanTransformer3DModel UNet2DConditionModel"
 
 
-@each("name", DENOISERS.split(), swept=["UNet2DConditionModel"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", DENOISERS.split())
 def test_a_denoiser_needs_no_example_and_gathers_nothing(name, tmp_path):
     plain = tiny_diffusers.build(name)
     plain.save_pretrained(tmp_path)

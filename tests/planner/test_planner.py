@@ -158,6 +158,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FAMILIES)
 @on_ranks(3)
 def test_transformers_models_need_no_example(name):

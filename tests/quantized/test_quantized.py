@@ -8,7 +8,6 @@ import torch
 from helpers import (
     assert_close,
     assert_same_gradients,
-    each,
     is_split,
     kinds,
     on_ranks,
@@ -200,8 +199,9 @@ def test_embeddings_and_casts():
     )
 
 
+@pytest.mark.sweep
 @in_formats("int8", "nf4-double", "llm-int8")
-@each("stage", [0, 3], swept=[3])
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(2)
 def test_compiled_as_one_graph(format, stage):
     torch.compiler.reset()

@@ -288,7 +288,8 @@ def test_generating_leaves_the_cache_where_it_is(cache):
     assert set(kinds(records)) == {"all_reduce"}
 
 
-@each("dynamic", [False, True], swept=[True])
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [False, True])
 @on_ranks(2)
 def test_compiling_gives_one_graph(dynamic):
     from torch._dynamo.utils import counters

@@ -130,6 +130,7 @@ def test_an_exception_anywhere_in_a_step_or_a_save(layout, tmp_path):
     assert went_on  # or refusing everything would pass
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["tensor", 2, 3])
 def test_a_handler_that_saves_wherever_the_signal_lands(layout, tmp_path):
     history = [after_steps(count) for count in range(6)]

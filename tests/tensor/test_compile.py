@@ -295,6 +295,7 @@ def test_a_single_query_attends_as_in_one_process():
         assert_close(ours, theirs)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @on_ranks(4)
 def test_zero(stage):
@@ -368,6 +369,7 @@ def test_users_rules_are_traced():
     assert kinds(records) == ["all_reduce"]
 
 
+@pytest.mark.sweep
 def test_compiling_is_no_stall_and_a_death_is_named():
     def slowly(graph, inputs):
         time.sleep(3 * rank())

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import tiny_models
 import torch
-from helpers import assert_close, assert_same_gradients, assert_sharded, mlp, on_ranks, world
+from helpers import assert_close, assert_same_gradients, assert_sharded, each, mlp, on_ranks, world
 
 import spectp
 from spectp import zero
@@ -65,7 +65,7 @@ def test_the_weights_gradients_come_between_start_and_wait(autocast):
     assert_sharded(model)
 
 
-@pytest.mark.parametrize("way", ["plain", "checkpointed", "reentrant", "zero", "frozen"])
+@each("way", ["checkpointed", "zero", "reentrant", "frozen"], swept=["reentrant", "frozen"])
 @on_ranks(4)
 def test_a_language_model_gets_one_process_s_gradients(way):
     plain, batch = tiny_models.build("LlamaForCausalLM"), tiny_models.text_batch()

@@ -46,6 +46,7 @@ def assert_trains_alike(model, plain, pg, loss_of=plain_loss, steps=3, tolerance
         assert_close(mine, reference, tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.core
 @on_ranks(3)
 def test_every_way_of_calling_experts():
@@ -117,7 +118,8 @@ def test_a_rank_without_tokens():
 PATHS = [[0, 1, 2], [0, 2], [], [1]]
 
 
-@each("checkpoints", [None, False, True], swept=[False, True])
+@pytest.mark.sweep
+@pytest.mark.parametrize("checkpoints", [None, False, True])
 @pytest.mark.core
 @on_ranks(4)
 def test_ranks_that_skip_layers(checkpoints):
