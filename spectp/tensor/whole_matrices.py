@@ -28,7 +28,7 @@ _latest: list[_Copy] = []  # at most one
 
 def _matrix_behind(tensor: Any) -> Any:
     """The sharded tensor whose dims `tensor` has in some order, or None."""
-    if not isinstance(tensor, Sharded) or is_lazy(tensor) or _torch.is_inference(tensor):
+    if is_lazy(tensor) or tensor._meta.is_traced or _torch.is_inference(tensor):
         return None
     base: Any = _torch.view_base(tensor if tensor._viewed is None else tensor._viewed)
     if not isinstance(base, Sharded) or is_lazy(base) or base._meta.layout.partial:
