@@ -288,6 +288,7 @@ def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
     assert_bits(load_and_train((1, "auto", 3), tmp_path)[0], saved)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "size"),
     [("BertForMaskedLM", "5GB"), ("MixtralForCausalLM", "200KB"), ("GPT2LMHeadModel", "5GB")],

@@ -67,6 +67,7 @@ def test_a_stack_in_mixed_modes(modes):
     compare_step(model, plain, torch.randint(20, (3, 5)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("modes", [("row", "row"), ("col", "col"), ("col", "row")])
 @on_ranks(1, 4)
 def test_bert_classifier(modes):

@@ -305,6 +305,7 @@ GENERATION = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", GENERATION)
 @pytest.mark.core
 @on_ranks(2, 3)

@@ -69,6 +69,7 @@ MESHES = {
 }
 
 
+@pytest.mark.sweep
 @each("mesh", MESHES, swept=["context", "tensor"])
 @on_ranks(4)
 def test_with_the_other_axes(mesh):
