@@ -92,18 +92,21 @@ def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
         planning = {"mode": options.mode, "sequence_parallel": options.sequence_parallel}
         # peft keeps adapters in float32 by itself.
         has_masters = options.train and not (options.lora or options.no_master_weights)
-        widening = 4 // min(_dtype_of(model).itemsize, 4) if has_masters else 1
+        widening = master_widening(model) if has_masters else 1
         work = model, more, inputs, options.train, on_gpu, packed, planning, experts
-        yield Estimator(*work, _hardware(options, on_gpu)[1], widening, options.offload)
+        yield Estimator(*work, _hardware(options, on_gpu), widening, options.offload)
 
 
-def _hardware(options: Namespace, on_gpu: bool) -> tuple[str, Hardware]:
-    name = options.hardware or ("h100" if on_gpu else "cpu")
+def _preset(options: Namespace, on_gpu: bool) -> str:
+    return options.hardware or ("h100" if on_gpu else "cpu")
+
+
+def _hardware(options: Namespace, on_gpu: bool) -> Hardware:
     given = {"link": options.link, "network": options.network, "per_host": options.devices_per_host}
     given |= dict.fromkeys(("half_flops", "float_flops"), options.tflops and options.tflops * 1e12)
-    hardware = PRESETS[name]._replace(**{key: value for key, value in given.items() if value})
-    ranks = _ranks(options)
-    return name, hardware._replace(per_host=min(hardware.per_host, ranks))
+    preset = PRESETS[_preset(options, on_gpu)]
+    hardware = preset._replace(**{key: value for key, value in given.items() if value})
+    return hardware._replace(per_host=min(hardware.per_host, _ranks(options)))
 
 
 def _ranks(options: Namespace) -> int:
@@ -112,6 +115,11 @@ def _ranks(options: Namespace) -> int:
 
 def _dtype_of(model: nn.Module) -> torch.dtype:
     return next(p for p in model.parameters() if p.is_floating_point()).dtype
+
+
+def master_widening(model: nn.Module) -> int:
+    """How many times as large as the model's weights their float32 master copies are."""
+    return max(4 // _dtype_of(model).itemsize, 1)
 
 
 def _row(estimate: Estimate, batch: int) -> list[str]:
@@ -179,7 +187,7 @@ def _answer(estimator: Estimator, options: Namespace) -> Result:
 
 
 def _assumptions(estimator: Estimator, options: Namespace, tokens: int) -> list[str]:
-    name, hardware = _hardware(options, estimator.on_gpu)
+    name, hardware = _preset(options, estimator.on_gpu), estimator.hardware
     dtype = str(_dtype_of(estimator.model)).removeprefix("torch.")
     dtype += " with float32 master weights" * (estimator.widening > 1)
     work = "a step of AdamW" if options.train else "a forward pass"

@@ -58,8 +58,7 @@ def plan(options: Namespace) -> Result:
         made.save(options.output)
     weights = max(made.bytes_by_rank())
     quantized = list(quantized_weights(model))
-    width = next(p for p in model.parameters() if p.is_floating_point()).itemsize
-    training = weights if quantized else _ADAM_COPIES * weights * max(4 // width, 1)
+    training = weights if quantized else _ADAM_COPIES * weights * fitting.master_widening(model)
     notes = [] if options.quantize else quantization_note(options.model)
     data = {
         "plan": json.loads(made.to_json()),

@@ -31,6 +31,12 @@ _GATHERS = ("gather", "gather_object", "pad_across_processes", "reduce")
 _DISTRIBUTED_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single")
 
 
+def _patch(stack: ExitStack, owner: object, name: str, replacement: object) -> None:
+    """Replaces an attribute until `stack` closes."""
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
+
+
 @contextmanager
 def without_allocator_warmup() -> Iterator[None]:
     """Patches out the loaders' warm-up, which reserves room for the whole model on the GPU."""
@@ -38,9 +44,8 @@ def without_allocator_warmup() -> Iterator[None]:
         for home, name in _WARMUPS:
             if home.partition(".")[0] in sys.modules:
                 module = importlib.import_module(home)
-                if (warmup := getattr(module, name, None)) is not None:
-                    stack.callback(setattr, module, name, warmup)
-                    setattr(module, name, lambda *_, **__: None)
+                if getattr(module, name, None) is not None:
+                    _patch(stack, module, name, lambda *_, **__: None)
         yield
 
 
@@ -97,8 +102,9 @@ def evaluating_on_every_rank(trainer: object) -> Iterator[None]:
     with ExitStack() as stack:
         for module in _modules_of(trainer):
             if (stock := getattr(module, name := "distributed_evaluation", None)) is not None:
-                stack.callback(setattr, module, name, stock)
-                setattr(module, name, lambda model, stock=stock, **_: stock(model, enabled=False))
+                _patch(
+                    stack, module, name, lambda model, stock=stock, **_: stock(model, enabled=False)
+                )
         yield
 
 
@@ -108,8 +114,12 @@ def gathering_over_data_ranks(trainer: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for module, name in imported_gathers(trainer):
             method = getattr(trainer.accelerator, name)
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, partial(method, reduction="mean") if name == "reduce" else method)
+            _patch(
+                stack,
+                module,
+                name,
+                partial(method, reduction="mean") if name == "reduce" else method,
+            )
         yield
 
 
@@ -119,8 +129,7 @@ def splitting_trl_head() -> Iterator[None]:
     module, name = sys.modules.get("trl.trainer.utils"), "_ChunkedLogProbFunction"
     with ExitStack() as stack:
         if isinstance(stock := getattr(module, name, None), type):
-            stack.callback(setattr, module, name, stock)
-            setattr(module, name, SplitHead(stock))
+            _patch(stack, module, name, SplitHead(stock))
         yield
 
 
@@ -142,8 +151,7 @@ def refusing_gathers_over_copies(pg: ProcessGroup) -> Iterator[None]:
     with ExitStack() as stack:
         for name in _DISTRIBUTED_GATHERS if pg.replica.size > 1 else ():
             if (gather := getattr(dist, name, None)) is not None:
-                stack.callback(setattr, dist, name, gather)
-                setattr(dist, name, partial(_refuse_rows, gather))
+                _patch(stack, dist, name, partial(_refuse_rows, gather))
         yield
 
 

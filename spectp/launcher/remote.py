@@ -17,8 +17,6 @@ from spectp.launcher.parcels import pack
 class _Lent(NamedTuple):
     """A copy of a record, such as a config, whose changes the ranks get before the next call."""
 
-    owner: int  # the number of the object that has it as an attribute
-    name: str
     copy: Any
     pickled: bytes
 
@@ -31,13 +29,13 @@ class _Session:
     def __init__(self, ranks: int) -> None:
         self.connection = Connection(ranks)
         self._handles = weakref.WeakValueDictionary[int, "Remote"]()
-        self._lent: dict[tuple[int, str], _Lent] = {}
+        self._lent: dict[tuple[int, str], _Lent] = {}  # by its owner's number, and its name there
 
     def call(self, *call: Any) -> Any:
-        for key, lent in list(self._lent.items()):
+        for (owner, name), lent in list(self._lent.items()):
             if (pickled := self._pickled(lent.copy)) != lent.pickled:
-                self._lent[key] = lent._replace(pickled=pickled)
-                self._send(hosting.update, _Number(lent.owner), lent.name, lent.copy)
+                self._lent[owner, name] = lent._replace(pickled=pickled)
+                self._send(hosting.update, _Number(owner), name, lent.copy)
         return self._send(*call)
 
     def attribute(self, owner: int, name: str) -> Any:
@@ -47,7 +45,7 @@ class _Session:
         if (earlier := self._lent.get((owner, name))) and type(earlier.copy) is type(value):
             hosting.copy_into(earlier.copy, value)
             value = earlier.copy
-        self._lent[owner, name] = _Lent(owner, name, value, self._pickled(value))
+        self._lent[owner, name] = _Lent(value, self._pickled(value))
         return value
 
     def release(self, number: int) -> None:
