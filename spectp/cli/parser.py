@@ -55,12 +55,16 @@ def _memory(text: str) -> int:
 
 
 def _speed(text: str) -> float:
-    """In bytes a second."""
-    size = text.strip().lower().removesuffix("/s")
+    """Returns bytes a second. As on data sheets, a small b means bits and a capital B bytes."""
+    found = re.fullmatch(r"(.*?)(B|b|(?i:bits?))(?:/s|ps)?", text.strip())
+    if found and found[2] == "b" and text.islower():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} may mean bits or bytes: write {found[1].upper()}b/s or {found[1].upper()}B/s"
+        )
     with suppress(ShardError, OverflowError):
-        if (amount := parse_size(size.removesuffix("it"))) >= _LEAST_MEMORY:
-            return amount / (8 if size.endswith("bit") else 1)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a speed like 32GB/s or 100Gbit")
+        if found and (amount := parse_size(found[1])) >= _LEAST_MEMORY:
+            return amount / (1 if found[2] == "B" else 8)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a speed like 32GB/s, 100Gb/s or 100Gbit")
 
 
 def _tflops(text: str) -> float:

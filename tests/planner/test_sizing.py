@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import spectp
 from spectp.cli import main
+from spectp.cli.parser import _parser
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +143,19 @@ def test_nonsense_is_named(words, capfd):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", "model", *words.split()])
     assert " is not a " in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "speed", ["100Gb/s", "100Gbps", "100 Gbit/s", "100gbit", "12.5GB/s", "12.5 GB", "12500MBps"]
+)
+def test_a_speed_is_in_bits_or_bytes_as_its_case_says(speed):
+    assert _parser().parse_args(["plan", "model", "--network", speed]).network == 12.5e9
+
+
+def test_a_speed_in_lower_case_is_refused_as_ambiguous(capfd):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "model", "--link", "100gb/s"])
+    assert "write 100Gb/s or 100GB/s" in capfd.readouterr().err
 
 
 def test_expert_layouts_and_their_traffic(tmp_path, capfd):
