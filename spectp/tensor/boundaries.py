@@ -15,6 +15,7 @@ from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import CP, EP
 from spectp.tensor.offload import DOWNLOADS
 from spectp.tensor.redistribute import convert, owning, resolve_lazy, shard_of
+from spectp.tensor.traded_view import note_exposed
 from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_of, order_of
 
 
@@ -105,6 +106,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     tensor = resolve_lazy(tensor)
     if isinstance(tensor, Sharded):
         DOWNLOADS.wait(tensor._local)
+        note_exposed(tensor)
         return tensor._local
     if isinstance(tensor, Composite):
         return tensor._own()

@@ -26,6 +26,30 @@ from spectp.tensor.wrapper import Sharded
 # The copies live as long as the shard's memory does. A view keeps that alive, so all ranks find
 # the same ones here.
 _COPIES = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, tuple[int, Tensor]]]()
+# The shards that `local_tensor` has handed out, each with its bytes when its copies were made.
+_EXPOSED = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor | None]()
+
+
+def _bytes_behind(shard: Tensor) -> Tensor:
+    with _torch.no_dispatch_modes():
+        return shard.new_empty(0, dtype=torch.uint8).set_(shard.untyped_storage())
+
+
+def note_exposed(tensor: Sharded) -> None:
+    """From now on, NumPy or a raw kernel may write to the shard without bumping its version."""
+    meta, shard = tensor._meta, tensor._local
+    if meta.layout.on(CP) and not (meta.is_traced or shard.is_meta):
+        storage = shard.untyped_storage()
+        if storage not in _EXPOSED:
+            _EXPOSED[storage] = _bytes_behind(shard).clone() if storage in _COPIES else None
+
+
+def _drop_stale_copies(shard: Tensor) -> None:
+    if (storage := shard.untyped_storage()) in _EXPOSED:
+        now, then = _bytes_behind(shard), _EXPOSED[storage]
+        if then is None or not now.equal(then):
+            _EXPOSED[storage] = now.clone()
+            _COPIES.pop(storage, None)
 
 
 def _is_chunking(old: Meta, solved: Solved) -> bool:
@@ -60,6 +84,7 @@ class _Traded(Source):
         meta, shard = self.tensor._meta, self.tensor._local
         if shard.is_inference():  # which does not count its writes
             return with_layout(self.tensor, layout, meta.pg)
+        _drop_stale_copies(shard)
         copies = _COPIES.setdefault(shard.untyped_storage(), {})
         key, version = (meta, shard.storage_offset(), layout), _torch.version(shard)
         if key not in copies or copies[key][0] != version:

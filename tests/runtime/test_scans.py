@@ -81,6 +81,8 @@ WRITES = {
     "with out": lambda x: torch.sin(x * 1, out=x),
     "in a list": lambda x: torch._foreach_add_([x], 1),
     "to the shard": lambda x: spectp.local_tensor(x).add_(1),
+    "through NumPy": lambda x: spectp.local_tensor(x).numpy().__iadd__(1),
+    "none, but one rank looks": lambda x: context().rank() or spectp.local_tensor(x).sum(),
     "new data": lambda x: setattr(x, "data", x * 3),
 }
 
