@@ -1,4 +1,9 @@
-"""The private torch APIs that spectp uses, in one place for when a release changes them."""
+"""The private torch APIs that spectp uses, under public names.
+
+After an upgrade of torch, look here first. spectp also depends on the names of some of torch's
+functions (`call_stack.py`), on the protocols for tensor subclasses (`tensor/classes.py` and
+`tensor/flattening.py`), and on the schemas of the ATen ops that have rules (`ops/`).
+"""
 
 import importlib
 import sys
@@ -6,8 +11,6 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from itertools import islice
-from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +22,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+from spectp import call_stack
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -339,12 +344,6 @@ def replace_saved_tensors_hooks(pack: Any, unpack: Any) -> None:
     _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def is_called_by(function: Any) -> bool:
-    """For a hook that torch calls with no sign of it but the stack."""
-    code = getattr(function, "__code__", None)
-    return any(frame.f_code is code for frame in islice(callers(), 16))
-
-
 def flex_attention_op() -> Any:
     """What `flex_attention` calls, with its mask as a tuple whose last item is the mask_mod."""
     return importlib.import_module("torch._higher_order_ops.flex_attention").flex_attention
@@ -426,12 +425,6 @@ def drop_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None
             del hooks[key]
 
 
-def module_call() -> types.FrameType:
-    """In a module's forward hook or pre-hook: the frame that lasts as long as the call."""
-    calls = (frame for frame in callers() if frame.f_code.co_name == "_call_impl")
-    return next(calls, sys._getframe(2))
-
-
 def all_parameters(module: torch.nn.Module) -> list[Any]:
     """`parameters()`, several times as fast. A shared one is listed wherever it is held."""
     modules, seen, found = [module], {id(module)}, list[Any]()
@@ -471,21 +464,6 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def called_by_parameter() -> bool:
-    """Was this function's caller called by `nn.Parameter(...)`?"""
-    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
-
-
-def inputs_checked_for_aliases() -> list[tuple[Any, bool]]:
-    """If AOTAutograd's search for aliases called this function's caller: the graph's inputs, each
-    with whether the graph writes to it."""
-    frame = sys._getframe(2)
-    if frame.f_code.co_name != "merge_view_inputs":
-        return []
-    pairs = zip(frame.f_locals["fwd_inputs"], frame.f_locals["mutated_input_info"], strict=True)
-    return [(value, info.mutates_data) for value, info in pairs]
-
-
 def example_view(traced: torch.Tensor) -> torch.Tensor:
     """A meta tensor with the sizes, strides and offset that `traced` has in this call."""
 
@@ -503,12 +481,6 @@ def graph_draws_from_python() -> bool:
     """While dynamo traces: whether the graph so far uses numbers from Python's `random`."""
     translator = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator
     return bool(translator.current_tx().output.random_calls)
-
-
-def is_flattening_rnn() -> bool:
-    """Was this function's caller called by an RNN that wants its weights in one block?"""
-    code = torch.nn.RNNBase.flatten_parameters.__code__
-    return any(frame.f_code is code for frame in islice(callers(), 6))
 
 
 def is_in_bad_fork(device_module: Any) -> bool:
@@ -551,15 +523,10 @@ def are_views_of(base: torch.Tensor, results: Any) -> bool:
     return all(storage_id(result) == storage_id(base) for result in tree_leaves(results))
 
 
-def is_transformed() -> bool:
-    """Whether a transform or a mode must see the ATen ops that a function is made of."""
-    return under_functorch() or forward_ad._current_level >= 0 or _dispatch_mode_count() > 0
-
-
-def is_intercepted(counting_modes: bool = True) -> bool:
-    """As `is_transformed`, but autocast counts too."""
-    is_transformed = any_autocast() or under_functorch() or forward_ad._current_level >= 0
-    return is_transformed or (counting_modes and _dispatch_mode_count() > 0)
+def is_transformed(counting_modes: bool = True) -> bool:
+    """Whether torch.func, forward AD or a dispatch mode must see a function's ATen ops."""
+    is_in_mode = counting_modes and _dispatch_mode_count() > 0
+    return is_in_mode or under_functorch() or forward_ad._current_level >= 0
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
@@ -737,13 +704,6 @@ def graph_has_gradients() -> bool:
     return not found or bool(found[1])
 
 
-def any_thread_compiles() -> bool:
-    """Looks at every thread's stack, because backward is compiled on first use, outside dynamo."""
-    files = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
-    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
-    return any(frame.f_code.co_filename.endswith(files) for frame in frames)
-
-
 def guard_or_false(condition: Any) -> bool:
     """`bool`, except that it is false where it depends on a size that only the data tells."""
     if type(condition) is bool:
@@ -779,7 +739,7 @@ def shapes_only(like: torch.Tensor, sizes: Any) -> Iterator[None]:
         yield
 
 
-_SWAPPERS = torch.nn.Module._apply.__code__, torch.nn.utils.parametrize._maybe_set.__code__
+_SWAPPERS = torch.nn.Module._apply, torch.nn.utils.parametrize._maybe_set
 
 
 class UnflattenMethod(classmethod):
@@ -790,23 +750,14 @@ class UnflattenMethod(classmethod):
     """
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        frames = islice(callers(), 6) if instance is not None else ()
-        if any(frame.f_code in _SWAPPERS for frame in frames):
+        if instance is not None and call_stack.is_called_by(*_SWAPPERS, within=6):
             raise AttributeError("__tensor_unflatten__")
         return super().__get__(instance, owner)
 
 
-def callers() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def is_new_in_graph(tensor: torch.Tensor) -> bool:
     """Whether `tensor`, the first argument of the op being traced, is an unused factory result."""
-    code = torch.fx.Interpreter.run_node.__code__
-    node = next((frame.f_locals["n"] for frame in callers() if frame.f_code is code), None)
+    node: Any = call_stack.node_being_traced()
     if node is None or not is_functionalized(tensor):
         return False
     made = node.args[0]
@@ -821,8 +772,7 @@ def map_incoming_gradients(change: Callable[[Any], Any]) -> None:
 
     Hooks cannot do this. They run before autograd makes plain zeros for the unused outputs.
     """
-    frames = (frame for frame in callers() if frame.f_code.co_name == "forward")
-    node = next((frame.f_locals.get("ctx") for frame in frames), None)
+    node = call_stack.context_of_function()
     kind: Any = getattr(node, "_forward_cls", None)
     if hasattr(kind, "maybe_subclass_metadata") and "_forward_cls" not in vars(node):
         vars(node)["_forward_cls"] = _with_changed_gradients(kind, change)

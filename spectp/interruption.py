@@ -1,13 +1,7 @@
-"""State that must not outlive a call, and signals that must not land inside one.
-
-Ctrl-C and signal handlers arrive between any two bytecodes, where no `finally` or hook is sure to
-run. So "we are inside that call" is never a counter: it is the call's frame being on the stack.
-"""
+"""Holds signals back during a call that they must not interrupt, such as an optimizer's step."""
 
 import _thread
-import inspect
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,59 +9,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from spectp.call_stack import Call, current_call, is_running, is_running_in_any_thread
+
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _PATIENCE_SECONDS = 2.0
 _POLL_SECONDS = 0.1
-
-
-def is_running(call: FrameType, top: FrameType | None) -> bool:
-    """Is `call` on the stack that ends in `top`?"""
-    while top is not None and top is not call:
-        top = top.f_back
-    return top is call
-
-
-class OpenCalls(threading.local):
-    """The calls of some kind that this thread is inside. True if there are any."""
-
-    def __init__(self) -> None:
-        self.frames: list[FrameType] = []
-
-    def __bool__(self) -> bool:
-        frames = self.frames
-        while frames and not is_running(frames[-1], sys._getframe(1)):
-            frames.pop()
-        return bool(frames)
-
-    def enter(self, call: FrameType) -> bool:
-        """Returns whether it is the outermost."""
-        is_outermost = not self
-        self.frames.append(call)
-        return is_outermost
-
-    def leave(self, call: FrameType) -> None:
-        """Releases the frame's variables early. Correctness does not depend on this call."""
-        if call in self.frames:
-            del self.frames[self.frames.index(call) :]
-
-
-def signal_being_handled() -> int | None:
-    """The signal whose handler is running, if any.
-
-    Python passes a handler the signal number and the interrupted frame, which is also its caller.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and threading.current_thread() is threading.main_thread():
-        if frame.f_code.co_argcount > 1 or frame.f_code.co_flags & inspect.CO_VARARGS:
-            names, rest, _, values = inspect.getargvalues(frame)
-            more = values.get(rest or "")
-            given = [*map(values.get, names), *(more if type(more) is tuple else ())]
-            for number, interrupted in zip(given, given[1:], strict=False):  # noqa: RUF007
-                if interrupted is frame.f_back and isinstance(number, int) and frame.f_back:
-                    return number
-        frame = frame.f_back
-    return None
 
 
 _holds: list["Hold"] = []
@@ -79,7 +26,7 @@ class Hold:
     A signal that comes twice is handled at once, except the `ignored` one, which never is.
     """
 
-    def __init__(self, call: FrameType, ignored: int | None = None) -> None:
+    def __init__(self, call: Call, ignored: int | None = None) -> None:
         self._call, self._ignored = call, ignored
         self._handlers: dict[int, Callable[..., Any]] = {}
         self._held: dict[int, float] = {}  # when each arrived
@@ -105,8 +52,7 @@ class Hold:
 
     def _remind(self, number: int) -> None:
         """Delivers the held signal if an exception ends the call without a `release`."""
-        main = threading.main_thread().ident or 0
-        while is_running(self._call, sys._current_frames().get(main)) and number in self._held:
+        while is_running_in_any_thread(self._call) and number in self._held:
             time.sleep(_POLL_SECONDS)
         if number in self._held and signal.getsignal(number) == self._arrive:
             _thread.interrupt_main(signal.Signals(number))
@@ -119,7 +65,7 @@ class Hold:
             _holds.remove(self)
         held, self._held = self._held, {}
         for number in held:
-            self._handlers[number](number, sys._getframe())
+            self._handlers[number](number, current_call())
 
 
 def stop_holding_up() -> None:
@@ -133,7 +79,7 @@ def stop_holding_up() -> None:
 
 @contextmanager
 def signals_held(ignored: int | None = None) -> Iterator[None]:
-    hold = Hold(sys._getframe(2), ignored)
+    hold = Hold(current_call(levels_up=2), ignored)
     try:
         yield
     finally:

@@ -26,7 +26,19 @@ T = TypeVar("T")
 
 @dataclass
 class ParamDistMeta:
-    """Where one rank's piece of a parameter sits. The counts describe even splits; `spec` any."""
+    """Says where one rank's piece of a parameter sits, for those who write their own files.
+
+    Args:
+        dp_rank: The rank's position among the data ranks.
+        dp_world_size: The number of data ranks.
+        tp_rank: The rank's position among the tensor ranks.
+        tp_world_size: The number of tensor ranks.
+        tp_shard_dims: The dims that the tensor ranks split, if any.
+        tp_num_parts: Into how many pieces each of those dims is split.
+        zero_numel: The number of elements that ZeRO shares out, if it shards the parameter.
+        zero_orig_shape: The shape of those elements.
+        spec: The exact split. The counts above describe only even ones.
+    """
 
     dp_rank: int
     dp_world_size: int
@@ -47,6 +59,15 @@ class ParamDistMeta:
 
     @classmethod
     def of(cls, tensor: Tensor, pg: ProcessGroup) -> "ParamDistMeta":
+        """Describes this rank's piece of a tensor.
+
+        Args:
+            tensor: A sharded or plain tensor.
+            pg: The group to assume if the tensor has none.
+
+        Returns:
+            The description.
+        """
         own, layout, _ = placement(tensor)
         pg, layout = own or pg, layout.effective
         tp, zero = layout.unsharded.splits, layout.zero_split or layout.on(EP)
@@ -65,7 +86,7 @@ class ParamDistMeta:
 
     @property
     def is_replica(self) -> bool:
-        """Does a lower rank hold the same piece?"""
+        """Whether a lower rank holds the same piece."""
         return bool(
             (self.dp_rank and not self.zero_numel) or (self.tp_rank and not self.tp_shard_dims)
         )
@@ -145,10 +166,24 @@ def build_checkpoints(
     dist_meta: Mapping[str, ParamDistMeta] | None = None,
     eliminate_replica: bool = False,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], dict[str, Any]]:
-    """This rank's state as (model shards, optimizer shards, meta), of about `max_size` bytes each.
+    """Divides this rank's state into shards of a given size, for those who write their own files.
 
-    With `eliminate_replica`, what a lower rank also holds and the later names of tied weights are
-    left out. Tensors are this rank's own storage, not copies.
+    Args:
+        max_size: A new shard starts once the present one has so many bytes. 0 means never.
+        model: A model, split or not.
+        optimizer: Its optimizer, if that state is wanted too.
+        param_to_os: Maps each parameter's name to its index in the optimizer's state. By default
+            it is worked out.
+        dist_meta: Where each parameter's piece sits. It is passed on in the result.
+        eliminate_replica: Whether to leave out what a lower rank also holds, and the later names
+            of tied weights.
+
+    Returns:
+        The model's shards, the optimizer's shards, and a dict that describes them. The tensors
+        are this rank's own storage, not copies. An optimizer's shard holds `state` by index, and
+        the first also `param_groups`. The dict has `dist_meta` and `params`. With an optimizer it
+        also has `param_to_os`, and `paired_os`, which tells for each entry of the state whether
+        it has its parameter's shape.
     """
     limit, model = parse_size(max_size), unwrapped(model)
     state = model_state(model).values

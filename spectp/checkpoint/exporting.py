@@ -28,7 +28,14 @@ def _whole(tensor: Tensor) -> Tensor:
 
 @outside_model()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The state dict with whole, plain tensors, on every rank. A collective; ties stay ties."""
+    """Gathers a model's state dict. Every rank must call it, and needs room for the whole model.
+
+    Args:
+        model: A model, split or not.
+
+    Returns:
+        The state dict with whole, plain tensors, on every rank. Tied weights stay tied.
+    """
     refuse_half_updated(unwrapped(model))
     state = unwrapped(model).state_dict(keep_vars=True)
     tied = blocks.ties(state)
@@ -55,9 +62,20 @@ def write_config(model: Any, folder: Path) -> None:
 
 @outside_model()
 def export(path: PathLike, model: Any, *, max_shard_size: int | str = "5GB") -> None:
-    """Writes what the model's or pipeline's own `save_pretrained` would; else plain safetensors.
+    """Writes whole weights, as the model's own `save_pretrained` would. Every rank must call it.
 
-    Every rank must call it. Tensors are gathered one at a time, and the first rank writes them.
+    Tensors are gathered one at a time, and the first rank writes them.
+
+    Args:
+        path: The folder. An earlier export there is replaced atomically.
+        model: A model or a pipeline. One without `save_pretrained` gets plain safetensors files.
+        max_shard_size: The size at which another file is started.
+
+    Raises:
+        CheckpointError: The files could not be written.
+
+    Example:
+        >>> spectp.checkpoint.export("my-model", model)
     """
     folder, limit, parts = Path(path), blocks.parse_size(max_shard_size), parts_of(model)
     everyone = max((group_for(part).everyone for part in parts), key=lambda axis: axis.size)

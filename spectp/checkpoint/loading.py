@@ -213,11 +213,22 @@ def load(
     *,
     rng: bool = True,
 ) -> Any:
-    """Loads what `save` wrote, on any layout, and returns its `extra`.
+    """Loads what `save` has written, on any layout. Every rank must call it.
 
-    Every rank must call it. `rng=False` leaves the random generators alone. If the checkpoint is
-    damaged or does not fit, all ranks raise and nothing has changed. `optimizer` is as it was in
-    `save`: one, or a list in the same order. None skips their state.
+    Args:
+        path: The checkpoint's folder.
+        model: The model to load into. It may be split, plain or lazy.
+        optimizer: As it was in `save`: one, or a list in the same order. None skips their state.
+        rng: Whether to restore the random generators too.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged or does not fit. Nothing has changed.
+
+    Example:
+        >>> step = spectp.checkpoint.load("run/last", model, optimizer)["step"]
     """
     finish_running()
     STEPS.abort_ended_steps()

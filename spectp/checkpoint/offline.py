@@ -40,7 +40,14 @@ Progress = Callable[[int, int], object]  # called with (steps done, steps in all
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
-    """A summary from the manifest alone."""
+    """Summarises a checkpoint without reading its tensors.
+
+    Args:
+        path: The checkpoint's folder.
+
+    Returns:
+        Its format version, its degrees, its optimizer, and counts of its tensors, files and bytes.
+    """
     with Reader.of(Path(path)) as reader, reader.parsing():
         weights = [record for key, record in reader.records.items() if key.startswith("model/")]
         kinds = [saved["kind"] for saved in saved_optimizers(reader.contents)]
@@ -59,7 +66,15 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 
 def check(path: PathLike, *, progress: Progress | None = None) -> None:
-    """Raises a CheckpointError unless every byte matches its checksum."""
+    """Verifies every byte of a checkpoint against its checksums.
+
+    Args:
+        path: The checkpoint's folder.
+        progress: A function to call with the number of steps done, and the number in all.
+
+    Raises:
+        CheckpointError: A file is missing or damaged.
+    """
     with Reader.of(Path(path)) as reader:
         for name in reader.files:
             reader.check_header(name)
@@ -122,7 +137,14 @@ def merge(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     progress: Progress | None = None,
 ) -> None:
-    """Writes `source` again with every tensor whole."""
+    """Rewrites a checkpoint with every tensor whole, in one process.
+
+    Args:
+        source: The checkpoint's folder.
+        target: The folder to write, which may be `source`.
+        max_shard_size: The size at which another file is started.
+        progress: A function to call with the number of steps done, and the number in all.
+    """
     redist(source, target, 1, max_shard_size=max_shard_size, progress=progress)
 
 
@@ -135,9 +157,20 @@ def redist(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     progress: Progress | None = None,
 ) -> None:
-    """Writes `source` again, cut for `plan`, or evenly for `tp_degree` along the dims split now.
+    """Rewrites a checkpoint for another number of tensor ranks, in one process.
 
-    `load` reads any layout; this only spares each rank some reading. `target` may be `source`.
+    `load` reads any layout, so this only spares each rank some reading.
+
+    Args:
+        source: The checkpoint's folder.
+        target: The folder to write, which may be `source`.
+        tp_degree: Splits the dims that are split now evenly over so many ranks.
+        plan: Splits as this plan says instead.
+        max_shard_size: The size at which another file is started.
+        progress: A function to call with the number of steps done, and the number in all.
+
+    Raises:
+        ShardError: Neither or both of `tp_degree` and `plan` were given.
     """
     if plan is not None and tp_degree is None:
         mesh = plan.mesh

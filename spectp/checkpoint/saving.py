@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from spectp.call_stack import signal_being_handled
 from spectp.checkpoint import folder, staging
 from spectp.checkpoint.files import drop_from_cache
 from spectp.checkpoint.optimizers import Optimizers
@@ -24,7 +25,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.torch_transport import Channel
 from spectp.errors import CheckpointError
-from spectp.interruption import signal_being_handled, signals_held
+from spectp.interruption import signals_held
 from spectp.runtime.guards import finish_checks
 from spectp.tensor.placement import group_of_tensors
 from spectp.tensor.unshard import outside_model
@@ -125,6 +126,12 @@ def save(
             such as master copies, are saved too.
         max_shard_size: The size at which a rank starts another file.
         extra: Tensors, numbers, text and containers of those, which `load` returns.
+
+    Raises:
+        CheckpointError: A rank could not write, or `extra` holds something else.
+
+    Example:
+        >>> spectp.checkpoint.save("run/last", model, optimizer, extra={"step": step})
     """
     pg, interrupting = group_for(model), _interrupting_signal()
     if interrupting is None:
@@ -161,6 +168,7 @@ class PendingSave:
             warnings.warn(f"a background save failed: {future.exception()}", stacklevel=1)
 
     def done(self) -> bool:
+        """Returns whether the save has ended, with or without an error."""
         return self._future.done()
 
     def wait(self) -> None:
@@ -181,7 +189,19 @@ def async_save(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     extra: Any = None,
 ) -> PendingSave:
-    """`save`, but it returns as soon as the state is copied. Call `wait()` on the result."""
+    """Like `save`, but returns as soon as the state is copied, and writes in the background.
+
+    Args:
+        path: The checkpoint's folder.
+        model: A model, split or not.
+        optimizer: One optimizer, or a list.
+        max_shard_size: The size at which a rank starts another file.
+        extra: Tensors, numbers, text and containers of those, which `load` returns.
+
+    Returns:
+        The running save. Its `wait()` returns once the checkpoint is on disk, or raises what went
+        wrong, and its `done()` tells whether it has ended.
+    """
     if _interrupting_signal() is not None:  # the process may be about to end
         save(path, model, optimizer, max_shard_size=max_shard_size, extra=extra)
         (finished := futures.Future[None]()).set_result(None)

@@ -9,9 +9,9 @@ from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
 from spectp import _torch
+from spectp.call_stack import OpenCalls
 from spectp.comm.watchdog import Watchdog
 from spectp.errors import MismatchError
-from spectp.interruption import OpenCalls
 
 T = TypeVar("T")
 _THREADS = (

@@ -82,6 +82,10 @@ class ProcessGroup:
     def on_mesh(
         cls, mesh: Mesh, transport: str = "auto", timeout: float | None = None
     ) -> "ProcessGroup":
+        """Makes the group of a Mesh.
+
+        :meta private:
+        """
         _check_transport(transport)
         group = cls.__new__(cls)
         group._start(mesh, transport, settings.timeout_seconds(timeout))
@@ -89,12 +93,18 @@ class ProcessGroup:
 
     @property
     def key(self) -> str:
-        """The group's name in compiled graphs. It is the same on all its ranks, in every run."""
+        """The group's name in compiled graphs. It is the same on all its ranks, in every run.
+
+        :meta private:
+        """
         return f"{self.mesh} {self._transport} {self._timeout:g}s"
 
     @classmethod
     def simulated(cls, mesh: Mesh, rank: int = 0) -> "ProcessGroup":
-        """One rank of a group that does not exist. On meta tensors, it counts traffic."""
+        """One rank of a group that does not exist. On meta tensors, it counts traffic.
+
+        :meta private:
+        """
         group = cls.__new__(cls)
         group._transport, group._timeout, group._world = "auto", 0.0, None
         group._rank, group.mesh, group._axes = rank, mesh, {}
@@ -110,6 +120,9 @@ class ProcessGroup:
                 may hold only some ranks; `rank()` and `world_size()` then count those.
             transport: As for `ProcessGroup`.
 
+        Returns:
+            The group of the mesh's ranks.
+
         Raises:
             ShardError: A dim has another name, or the dims or ranks are in another order.
 
@@ -120,14 +133,20 @@ class ProcessGroup:
         return cls.on_mesh(read_device_mesh(device_mesh), transport)
 
     def with_depth(self, depth: int) -> "ProcessGroup":
-        """The same ranks, arranged for 2.5D."""
+        """The same ranks, arranged for 2.5D.
+
+        :meta private:
+        """
         mesh = replace(self.mesh, depth=depth)
         if self._world is None:
             return self.simulated(mesh, self._rank)
         return self.on_mesh(mesh, self._transport, self._timeout)
 
     def axis(self, name: str, channel: Channel | None = None) -> Axis:
-        """The collectives along one axis, on the main channel unless another is given."""
+        """The collectives along one axis, on the main channel unless another is given.
+
+        :meta private:
+        """
         key = name if channel in (None, Channel.MAIN) else f"{name}, {channel}"
         if key not in self._axes:
             self._axes[key] = self._connect(name, channel or Channel.MAIN)
@@ -143,21 +162,34 @@ class ProcessGroup:
 
     @property
     def everyone(self) -> Axis:
+        """The collectives over all ranks.
+
+        :meta private:
+        """
         return self.axis(_WORLD)
 
     @property
     def replica(self) -> Axis:
-        """The tensor and context ranks that compute one batch together, as one process would."""
+        """The tensor and context ranks that compute one batch together, as one process would.
+
+        :meta private:
+        """
         return self.axis(self.mesh.replica_axis)
 
     def device_groups(self) -> dict[str, str]:
-        """torch's name for each connected axis along which devices talk to each other directly."""
+        """torch's name for each connected axis along which devices talk to each other directly.
+
+        :meta private:
+        """
         is_direct = self._world is not None and self.mesh.size > 1 and self._world.backend != "gloo"
         axes = self._axes.items() if is_direct else ()
         return {name: axis.group.group_name for name, axis in axes if axis.group is not None}
 
     def connect_devices(self) -> None:
-        """A collective. Makes NCCL's communicators for the axes that a step uses."""
+        """A collective. Makes NCCL's communicators for the axes that a step uses.
+
+        :meta private:
+        """
         probe = torch.empty(0, device=devices.own())
         for name in self.device_groups():
             link = self._axes[name].transport(probe)
@@ -165,70 +197,99 @@ class ProcessGroup:
                 link.order.run(name, link.connect_devices)
 
     def side_axis(self, channel: Channel) -> Axis:
-        """All ranks, for the messages of a second thread or of a signal handler."""
+        """All ranks, for the messages of a second thread or of a signal handler.
+
+        :meta private:
+        """
         if self._world is None or self.mesh.size == 1:
             return self.everyone
         return self._world.side_axis(_WORLD, self._timeout, channel)
 
     def refuse_waiting_devices(self) -> None:
-        """In a signal handler: raises on all ranks if a device waits for interrupted code."""
+        """In a signal handler: raises on all ranks if a device waits for interrupted code.
+
+        :meta private:
+        """
         if self._world is None or not self.device_groups():
             return
         watchdog, axis = self._world.watchdog, self.side_axis(Channel.INTERRUPT)
         found = axis.exchange_json("an interruption", dict(watchdog.awaited))
-        if axis.union("an interruption", [any(is_held_up(one, watchdog.entered) for one in found)])[
-            0
-        ]:
+        holds_one_up = any(is_held_up(one, watchdog.entered) for one in found)
+        if axis.union("an interruption", [holds_one_up])[0]:
             raise RankError(CANNOT_SAVE_HERE)
 
     def rank(self) -> int:
+        """Returns this rank's number in the group, counted from 0."""
         return self._rank
 
     def coordinate(self, axis: str) -> int:
-        """This rank's place along `axis`. Unlike `axis()`, this never has to connect."""
+        """This rank's place along `axis`. Unlike `axis()`, this never has to connect.
+
+        :meta private:
+        """
         return self.mesh.coordinate(axis, self._rank)
 
     def world_size(self) -> int:
+        """Returns the number of ranks in the group."""
         return self.mesh.size
 
     def tp_local_rank(self) -> int:
+        """Returns this rank's position along the tensor axis, counted from 0."""
         return self.axis(TP).rank
 
     def tp_world_size(self) -> int:
+        """Returns the number of ranks along the tensor axis."""
         return self.mesh.tp
 
     def tp_process_group(self) -> dist.ProcessGroup | None:
+        """Returns torch's group for this rank's tensor axis, or None without torch.distributed."""
         return self._torch_group(TP)
 
     def cp_local_rank(self) -> int:
+        """Returns this rank's position along the context axis, counted from 0."""
         return self.axis(CP).rank
 
     def cp_world_size(self) -> int:
+        """Returns the number of ranks along the context axis."""
         return self.mesh.cp
 
     def cp_process_group(self) -> dist.ProcessGroup | None:
+        """Returns torch's group for this rank's context axis, or None without torch.distributed."""
         return self._torch_group(CP)
 
     def dp_local_rank(self) -> int:
+        """Returns this rank's position along the data axis, counted from 0."""
         return self.axis(DP).rank
 
     def dp_world_size(self) -> int:
+        """Returns the number of ranks along the data axis."""
         return self.mesh.dp
 
     def dp_process_group(self) -> dist.ProcessGroup | None:
+        """Returns torch's group for this rank's data axis, or None without torch.distributed."""
         return self._torch_group(DP)
 
     def ep_local_rank(self) -> int:
+        """Returns this rank's position along the expert axis, counted from 0."""
         return self.coordinate(EP)
 
     def ep_world_size(self) -> int:
+        """Returns the number of ranks along the expert axis."""
         return self.mesh.ep
 
     def ep_process_group(self) -> dist.ProcessGroup | None:
+        """Returns torch's group for this rank's expert axis, or None without torch.distributed."""
         return self._torch_group(EP)
 
     def transport(self, axis: str = TP) -> str:
-        """How CPU tensors travel along `axis`: "shared memory", "torch", or "none" on one rank."""
+        """Tells how CPU tensors travel along an axis.
+
+        Args:
+            axis: "tp", "cp" or "dp".
+
+        Returns:
+            "shared memory", "torch" for torch.distributed, or "none" if the axis has one rank.
+        """
         along = self.axis(axis)
         return "none" if along.size == 1 else along.transport().name
 

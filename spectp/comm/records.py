@@ -27,10 +27,18 @@ def logging_to(logs: list[Any], log: T) -> Iterator[T]:
 
 @contextmanager
 def record_collectives() -> Iterator[list[CollectiveRecord]]:
-    """Yields a list that gains one record for each collective, backward included.
+    """A context that records each collective, those of backward included.
 
     An all-reduce over n ranks counts as 2(n-1)/n of its payload. The few bytes that ranks exchange
     to check on each other are not recorded.
+
+    Yields:
+        A list that grows by one record for each collective. A record has its `kind`, the `nbytes`
+        that this rank received, and the mesh `axis`.
+
+    Example:
+        >>> with spectp.record_collectives() as collectives:
+        ...     model(batch).loss.backward()
     """
     with logging_to(open_logs, list[CollectiveRecord]()) as log:
         yield log

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from spectp import _torch, devices
+from spectp import _torch, call_stack, devices
 from spectp.comm.call_log import CallLog
 from spectp.comm.gossip import Gossip, Message
 from spectp.comm.rendezvous import Rendezvous
@@ -159,7 +159,7 @@ class Watchdog:
             self._their_calls[message["log"], message["rank"]] = message
 
     def _answer(self, tick: int, connection: str, number: int, finds_silent: bool) -> None:
-        is_compiling = _torch.any_thread_compiles()
+        is_compiling = call_stack.any_thread_compiles()
         if is_compiling or is_held_up({connection: number}, self.entered):
             counts = {"entered": dict(self.entered), "awaited": dict(self.awaited)}
             answer = {"rank": self.rank, "waiting": self._waiting, "compiling": is_compiling}

@@ -32,10 +32,18 @@ def adopt_all(modules: Iterable[nn.Module]) -> None:
 
 
 class ShardInitContext:
-    """Parameters made inside become SpecParameters, replicated until `init_module`.
+    """A context in which to build a model. Its parameters stay whole until `init_module`.
 
-    `device` and `dtype` are the defaults for new tensors. With `lazy=True` nothing is allocated:
-    `init_module` later makes each rank's shards, with the values of an eager build.
+    Args:
+        lazy: Whether to put off allocating them. `init_module` then makes only each rank's shards,
+            with the values that an ordinary build would have had.
+        device: The default device inside the context.
+        dtype: The default floating point dtype inside the context.
+
+    Example:
+        >>> with spectp.ShardInitContext(lazy=True):
+        ...     model = BertForMaskedLM(config)
+        >>> spectp.init_module(model)
     """
 
     def __init__(

@@ -59,11 +59,21 @@ class Accelerator(SavingState):
     `prepare` sets models up with `init_module`, and shards loaders over the data ranks.
 
     Args:
+        args: The arguments of `accelerate.Accelerator`.
         pg: The mesh. By default that of the degrees, or of a model that is split already.
-        tp_degree: As for `ProcessGroup`, and so are `cp_degree`, `ep_degree` and
-            `dp_replicate_degree`.
-        zero_stage: As for `init_module`, and so are `compute_dtype` and `offload`. If it is above
-            0 and no mesh is given, all ranks are data ranks.
+        tp_degree: How many ranks split each weight.
+        cp_degree: How many ranks split each sequence.
+        zero_stage: As for `init_module`. If it is above 0 and no mesh is given, all ranks are data
+            ranks.
+        dp_replicate_degree: How many copies of the ZeRO state there are.
+        compute_dtype: As for `init_module`.
+        ep_degree: How many data ranks share one set of experts.
+        offload: As for `init_module`.
+        options: The keyword arguments of `accelerate.Accelerator`.
+
+    Example:
+        >>> accelerator = spectp.hf.Accelerator(tp_degree=2, zero_stage=1)
+        >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     """
 
     def __init__(
@@ -99,6 +109,7 @@ class Accelerator(SavingState):
 
     @property
     def pg(self) -> ProcessGroup:
+        """The mesh that the models are set up on."""
         return self._parallelizer.pg
 
     @property
@@ -210,6 +221,14 @@ class Accelerator(SavingState):
         return self._gather(tensor, self._own_count(for_metrics=False), as_objects=False)
 
     def gather_object(self, items: Any) -> list[Any]:
+        """Gathers Python objects over the data ranks. Every rank must call it.
+
+        Args:
+            items: This data rank's list of picklable objects.
+
+        Returns:
+            The items of all data ranks, in their order.
+        """
         return self._gather(items, self._own_count(for_metrics=False), as_objects=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:

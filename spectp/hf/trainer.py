@@ -250,6 +250,9 @@ def parallel(trainer_class: T) -> T:
     Args:
         trainer_class: `transformers.Trainer`, or a subclass such as TRL's.
 
+    Returns:
+        The subclass.
+
     Example:
         >>> trainer = spectp.hf.parallel(trl.SFTTrainer)(model, args, zero_stage=3)
     """
@@ -266,4 +269,4 @@ def parallel(trainer_class: T) -> T:
 
 
 Trainer: Any = parallel(transformers.Trainer)
-Trainer.__doc__ = """A drop-in for `transformers.Trainer`: `parallel(transformers.Trainer)`."""
+Trainer.__doc__ = """A drop-in for `transformers.Trainer`: see `parallel` for what it adds."""

@@ -54,7 +54,16 @@ class RankPool:
         self.ranks, self._local = ranks, LocalRanks(ranks, threads)
 
     def run(self, function: Callable[..., T], *args: Any, timeout: float | None = 120) -> list[T]:
-        """Calls `function(*args)` on every rank, and returns the results in rank order."""
+        """Calls `function(*args)` on every rank. A rank's exception is raised here.
+
+        Args:
+            function: Any function that cloudpickle can pickle.
+            args: Its arguments.
+            timeout: The seconds after which the ranks are ended, and TimeoutError is raised.
+
+        Returns:
+            The results, in rank order.
+        """
         job = _pickled(function, args)
         if not self._local.is_running:
             self._local.start(can_fork())
@@ -78,7 +87,7 @@ def spawn(
     timeout: float | None = None,
     threads: int | None = None,
 ) -> list[T]:
-    """Calls `function(*args)` on new local ranks, and returns the results in rank order.
+    """Calls `function(*args)` on new local ranks.
 
     A rank's exception is raised here, with its traceback.
 
@@ -89,6 +98,13 @@ def spawn(
         args: Its arguments.
         timeout: The seconds after which the ranks are ended, and TimeoutError is raised.
         threads: For each rank. By default they share this machine's cores.
+
+    Returns:
+        The results, in rank order.
+
+    Example:
+        >>> spectp.spawn(lambda: spectp.ProcessGroup().rank(), 2)
+        [0, 1]
     """
     if not callable(function):
         raise ShardError(f"spawn takes a function and then the number of ranks, not {function!r}")

@@ -73,7 +73,7 @@ class _Session:
 
 
 class Remote:
-    """A model on local ranks, or a part of one. `spectp.remote` makes it.
+    """A handle for a model on local ranks, or for a part of one. `spectp.remote` makes it.
 
     Calls, methods and attributes run on all ranks, without gradients, and give the first rank's
     result with whole tensors on the CPU. Modules, optimizers and iterators stay on the ranks, and
@@ -154,6 +154,9 @@ def remote(build: Callable[..., Any], ranks: int, *args: Any) -> Remote:
             tensor ranks. For one that does not fit a process, use `spectp.hf.from_pretrained`.
         ranks: How many.
         args: The arguments of `build`.
+
+    Returns:
+        A handle that works like the model.
 
     Example:
         >>> with spectp.remote(spectp.hf.from_pretrained, 4, "Qwen/Qwen3-32B") as model:

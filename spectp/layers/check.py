@@ -19,10 +19,18 @@ def check_module(
     *,
     replicas: bool = False,
 ) -> None:
-    """Raises a ShardError if the specs of some module's parameters fit none of its modes.
+    """Checks that the specs of each module's parameters fit one of that module's modes.
 
-    With `replicas=True` (a collective), also raises a RankError unless all copies of each
-    parameter are bit-equal.
+    Args:
+        module: The model.
+        pg: The group that the parameters should be on. By default their own.
+        recursive: Whether to check submodules too.
+        replicas: Whether to check also that all copies of each parameter are equal, bit for bit.
+            Every rank must then make the call.
+
+    Raises:
+        ShardError: A parameter is split in a way that fits no mode. The message gives the fix.
+        RankError: The copies of a parameter differ.
     """
     names = {id(sub): name for name, sub in module.named_modules()}
     for sub in module.modules() if recursive else [module]:

@@ -70,7 +70,15 @@ class _OnGrid(nn.Module):
 
 
 class Linear(_OnGrid, nn.Linear):
-    """Its weight is cut q x q, and its output by batch and features."""
+    """An `nn.Linear` whose weight is split q x q, and whose output by batch and features.
+
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        bias: Whether it has a bias.
+        pg: The grid. By default all ranks, at depth 1.
+        factory: `device` and `dtype`.
+    """
 
     def __init__(
         self,
@@ -88,13 +96,29 @@ class Linear(_OnGrid, nn.Linear):
 
     @classmethod
     def from_module(cls, module: nn.Linear, pg: ProcessGroup | None = None) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.Linear` whose settings and values to copy.
+            pg: The grid. By default all ranks, at depth 1.
+
+        Returns:
+            The new layer.
+        """
         return cls._like(
             module, module.in_features, module.out_features, module.bias is not None, pg=pg
         )
 
 
 class LayerNorm(_OnGrid, nn.LayerNorm):
-    """Over features that are cut: only each row's statistics travel."""
+    """An `nn.LayerNorm` over features that are split. Only each row's statistics travel.
+
+    Args:
+        normalized_shape: As for `nn.LayerNorm`.
+        args: The further arguments of `nn.LayerNorm`.
+        pg: The grid. By default all ranks, at depth 1.
+        kwargs: Its keyword arguments.
+    """
 
     def __init__(
         self, normalized_shape: Any, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any
@@ -106,6 +130,15 @@ class LayerNorm(_OnGrid, nn.LayerNorm):
 
     @classmethod
     def from_module(cls, module: nn.LayerNorm, pg: ProcessGroup | None = None) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.LayerNorm` whose settings and values to copy.
+            pg: The grid. By default all ranks, at depth 1.
+
+        Returns:
+            The new layer.
+        """
         options = (module.eps, module.elementwise_affine, module.bias is not None)
         return cls._like(module, module.normalized_shape, *options, pg=pg)
 
@@ -114,7 +147,15 @@ class LayerNorm(_OnGrid, nn.LayerNorm):
 
 
 class Embedding(_OnGrid, nn.Embedding):
-    """Its features are cut over the grid's columns, like its output's."""
+    """An `nn.Embedding` whose output is split by batch and features.
+
+    Args:
+        num_embeddings: The size of the vocabulary.
+        embedding_dim: The size of each vector.
+        args: The further arguments of `nn.Embedding`.
+        pg: The grid. By default all ranks, at depth 1.
+        kwargs: Its keyword arguments.
+    """
 
     _dims = {ROW: 0, COL: 1}  # noqa: RUF012
 
@@ -132,18 +173,42 @@ class Embedding(_OnGrid, nn.Embedding):
 
     @classmethod
     def from_module(cls, module: nn.Embedding, pg: ProcessGroup | None = None) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.Embedding` whose settings and values to copy.
+            pg: The grid. By default all ranks, at depth 1.
+
+        Returns:
+            The new layer.
+        """
         options = (module.padding_idx, module.max_norm, module.norm_type, module.scale_grad_by_freq)
         return cls._like(module, module.num_embeddings, module.embedding_dim, *options, pg=pg)
 
 
 class VocabParallelEmbedding(Embedding):
-    """Its vocabulary is cut over the grid's columns, like the logits of a classifier tied to it."""
+    """An `Embedding`, with the same arguments, whose vocabulary is split over the grid's columns.
+
+    That suits a `VocabParallelClassifier` which shares its weight.
+    """
 
     _dims = _BLOCKS
 
 
 class PatchEmbedding(_OnGrid, nn.Conv2d):
-    """Images [batch, channels, height, width] to a class token and patches, with positions."""
+    """Turns images into a class token and a sequence of patches, with positions added.
+
+    It is an `nn.Conv2d` with two more parameters, `cls_token` and `pos_embed`.
+
+    Args:
+        img_size: The height and width of an image.
+        patch_size: The height and width of a patch.
+        in_chans: The number of an image's channels.
+        embed_size: The size of each output vector.
+        bias: Whether the convolution has a bias.
+        pg: The grid. By default all ranks, at depth 1.
+        factory: `device` and `dtype`.
+    """
 
     def __init__(
         self,
@@ -182,6 +247,18 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
         cls_token: Tensor | None = None,
         pos_embed: Tensor | None = None,
     ) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.Conv2d` whose settings and values to copy.
+            pg: The grid. By default all ranks, at depth 1.
+            img_size: The height and width of an image.
+            cls_token: The class token. By default zeros.
+            pos_embed: The table of positions. By default zeros.
+
+        Returns:
+            The new layer.
+        """
         options = (module.stride, module.padding, module.dilation, module.groups)
         if options != (module.kernel_size, (0, 0), (1, 1), 1):
             raise ShardError(
@@ -211,7 +288,16 @@ class PatchEmbedding(_OnGrid, nn.Conv2d):
 
 
 class VocabParallelClassifier(_OnGrid, nn.Linear):
-    """Logits, cut along batch and classes. `weight` may be an embedding's, which is then shared."""
+    """A linear layer whose logits stay split by batch and by class.
+
+    Args:
+        in_features: The size of each input.
+        num_classes: The number of logits.
+        weight: An embedding's weight, to share. By default the layer has its own.
+        bias: Whether it has a bias.
+        pg: The grid. By default that of `weight`, or else all ranks at depth 1.
+        factory: `device` and `dtype`.
+    """
 
     def __init__(
         self,
@@ -244,6 +330,16 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
         *,
         weight: nn.Parameter | None = None,
     ) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.Linear` whose settings and values to copy.
+            pg: The grid. By default all ranks, at depth 1.
+            weight: An embedding's weight, to share in place of a copy of `module`'s.
+
+        Returns:
+            The new layer.
+        """
         with torch.random.fork_rng([]):
             layer = cls(
                 module.in_features, module.out_features, weight, module.bias is not None, pg=pg
@@ -253,7 +349,10 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
 
 
 class Classifier(VocabParallelClassifier):
-    """For few classes: each rank gets all the logits of its part of the batch."""
+    """A `VocabParallelClassifier`, with the same arguments, for few classes.
+
+    Each rank gets all the logits of its part of the batch.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         logits = F.linear(input, self.weight, self.bias)
@@ -261,7 +360,15 @@ class Classifier(VocabParallelClassifier):
 
 
 class CrossEntropyLoss(_OnGrid, nn.CrossEntropyLoss):
-    """The loss of the whole batch, the same on every rank, from logits that are cut by batch."""
+    """An `nn.CrossEntropyLoss` for logits that are split by batch.
+
+    Every rank gets the same loss. The mean is over the valid targets of the whole batch.
+
+    Args:
+        args: The arguments of `nn.CrossEntropyLoss`.
+        pg: The grid. By default all ranks, at depth 1.
+        kwargs: Its keyword arguments.
+    """
 
     def __init__(self, *args: Any, pg: ProcessGroup | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -269,6 +376,15 @@ class CrossEntropyLoss(_OnGrid, nn.CrossEntropyLoss):
 
     @classmethod
     def from_module(cls, module: nn.CrossEntropyLoss, pg: ProcessGroup | None = None) -> Self:
+        """Makes the layer from a plain one. Every rank must call it.
+
+        Args:
+            module: The `nn.CrossEntropyLoss` whose settings and class weights to copy.
+            pg: The grid. By default all ranks, at depth 1.
+
+        Returns:
+            The new layer.
+        """
         names = ("weight", "ignore_index", "reduction", "label_smoothing")
         return cls(pg=pg, **{name: getattr(module, name) for name in names})
 
@@ -281,7 +397,7 @@ class CrossEntropyLoss(_OnGrid, nn.CrossEntropyLoss):
 
 
 class VocabParallelCrossEntropyLoss(CrossEntropyLoss):
-    """The same, from logits that are cut by class as well."""
+    """A `CrossEntropyLoss`, with the same arguments, for logits that are split by class too."""
 
     def _cut_logits(self, logits: Tensor) -> Tensor:
         return self._on_grid(logits, features=1)

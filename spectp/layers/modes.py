@@ -15,11 +15,16 @@ _MODES: dict[type[nn.Module], dict[str, ModeDims]] = {}
 def register_module(
     module_type: type[nn.Module], *, row: ModeDims | None = None, col: ModeDims | None = None
 ) -> None:
-    """Tells the `row` and `col` modes, and `check_module`, about a module type and its subclasses.
+    """Tells the "row" and "col" modes, and `check_module`, how to split a type of module.
 
-        register_module(Conv1D, row={"weight": 0, "bias": None}, col={"weight": 1, "bias": 0})
+    Args:
+        module_type: The class. Its subclasses are split in the same way.
+        row: Maps each parameter's name to the dim that "row" splits, or to None to keep it whole.
+            The weight comes first.
+        col: The same for "col".
 
-    Each mode maps a parameter's name to the dim that it splits, or to None to keep it whole.
+    Example:
+        >>> register_module(Conv1D, row={"weight": 0, "bias": None}, col={"weight": 1, "bias": 0})
     """
     if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
         raise ShardError(f"register_module takes a subclass of nn.Module, not {module_type!r}")

@@ -43,6 +43,7 @@ class OnMesh:
 
     @property
     def pg(self) -> ProcessGroup:
+        """The mesh that the models are set up on."""
         return self._parallelizer.pg
 
     @property

@@ -9,7 +9,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from spectp import _torch
+from spectp import call_stack
 from spectp.checkpoint.blocks import optimizer_state
 from spectp.lightning.common import OnMesh
 from spectp.tensor.boundaries import full_tensor
@@ -19,9 +19,10 @@ from spectp.zero.wrappers import no_sync
 
 
 class FabricStrategy(OnMesh, DDPStrategy):
-    """`lightning.Fabric(strategy=FabricStrategy(tp_degree=2), devices=4)`.
+    """A strategy for `lightning.Fabric`. It takes the arguments of `Strategy`.
 
-    It takes the arguments of `spectp.lightning.Strategy`.
+    Example:
+        >>> fabric = lightning.Fabric(strategy=FabricStrategy(tp_degree=2), devices=4)
     """
 
     @classmethod
@@ -44,7 +45,7 @@ class FabricStrategy(OnMesh, DDPStrategy):
 
     def module_to_device(self, module: nn.Module) -> None:
         """Fabric's set-up would move the whole model. `setup_module` moves only its shards."""
-        if not any(map(_torch.is_called_by, (Fabric.setup, Fabric.setup_module))):
+        if not call_stack.is_called_by(Fabric.setup, Fabric.setup_module):
             super().module_to_device(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

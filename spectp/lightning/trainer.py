@@ -26,8 +26,17 @@ def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
 class Strategy(OnMesh, DDPStrategy):
     """A strategy for `lightning.Trainer` that sets the module up with `init_module`.
 
-    It takes `pg`, the degrees, `zero_stage`, `compute_dtype` and `offload` as
-    `spectp.hf.Accelerator` does. Other options, such as `start_method`, are DDPStrategy's.
+    Args:
+        pg: The mesh. By default that of the degrees, or of a model that is split already.
+        tp_degree: How many ranks split each weight.
+        cp_degree: How many ranks split each sequence.
+        zero_stage: As for `init_module`. If it is above 0 and no mesh is given, all ranks are data
+            ranks.
+        dp_replicate_degree: How many copies of the ZeRO state there are.
+        compute_dtype: As for `init_module`.
+        ep_degree: How many data ranks share one set of experts.
+        offload: As for `init_module`.
+        options: The arguments of Lightning's `DDPStrategy`, such as `start_method`.
 
     Example:
         >>> trainer = lightning.Trainer(strategy=Strategy(tp_degree=2), devices=4)

@@ -21,17 +21,21 @@ from spectp.tensor.wrapper import Sharded
 
 
 def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[..., Any]:
-    """Teaches spectp to run `op` on shards, so that it no longer gathers.
+    """Teaches spectp to run an op on shards, so that it no longer gathers the op's inputs.
 
-        register_op(torch.ops.my.scale_rows, "rows cols, rows -> rows cols")
+    Args:
+        op: A torch function, an operator, a custom op or a plain Python function.
+        pattern: How the dims relate, with one term for each tensor argument and each result. Dims
+            of one name are split alike, `_` is a dim that must stay whole, and `...` stands for
+            broadcast dims. The op must sum over any dim that no result has.
 
-    The pattern has one term for each tensor argument and each result. Dims of one name are cut
-    alike, `_` is a dim that must stay whole, `...` stands for broadcast dims, and the op must *sum*
-    over a dim that no result has. `op` is a torch function, an operator or a custom op. For a plain
-    Python function, call the function that is returned.
+    Returns:
+        With a pattern, the function to call: `op` itself, or for a plain Python function a wrapper
+        around it. Without one, a decorator for a handler, which gets the op's arguments as they
+        are, sharded ones included, and returns its result.
 
-    Without a pattern this is a decorator for a handler, which gets the op's arguments as they are,
-    sharded ones included, and returns its result.
+    Example:
+        >>> register_op(torch.ops.my.scale_rows, "rows cols, rows -> rows cols")
     """
     if not callable(op):
         raise ShardError(f"register_op takes a function or an operator, not {op!r}")

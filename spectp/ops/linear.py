@@ -88,7 +88,7 @@ class _Layer(OnShards):
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:
         with _torch.no_torch_function():
-            if _torch.is_intercepted(counting_modes=not self.is_traced):
+            if _torch.any_autocast() or _torch.is_transformed(counting_modes=not self.is_traced):
                 return _in_steps(*args)
             x, weight, bias = cast(Args, (*args, None)[:3])
             x = shared_input(x, self.pg) if self.solution.gradients[0].partial else x

@@ -130,19 +130,55 @@ def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tenso
 
 
 def summa_ab(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
-    """`a @ b`, for an activation `a` [..., K] and a weight `b` [K, N]."""
+    """Computes `a @ b` on a grid. Every rank must call it. It is differentiable.
+
+    Args:
+        a: An activation of shape [..., K].
+        b: A weight of shape [K, N].
+        pg: The grid. By default that of `a` or `b`.
+
+    Returns:
+        The product, split by batch and features.
+
+    Raises:
+        ShardError: The group has no grid, or the shapes do not fit.
+    """
     fits = a.ndim >= 2 == b.ndim and a.shape[-1] == b.shape[0]
     return _times_weight(_ab, a, b, _group(a, b, pg, fits))
 
 
 def summa_abt(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
-    """`a @ b.T`, for an activation `a` [..., N] and a weight `b` [K, N]."""
+    """Computes `a @ b.T` on a grid. Every rank must call it. It is differentiable.
+
+    Args:
+        a: An activation of shape [..., N].
+        b: A weight of shape [K, N].
+        pg: The grid. By default that of `a` or `b`.
+
+    Returns:
+        The product, split by batch and features.
+
+    Raises:
+        ShardError: The group has no grid, or the shapes do not fit.
+    """
     fits = a.ndim >= 2 == b.ndim and a.shape[-1] == b.shape[1]
     return _times_weight(_abt, a, b, _group(a, b, pg, fits))
 
 
 def summa_atb(a: Tensor, b: Tensor, pg: ProcessGroup | None = None) -> Tensor:
-    """`a.T @ b`, for activations `a` [M, K] and `b` [M, N]. The result is cut like a weight."""
+    """Computes `a.T @ b` on a grid. Every rank must call it. It is differentiable.
+
+    Args:
+        a: An activation of shape [M, K].
+        b: An activation of shape [M, N].
+        pg: The grid. By default that of `a` or `b`.
+
+    Returns:
+        The product, split q x q like a weight.
+
+    Raises:
+        ShardError: The group has no grid, or the shapes do not fit.
+    """
     pg = _group(a, b, pg, a.ndim == b.ndim == 2 and a.shape[0] == b.shape[0])
     rows, columns = _cut(a, COL, 1, pg.mesh.side), _cut(b, COL, 1, pg.mesh.side)
     layout = grid_layout(a, rows, pg.mesh)

@@ -50,7 +50,28 @@ def make_plan(
     plan: Overrides = None,
     sequence_parallel: bool = False,
 ) -> Plan:
-    """The plan that `init_module` would follow on `tp_degree` ranks, made in one process."""
+    """Makes the plan that `init_module` would follow, in one process. The model is not changed.
+
+    Args:
+        module: The model, which may be lazy.
+        tp_degree: The number of tensor ranks to plan for.
+        compute_spec: As for `init_module`.
+        mode: "auto", "row", "col" or "2.5d".
+        depth: The depth of the grid, for "2.5d". By default 1.
+        recursive: Whether to plan for the parameters of submodules too.
+        example_inputs: A tensor, tuple or dict on which the planner can follow the dataflow.
+        plan: A Plan or its file, or overrides such as `{"*.fc1": "col"}`.
+        sequence_parallel: Whether the tensor ranks also split the sequence between layers.
+
+    Returns:
+        The plan, which can be printed, saved, or passed to `init_module`.
+
+    Raises:
+        ShardError: An argument does not fit the model.
+
+    Example:
+        >>> spectp.make_plan(model, tp_degree=8).save("plan.json")
+    """
     check_arguments(module, mode, compute_spec)
     if isinstance(plan, str | os.PathLike):
         plan = Plan.load(plan)

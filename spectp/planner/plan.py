@@ -31,7 +31,16 @@ class PlanEntry:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Mapping[str, PlanEntry]):
-    """Maps each parameter's name to its entry. A tied parameter is listed under its first name."""
+    """Maps each parameter's name to how it is split. `init_module` and `make_plan` return one.
+
+    An entry has the parameter's `shape`, its `spec` and `compute` spec, and a `role` and a `note`
+    that explain the choice. A tied parameter is listed under its first name.
+
+    Args:
+        tp_degree: The number of tensor ranks.
+        entries: The entry of each parameter.
+        depth: The depth of the grid, for 2.5D.
+    """
 
     tp_degree: int
     entries: dict[str, PlanEntry]
@@ -48,6 +57,10 @@ class Plan(Mapping[str, PlanEntry]):
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh of the tensor ranks.
+
+        :meta private:
+        """
         return Mesh(self.tp_degree, 1, self.depth)
 
     @property
@@ -56,13 +69,24 @@ class Plan(Mapping[str, PlanEntry]):
         return [name for name, entry in self.items() if entry.note.startswith(UNREACHED)]
 
     def layout(self, name: str) -> Layout:
+        """The layout of the parameter `name`.
+
+        :meta private:
+        """
         try:
             return self[name].spec.resolve(self[name].shape, self.mesh)
         except ShardError as error:
             raise ShardError(f"plan entry {name!r}: {error}") from error
 
     def bytes_by_rank(self, name: str | None = None) -> list[int]:
-        """What each rank stores of one parameter, or of all."""
+        """Counts the memory that the weights take.
+
+        Args:
+            name: One parameter's name. By default all parameters count.
+
+        Returns:
+            The bytes that each tensor rank stores.
+        """
         if name is None:
             columns = zip([0] * self.tp_degree, *map(self.bytes_by_rank, self), strict=True)
             return list(map(sum, columns))
@@ -78,6 +102,8 @@ class Plan(Mapping[str, PlanEntry]):
     __repr__ = __str__
 
     def to_json(self) -> str:
+        """Returns the plan as JSON text, with one line for each parameter."""
+
         def entry_json(entry: PlanEntry) -> str:
             compute = entry.compute and entry.compute.to_dict()
             return json.dumps(vars(entry) | {"spec": entry.spec.to_dict(), "compute": compute})
@@ -93,6 +119,17 @@ class Plan(Mapping[str, PlanEntry]):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":
+        """Reads what `to_json` has returned.
+
+        Args:
+            text: The JSON text.
+
+        Returns:
+            The plan.
+
+        Raises:
+            ShardError: The text is no plan, or is from a newer spectp.
+        """
         if len(text) > MAX_FILE_BYTES:
             raise ShardError(f"a plan may have at most {human_bytes(MAX_FILE_BYTES)}")
         if not text.strip():
@@ -126,10 +163,26 @@ class Plan(Mapping[str, PlanEntry]):
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan to a JSON file, which `init_module` takes as `plan=`.
+
+        Args:
+            path: The file.
+        """
         Path(path).write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads what `save` has written.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The plan.
+
+        Raises:
+            ShardError: The file cannot be read, or holds no plan.
+        """
         try:
             with open(path, "rb") as file:
                 return cls.from_json(file.read(MAX_FILE_BYTES + 1))

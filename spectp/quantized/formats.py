@@ -16,10 +16,15 @@ FORMATS: dict[type, type["QuantizedFormat"]] = {}
 
 
 class QuantizedFormat:
-    """Subclass it to have a quantised matrix class split: `class Mine(QuantizedFormat, of=Class)`.
+    """Subclass it to have a quantised tensor class split: `class Mine(QuantizedFormat, of=Class)`.
 
-    An instance holds one weight's settings, and no tensors. Its attributes are compared and saved
-    by their `repr`. For a stack of experts' matrices, `dims` and `steps` count three dims.
+    An instance holds one weight's settings, and no tensors. For a stack of experts' matrices, the
+    attributes `dims` and `steps` count three dims.
+
+    Args:
+        shape: The shape of the matrix.
+        settings: Any further settings, which become attributes. They are compared and saved by
+            their `repr`.
     """
 
     # For each dim of each part, the dim of the matrix that it runs along, or None. A part that is
@@ -42,23 +47,61 @@ class QuantizedFormat:
 
     @classmethod
     def take(cls, weight: Any, module: nn.Module) -> tuple["QuantizedFormat", Parts] | None:
-        """The format of `module`'s `weight`, and views of its tensors. None leaves it whole."""
+        """Takes a quantised weight apart. A subclass must define it.
+
+        Args:
+            weight: An instance of the quantised class.
+            module: The module that holds it.
+
+        Returns:
+            The weight's format and its plain parts by name, such as codes and scales, which must be
+            views. None leaves the weight whole.
+        """
         raise NotImplementedError(f"{cls.__name__} must define take()")
 
     def build(self, parts: Parts, ranges: Ranges) -> Tensor:
-        """The library's tensor for these `ranges` of the matrix, from parts that are cut so."""
+        """Puts a shard of the weight together. A subclass must define it.
+
+        Args:
+            parts: The shard of each part that `take` has named.
+            ranges: For each dim of the matrix, the (start, length) pairs that the shard covers.
+
+        Returns:
+            An instance of the quantised class.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define build()")
 
     def linear(self, x: Tensor, shard: Any, bias: Tensor | None, is_inference: bool) -> Tensor:
+        """Multiplies by a shard. Override it if `F.linear` is not the way to do that.
+
+        Args:
+            x: This rank's input.
+            shard: What `build` has returned.
+            bias: This rank's part of the bias, if any.
+            is_inference: Whether a kernel that is only for inference may be used.
+
+        Returns:
+            The result of the linear layer.
+        """
         return F.linear(x, shard, bias)
 
     def dequantize(self, shard: Any) -> Tensor:
-        """For the input's gradient."""
+        """Turns a shard into floats, for the input's gradient. Override it with a faster way.
+
+        Args:
+            shard: What `build` has returned.
+
+        Returns:
+            The plain matrix.
+        """
         identity = torch.eye(shard.shape[1], dtype=shard.dtype, device=shard.device)
         return self.linear(identity, shard, None, False).t()
 
     def as_operand(self, parts: Parts) -> Tensor:
-        """What any other op gets in place of the weight. The parts may be sharded."""
+        """What any other op gets in place of the weight. The parts may be sharded.
+
+        :meta private:
+        """
         return self.build(parts, self.everything)
 
     def _forward(self, module: nn.Module) -> Any:
@@ -86,11 +129,18 @@ class QuantizedFormat:
 
     @property
     def everything(self) -> Ranges:
+        """The ranges that cover the whole matrix.
+
+        :meta private:
+        """
         return [[(0, size)] for size in self.shape]
 
     @cached_property
     def description(self) -> str:
-        """All settings. How the parts may be cut is left out: it depends on the machine."""
+        """All settings. How the parts may be cut is left out: it depends on the machine.
+
+        :meta private:
+        """
         public = sorted(key for key in vars(self).keys() - {"dims", "steps"} if key[0] != "_")
         return f"{type(self).__name__}({', '.join(f'{k}={vars(self)[k]!r}' for k in public)})"
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from spectp import _torch, devices
+from spectp import _torch, call_stack, devices
 from spectp.comm.agreement import mismatched_ranks, new_serial
 from spectp.comm.axis import Axis
 from spectp.comm.late_checksums import LateChecksums
@@ -77,7 +77,7 @@ class _Guard(RootHook):
         return traceable_parts((args, kwargs))
 
     def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
-        is_outermost = not passes if is_compiled else passes.enter(_torch.module_call())
+        is_outermost = not passes if is_compiled else passes.enter(call_stack.module_call())
         if not is_outermost or _torch.in_backward() or _torch.under_functorch():
             return
         if devices.is_capturing():
@@ -210,7 +210,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if is_dynamo_compiling():
         _note_compiled_draws()
         return
-    passes.leave(_torch.module_call())
+    passes.leave(call_stack.module_call())
     if (finish := passes.at_end) is not None and not passes:
         passes.at_end = None
         finish()

@@ -41,10 +41,13 @@ class ParallelConfig:
     Every trainer adapter takes `**vars(config)`.
 
     Args:
-        tp_degree: As for `ProcessGroup`, and so are `cp_degree`, `ep_degree` and
-            `dp_replicate_degree`. The ranks that are left over are data ranks.
-        zero_stage: As for `init_module`, and so is `offload`.
+        tp_degree: How many ranks split each weight. The ranks that are left over are data ranks.
+        cp_degree: How many ranks split each sequence.
+        ep_degree: How many data ranks share one set of experts.
+        dp_replicate_degree: How many copies of the ZeRO state there are.
+        zero_stage: As for `init_module`.
         compute_dtype: As for `init_module`, or its name, such as "bfloat16" or "bf16".
+        offload: As for `init_module`.
 
     Raises:
         ShardError: A value is impossible. The message names its key.
@@ -76,13 +79,19 @@ class ParallelConfig:
                 raise ShardError(f"{name} must be a positive integer, not {degree!r}")
 
     def zero_settings(self) -> ZeroSettings:
-        """The settings for the data ranks."""
+        """The settings for the data ranks.
+
+        :meta private:
+        """
         dtype = cast(torch.dtype | None, self.compute_dtype)
         return zero_settings(self.zero_stage, dtype, self.offload)
 
     @property
     def degrees(self) -> dict[str, int]:
-        """Those that were given, as arguments of ProcessGroup."""
+        """Those that were given, as arguments of ProcessGroup.
+
+        :meta private:
+        """
         given = {} if self.tp_degree is None else {"tp_degree": self.tp_degree}
         others = {key: vars(self)[key] for key in ("cp_degree", "ep_degree", "dp_replicate_degree")}
         return given | {name: n for name, n in others.items() if n is not None and n != 1}

@@ -12,6 +12,17 @@ class DataSampler(DistributedSampler[Any]):
 
     With `batch_size=n` on each of d data ranks, step k has the samples that one process with
     `batch_size=n * d` and the same seed has. Call `set_epoch` each epoch to reshuffle.
+
+    Args:
+        dataset: A dataset that has a length.
+        pg: The mesh. By default all ranks are tensor ranks, and so get all the samples.
+        shuffle: Whether to shuffle the samples.
+        seed: The seed of the shuffle, which must be the same on all ranks.
+        drop_last: Whether to drop the samples that do not divide among the data ranks. Otherwise
+            some are repeated.
+
+    Example:
+        >>> loader = DataLoader(dataset, batch_size=8, sampler=spectp.DataSampler(dataset, pg))
     """
 
     def __init__(

@@ -110,12 +110,24 @@ def _whole_parameter(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> float:
-    """Checks a sharded model's outputs and gradients against the same model in one process.
+    """Checks a split model's outputs and gradients against the same model in one process.
 
-    Every rank must call it, and needs room for the whole model. `inputs` is a tensor, tuple or
-    dict. Returns the largest difference, relative to each tensor's largest entry; above `tolerance`
-    (by default 1e-3, or 5e-2 in half precision) it raises a VerificationError that names the first
-    module that differs. The model is not changed.
+    Every rank must call it, and needs room for the whole model. The model is not changed.
+
+    Args:
+        model: A model that `init_module` has split.
+        inputs: A tensor, or a tuple or dict of the model's arguments.
+        tolerance: The largest difference allowed, relative to a tensor's largest entry. By default
+            1e-3, or 5e-2 in half precision.
+
+    Returns:
+        The largest such difference that was found.
+
+    Raises:
+        VerificationError: A difference is too large. The message names the first such module.
+
+    Example:
+        >>> spectp.verify(model, {"input_ids": ids})
     """
     model = unwrapped(model)
     pg = group_of_tensors(model.parameters())

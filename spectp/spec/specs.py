@@ -19,30 +19,56 @@ Segments = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    """Every rank holds the whole tensor."""
+    """Says that every rank holds the whole tensor."""
 
     def resolve(self, shape: Sequence[int], mesh: Mesh) -> Layout:
+        """The layout that splits nothing.
+
+        :meta private:
+        """
         return WHOLE
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the spec as JSON data, which is an empty dict."""
         return {}
 
     @staticmethod
     def from_dict(data: object) -> "DistSpec":
+        """Makes a spec from what `to_dict` has returned.
+
+        Args:
+            data: The JSON data of either kind of spec.
+
+        Returns:
+            A ShardSpec or a ReplicaSpec.
+
+        Raises:
+            ShardError: `data` describes no spec.
+        """
         return ShardSpec.from_dict(data)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class ShardSpec:
-    """Splits `dims[i]` into `num_partitions[i]` pieces, one entry for each mesh axis it uses.
+    """Says which dims of a tensor are split, and how. Each list has one entry for each dim.
 
-        ShardSpec([0], [2])                             # halves of dim 0
-        ShardSpec([0], [2], sizes=[[6, 3]])             # given sizes
-        ShardSpec([0], [2], segments=[3])               # q|k|v: each third is halved
-        ShardSpec([0], [2], sizes=[[[4, 4], [1, 1]]])   # unequal blocks, each with its sizes
-        ShardSpec([0], [2], axes=["dp"])                # along a named axis
+    Args:
+        dims: The dims to split.
+        num_partitions: Into how many pieces. Without `axes`, these must multiply to the number of
+            tensor ranks.
+        sizes: The size of each rank's piece. By default they are as equal as possible, and the
+            first ranks get the remainder. A list of such lists divides the dim into blocks.
+        segments: Divides the dim into so many equal parts first, and splits each of them.
+        axes: The mesh axes to split along: "tp", "cp", "depth", "row" or "col". ZeRO uses "dp".
 
-    Without `axes`, the partitions must multiply to the group's tensor degree.
+    Raises:
+        ShardError: The lists differ in length, or hold impossible values.
+
+    Example:
+        >>> ShardSpec([0], [2])  # the halves of dim 0
+        >>> ShardSpec([0], [2], sizes=[[6, 3]])  # 6 rows and 3 rows
+        >>> ShardSpec([0], [2], segments=[3])  # fused q, k and v: each third is halved
+        >>> ShardSpec([0], [2], sizes=[[[4, 4], [1, 1]]])  # a block of 8 rows, then one of 2
     """
 
     dims: tuple[int, ...]
@@ -82,7 +108,10 @@ class ShardSpec:
         )
 
     def resolve(self, shape: Sequence[int], mesh: Mesh) -> Layout:
-        """The layout of a tensor of `shape` on `mesh`."""
+        """The layout of a tensor of `shape` on `mesh`.
+
+        :meta private:
+        """
         if self.axes is None and prod(self.num_partitions) != mesh.tp:
             raise ShardError(
                 f"{self} makes {prod(self.num_partitions)} pieces, but the group has {mesh.tp} "
@@ -109,7 +138,7 @@ class ShardSpec:
         return Layout.of(splits)
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON data for `from_dict`, without the entries that have their default."""
+        """Returns the spec as JSON data, without the entries that have their default."""
         data: dict[str, Any] = {"dims": [*self.dims], "num_partitions": [*self.num_partitions]}
         if any(self.sizes):
             nested = [sizes and [list(segment) for segment in sizes] for sizes in self.sizes]
@@ -122,7 +151,17 @@ class ShardSpec:
 
     @staticmethod
     def from_dict(data: object) -> "DistSpec":
-        """The inverse of `to_dict`, for either kind of spec."""
+        """Makes a spec from what `to_dict` has returned.
+
+        Args:
+            data: The JSON data of either kind of spec.
+
+        Returns:
+            A ShardSpec or a ReplicaSpec.
+
+        Raises:
+            ShardError: `data` describes no spec.
+        """
         if data == {}:
             return ReplicaSpec()
         required, optional = {"dims", "num_partitions"}, {"sizes", "segments", "axes"}
@@ -209,7 +248,7 @@ def _segments(sizes: Any, parts: int) -> Segments | None:
 
 
 class ComputePattern(enum.Enum):
-    """How a weight's products are shared out: along one axis, or on a grid, flat or deep."""
+    """How ranks share a weight's products: on one axis (TP1D), or on a grid (TP2D, TP2P5D)."""
 
     TP1D = "1d"
     TP2D = "2d"
@@ -218,10 +257,13 @@ class ComputePattern(enum.Enum):
 
 @dataclass(frozen=True)
 class ComputeSpec:
-    """How ops on a parameter compute.
+    """Says how the ops that use a split weight compute.
 
-    `output_replicate` gathers their result at once; `sequence_parallel` leaves a result that would
-    be summed over the ranks split along the sequence instead.
+    Args:
+        pattern: Whether the weight is split along one axis or on a grid.
+        output_replicate: Whether to gather each result at once.
+        sequence_parallel: Whether a result that is summed over the ranks stays split along the
+            sequence, by a reduce-scatter in place of the all-reduce.
     """
 
     pattern: ComputePattern
@@ -238,11 +280,23 @@ class ComputeSpec:
         return self  # the compiler's guards then find their copy identical, for every weight
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the spec as JSON data."""
         flags = {name: True for name, value in vars(self).items() if value is True}
         return {"pattern": self.pattern.value, **flags}
 
     @staticmethod
     def from_dict(data: Any) -> "ComputeSpec":
+        """Makes a spec from what `to_dict` has returned.
+
+        Args:
+            data: The JSON data.
+
+        Returns:
+            The ComputeSpec.
+
+        Raises:
+            ShardError: `data` describes no compute spec.
+        """
         try:
             return ComputeSpec(**{**data, "pattern": ComputePattern(data["pattern"])})
         except (KeyError, TypeError, ValueError) as error:

@@ -92,7 +92,20 @@ _whole_in_graph = _torch.define_composite("full_tensor(Tensor tensor) -> Tensor"
 
 @_torch.never_compiled_alone
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole value as a plain tensor. A collective, and differentiable."""
+    """Gathers a sharded tensor into a plain one. Every rank that holds a shard must call it.
+
+    Args:
+        tensor: A sharded or plain tensor. A plain one is returned as it is.
+
+    Returns:
+        The whole value, on every rank. Gradients flow back to the shards.
+
+    Raises:
+        RankError: Another rank died, or made a different call.
+
+    Example:
+        >>> weight = spectp.full_tensor(model.lm_head.weight)
+    """
     if is_dynamo_compiling():
         return _whole_in_graph(tensor)
     if isinstance(tensor, Composite):
@@ -102,7 +115,18 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's own storage, outside autograd. A plain tensor is returned as it is."""
+    """Gives access to this rank's own part of a tensor, outside autograd.
+
+    Args:
+        tensor: A sharded or plain tensor. A plain one is returned as it is.
+
+    Returns:
+        The shard itself, not a copy. A view that no spec can express, such as one row of a tensor
+        that is split by rows, is gathered instead, and every rank must then make the call.
+
+    Example:
+        >>> held = sum(spectp.local_tensor(p).nbytes for p in model.parameters())
+    """
     tensor = resolve_lazy(tensor)
     if isinstance(tensor, Sharded):
         DOWNLOADS.wait(tensor._local)

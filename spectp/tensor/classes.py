@@ -21,7 +21,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from spectp import _torch
+from spectp import _torch, call_stack
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError
 from spectp.spec.mesh import LOCAL, Mesh
@@ -53,9 +53,18 @@ def _empty_on_device_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class SpecTensor(torch.Tensor):
-    """A whole tensor, of which this rank may store only a part.
+    """A tensor that acts as the whole, although this rank may store only a shard of it.
 
-    `SpecTensor(tensor, spec)` takes the whole value, which must be the same on every rank.
+    Args:
+        tensor: The whole value, which must be the same on every rank.
+        spec: How to split it. By default it stays as it is.
+
+    Raises:
+        ShardError: The spec does not fit the tensor's shape or the group.
+
+    Example:
+        >>> spec = TensorSpec(ProcessGroup(), ShardSpec([0], [2]))
+        >>> x = SpecTensor(torch.ones(9, 4), spec)  # rank 0 stores 5 rows, and rank 1 stores 4
     """
 
     __torch_function__ = _torch.disabled_torch_function
@@ -73,33 +82,61 @@ class SpecTensor(torch.Tensor):
 
     @staticmethod
     def from_local(local: torch.Tensor, spec: TensorSpec, shape: tuple[int, ...]) -> SpecTensor:
-        """The tensor of `shape` whose shard on this rank is `local`. No communication."""
+        """Makes a tensor from the ranks' shards, without communication. It is differentiable.
+
+        Args:
+            local: This rank's shard.
+            spec: How the tensor is split.
+            shape: The shape of the whole tensor.
+
+        Returns:
+            The tensor of which `local` is a shard.
+
+        Raises:
+            ShardError: `local` does not have the shape that `spec` gives this rank.
+        """
         return placement.from_shard(local, spec, shape)
 
     @property
     def pg(self) -> ProcessGroup | None:
+        """The group that holds the tensor, or None if it has not been given one."""
         return placement.placement(self)[0]
 
     @property
     def dist_spec(self) -> DistSpec:
+        """The ShardSpec or ReplicaSpec that says how the tensor is stored."""
         pg, layout, _ = placement.placement(self)
         return spec_of(layout.without(LOCAL), self.ndim, pg.mesh if pg else Mesh(1))
 
     @property
     def compute_spec(self) -> ComputeSpec | None:
+        """How ops on this tensor compute, if it is a split weight."""
         return placement.placement(self)[2]
 
     def redistribute(self, dist_spec: DistSpec, pg: ProcessGroup | None = None) -> SpecTensor:
-        """The same value, laid out as `dist_spec` says. Differentiable."""
+        """Splits the same value in another way. Every rank must call it. It is differentiable.
+
+        Args:
+            dist_spec: The new split.
+            pg: The new group. By default the tensor's own.
+
+        Returns:
+            A tensor with the same value and the new spec.
+        """
         return placement.as_spec_tensor(
             self, TensorSpec(pg or self.pg or ProcessGroup(), dist_spec)
         )
 
     def to_replicate(self) -> SpecTensor:
+        """Returns the same value, whole on every rank. Every rank must call it."""
         return self.redistribute(ReplicaSpec())
 
     def set_dist_spec(self, dist_spec: DistSpec) -> None:
-        """`redistribute` in place: the object, its hooks, its gradient and its ties stay."""
+        """Redistributes a leaf tensor in place. Its hooks, its gradient and its ties stay.
+
+        Args:
+            dist_spec: The new split.
+        """
         self.set_tensor_spec(dist_spec, self.compute_spec)
 
     def set_tensor_spec(
@@ -108,7 +145,16 @@ class SpecTensor(torch.Tensor):
         compute_spec: ComputeSpec | None = None,
         pg: ProcessGroup | None = None,
     ) -> None:
-        """Sets both specs in place. A `dist_spec` of None keeps the layout."""
+        """Sets both specs of a leaf tensor, in place. Every rank must call it.
+
+        Args:
+            dist_spec: The new split, or None to keep the present one.
+            compute_spec: How ops on the tensor compute.
+            pg: The new group. By default the tensor's own.
+
+        Raises:
+            ShardError: The tensor is not a leaf, or the spec does not fit it.
+        """
         dist_spec = self.dist_spec if dist_spec is None else dist_spec
         spec = TensorSpec(pg or self.pg or ProcessGroup(), dist_spec, compute_spec)
         placement.set_layout(
@@ -147,7 +193,7 @@ class SpecTensor(torch.Tensor):
     @_torch.hidden_from_compiler
     def detach(self) -> torch.Tensor:
         alias: Any = super().detach()
-        if _torch.called_by_parameter():  # which insists on getting the same class back
+        if call_stack.is_called_by(nn.Parameter.__new__, within=1):  # It insists on the same class.
             alias.__class__, alias._declared = type(self), self._declared
         return alias
 
@@ -175,7 +221,13 @@ class SpecTensor(torch.Tensor):
 
 
 class SpecParameter(SpecTensor, nn.Parameter):
-    """A SpecTensor that is a module's parameter."""
+    """A SpecTensor that is a module's parameter. `init_module` turns parameters into these.
+
+    Args:
+        data: The whole value, which must be the same on every rank.
+        requires_grad: Whether the parameter is trained.
+        spec: How to split it. By default it stays as it is.
+    """
 
     _public_name = "SpecParameter"
     _holders: list[weakref.ref[nn.Module]] = []  # noqa: RUF012  (replaced, never appended to)
@@ -194,7 +246,7 @@ class SpecParameter(SpecTensor, nn.Parameter):
 
     @property
     def shared_param_modules(self) -> list[nn.Module]:
-        """The modules that hold this parameter."""
+        """The modules that hold this parameter. There are several if it is tied."""
         holders = (holder() for holder in self._holders)
         return [
             module
@@ -203,11 +255,18 @@ class SpecParameter(SpecTensor, nn.Parameter):
         ]
 
     def count_data_writes(self) -> None:
-        """From now on, `data_writes` counts the writes that autograd's version does not."""
+        """From now on, `data_writes` counts the writes that autograd's version does not.
+
+        :meta private:
+        """
         if self._data_counter is None:
             self._data_counter = _empty_on_device_of(self)
 
     def data_writes(self) -> int:
+        """How many writes have gone through `.data`.
+
+        :meta private:
+        """
         return 0 if self._data_counter is None else _torch.version(self._data_counter)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
@@ -219,6 +278,10 @@ class SpecParameter(SpecTensor, nn.Parameter):
         return self
 
     def note_holder(self, module: nn.Module) -> None:
+        """Adds `module` to `shared_param_modules`.
+
+        :meta private:
+        """
         if not any(holder() is module for holder in self._holders):
             self._holders = [*self._holders, weakref.ref(module)]
 
@@ -278,7 +341,7 @@ class ShardedTensor(Sharded, SpecTensor):
         """The wrapper's own is empty. The compiler only tells tensors apart by it."""
         if not _torch.compiler_is_running():
             return self.storage()
-        flattening.refuse_aliased_inputs(self, _torch.inputs_checked_for_aliases())
+        flattening.refuse_aliased_inputs(self, call_stack.inputs_checked_for_aliases())
         return super().untyped_storage()
 
     def tolist(self) -> Any:
@@ -293,7 +356,7 @@ class ShardedTensor(Sharded, SpecTensor):
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def data_ptr(self) -> int:
-        if _torch.is_flattening_rnn():
+        if call_stack.is_called_by(nn.RNNBase.flatten_parameters, within=6):
             return 0
         raise _NoAddressError(
             f"{_exposure('data_ptr()')}. For a raw kernel, such as Triton's, pass example_inputs= "

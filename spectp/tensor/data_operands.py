@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
+from spectp.call_stack import OpenCalls
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.raw_memory import checksum
 from spectp.errors import RankError
-from spectp.interruption import OpenCalls
 from spectp.spec.mesh import DP, LOCAL
 from spectp.tensor.redistribute import resolve_lazy
 from spectp.tensor.wrapper import Sharded, assemble, layout_of, order_of, stored

@@ -86,7 +86,7 @@ _SLICING = {*methods("__getitem__ narrow tensor_split"), torch.narrow, torch.ten
 def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
     entry = RULES.get(function)
-    is_recorded = is_grad_enabled() or _torch.is_intercepted()
+    is_recorded = is_grad_enabled() or _torch.any_autocast() or _torch.is_transformed()
     level = entry[1] if entry else _ATEN
     if not is_recorded and level is not _ATEN and (level is _SHORTCUT or not unshard.in_model()):
         recipe, shards, named = find(_function_recipe, function, args, kwargs, True)

@@ -35,10 +35,17 @@ def _read(device_mesh: Any) -> tuple[ProcessGroup, list[str]]:
 
 
 def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
-    """The DTensor with the same value and split dims. Differentiable.
+    """Converts a tensor to a DTensor with the same value and split dims. It is differentiable.
 
-    `device_mesh` is read as by `ProcessGroup.from_device_mesh`; by default one is made. Uneven
-    sizes are recut as DTensor has them. Segmented dims and grids have no DTensor form, and raise.
+    Args:
+        tensor: A sharded or plain tensor. Uneven shards are split again, in DTensor's way.
+        device_mesh: It is read as by `ProcessGroup.from_device_mesh`. By default one is made.
+
+    Returns:
+        The DTensor.
+
+    Raises:
+        ShardError: The tensor has segments or is on a 2.5D grid, which DTensor cannot express.
     """
     from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
@@ -75,7 +82,18 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
 
 
 def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
-    """The SpecTensor with the same value and shards. Partial values are reduced. Differentiable."""
+    """Converts a DTensor to a SpecTensor with the same shards. It is differentiable.
+
+    Args:
+        dtensor: The DTensor. If it is a partial sum, it is reduced first.
+        pg: The result's group. By default the one that the DTensor's mesh describes.
+
+    Returns:
+        The SpecTensor.
+
+    Raises:
+        ShardError: The DTensor splits one dim twice, or its mesh does not fit `pg`.
+    """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     expect(dtensor, DTensor, "expected a DTensor")

@@ -1,8 +1,5 @@
 """Runs an op that has no rule: gathers its arguments, and writes back those that it changed."""
 
-import os
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spectp import _torch
+from spectp import _torch, call_stack
 from spectp.comm.records import logging_to, record_collectives
 from spectp.errors import ShardError, warn_once
 from spectp.tensor.arguments import quietly_written, tensor_arguments, with_tensors, written_tensors
@@ -30,23 +27,22 @@ open_logs: list[list[Fallback]] = []
 _LARGE_ELEMENTS, _REPEATS = 1 << 20, 3
 _gathers = Counter[tuple[str, int]]()  # of large weights, by line and weight
 _warned: set[str] = set()
-_LIBRARIES = tuple(
-    os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "spectp")
-)
 
 
 @contextmanager
 def record_fallbacks() -> Iterator[list[Fallback]]:
-    """Yields a list that gains a record for each op that had to gather a sharded tensor."""
+    """A context that records each op that has to gather a sharded tensor.
+
+    Yields:
+        A list that grows by one record for each such op. A record has the `op`, the `nbytes` that
+        this rank received for it, and the `location` of the line that called it.
+
+    Example:
+        >>> with spectp.record_fallbacks() as fallbacks:
+        ...     model(batch)
+    """
     with logging_to(open_logs, list[Fallback]()) as log:
         yield log
-
-
-def _callers_line() -> str:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    skipped = (*_LIBRARIES, contextmanager.__code__.co_filename)
-    caller = next((f for f in frames if not f.f_code.co_filename.startswith(skipped)), None)
-    return f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else "backward"
 
 
 def _name_of(op: object) -> str:
@@ -60,7 +56,11 @@ def _warn_of_weights(op: object, tensors: Iterable[Any]) -> None:
         is_weight = meta.compute is not None and meta.layout.is_model_parallel
         if not is_weight or meta.is_traced or meta.shape.numel() < _LARGE_ELEMENTS:
             continue
-        if optimizer_steps or stored(tensor).is_meta or (line := _callers_line()) in _warned:
+        if (
+            optimizer_steps
+            or stored(tensor).is_meta
+            or (line := call_stack.users_line()) in _warned
+        ):
             continue
         _gathers[key := (line, _torch.storage_id(stored(tensor)))] += 1
         if _gathers[key] == _REPEATS:
@@ -82,7 +82,9 @@ def gathering_for(op: object, tensors: Iterable[Any] = ()) -> Iterator[None]:
     with record_collectives() as collectives:
         yield
     for log in open_logs if collectives else ():
-        log.append(Fallback(_name_of(op), sum(one.nbytes for one in collectives), _callers_line()))
+        log.append(
+            Fallback(_name_of(op), sum(one.nbytes for one in collectives), call_stack.users_line())
+        )
 
 
 def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ None of them has a hook through which a model could refuse. But each reads or mo
 device, and a split parameter then inspects the stack to see who is calling.
 """
 
-from spectp import _torch
+from spectp import call_stack
 from spectp.errors import ShardError
 
 _DDP = "DistributedDataParallel", "data ranks in init_module's pg=, or spectp.zero.data_parallel"
@@ -28,11 +28,8 @@ _INCOMPATIBLE = {
 
 
 def refuse_incompatible_wrappers() -> None:
-    for frame in _torch.callers():
-        place = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if place in _INCOMPATIBLE:
-            owner = frame.f_locals.get("self")
-            kinds = type(getattr(owner, "__dict__", {}).get("_strategy", owner)).__mro__  # Fabric's
-            if not any(kind.__module__.startswith("spectp.") for kind in kinds):
-                incompatible, ours = _INCOMPATIBLE[place]
-                raise ShardError(f"{incompatible} cannot take a model that is split: use {ours}")
+    for place, owner in call_stack.callers_among(_INCOMPATIBLE):
+        strategy = getattr(owner, "__dict__", {}).get("_strategy", owner)  # Fabric holds ours here.
+        if not any(kind.__module__.startswith("spectp.") for kind in type(strategy).__mro__):
+            incompatible, ours = _INCOMPATIBLE[place]
+            raise ShardError(f"{incompatible} cannot take a model that is split: use {ours}")

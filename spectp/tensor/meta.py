@@ -22,7 +22,13 @@ Order = tuple[int, ...]  # dims from the outermost in memory to the innermost
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A group, how a tensor is laid out on it, and how ops on the tensor compute."""
+    """All that says where a tensor is stored, and how ops on it compute.
+
+    Args:
+        pg: The ranks that hold the tensor.
+        dist_spec: A ShardSpec or a ReplicaSpec.
+        compute_spec: For a weight, how the ops that use it compute.
+    """
 
     pg: ProcessGroup
     dist_spec: DistSpec = ReplicaSpec()  # noqa: RUF009

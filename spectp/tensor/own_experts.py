@@ -11,7 +11,6 @@ the whole shape and holds this rank's part of dim 0. A function of such tensors 
 Autograd records the ops on the parts, so backward knows nothing of this file but `_OwnPart`.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +18,8 @@ import torch
 from torch import Tensor
 
 from spectp import _torch
+from spectp.call_stack import OpenCalls, current_call
 from spectp.errors import ShardError
-from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import EP
@@ -47,14 +46,14 @@ _DESCRIPTIONS = frozenset(
 
 def compute(function: Callable[..., Any], *args: Any, divisor: int = 1) -> Any:
     """Calls `function`, in which weights that are split by experts stand for this rank's own."""
-    frame, computing.divisor = sys._getframe(), divisor
-    computing.enter(frame)
-    unshard.forward.enter(frame)
+    call, computing.divisor = current_call(), divisor
+    computing.enter(call)
+    unshard.forward.enter(call)
     try:
         return function(*args)
     finally:
-        computing.leave(frame)
-        unshard.forward.leave(frame)
+        computing.leave(call)
+        unshard.forward.leave(call)
 
 
 class OwnExperts(Tensor):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from spectp import _torch
+from spectp import _torch, call_stack
 from spectp.tensor.meta import Meta
 from spectp.tensor.unshard import Unsharded, is_zero_sharded
 from spectp.tensor.wrapper import Sharded, is_lazy, wrap
@@ -64,4 +64,4 @@ def is_packing() -> bool:
     if (hooks := _torch.saved_tensors_hooks()) is None:
         return False
     owner = getattr(hooks[0], "__self__", None)
-    return _torch.is_called_by(owner.inner_pack if isinstance(owner, Hooks) else hooks[0])
+    return call_stack.is_called_by(owner.inner_pack if isinstance(owner, Hooks) else hooks[0])

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from spectp import _torch
+from spectp.call_stack import OpenCalls
 from spectp.comm.collectives import Along, collective, stack_over
-from spectp.interruption import OpenCalls
 from spectp.spec.cut import Cut
 from spectp.spec.mesh import DP, EP, LOCAL
 from spectp.tensor.lazy_view import Source, lazy

@@ -13,10 +13,16 @@ from spectp.tensor.redistribute import shard_of
 def assert_shard_equal(
     actual: torch.Tensor, expected: torch.Tensor, spec: DistSpec | None = None, **tolerances: Any
 ) -> None:
-    """Asserts that this rank's shard of `actual` is its slice of the plain tensor `expected`.
+    """Asserts that this rank's shard of a tensor is its slice of a plain one.
 
-    With `spec`, also that `actual` is laid out so: a tensor that was gathered would pass otherwise.
-    `tolerances` go to `torch.testing.assert_close`.
+    Args:
+        actual: The sharded tensor.
+        expected: The plain tensor.
+        spec: How `actual` should be split. Without it, a tensor that was gathered passes too.
+        tolerances: These go to `torch.testing.assert_close`.
+
+    Raises:
+        AssertionError: The shapes, the specs or the values differ.
     """
     if actual.shape != expected.shape:
         raise AssertionError(f"the shape is {tuple(actual.shape)}, not {tuple(expected.shape)}")

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 def shapes(
     min_dims: int = 1, max_dims: int = 3, min_size: int = 1, max_size: int = 7
 ) -> "SearchStrategy[tuple[int, ...]]":
-    """Shapes with so many dims, of such sizes."""
+    """Returns a hypothesis strategy for small shapes.
+
+    Args:
+        min_dims: The least number of dims.
+        max_dims: The greatest number of dims.
+        min_size: The least size of a dim.
+        max_size: The greatest size of a dim.
+    """
     with missing_extra("test"):
         from hypothesis import strategies as st
     return st.lists(st.integers(min_size, max_size), min_size=min_dims, max_size=max_dims).map(
@@ -22,7 +29,12 @@ def shapes(
 
 
 def shard_specs(shape: Sequence[int], ranks: int) -> "SearchStrategy[ShardSpec]":
-    """Even, given and segmented splits of one dim, and splits of two where `ranks` has factors."""
+    """Returns a hypothesis strategy for even, uneven and segmented splits of one or two dims.
+
+    Args:
+        shape: The shape of the tensor that the specs must fit.
+        ranks: The number of tensor ranks.
+    """
     with missing_extra("test"):
         from hypothesis import strategies as st
 
@@ -49,7 +61,12 @@ def shard_specs(shape: Sequence[int], ranks: int) -> "SearchStrategy[ShardSpec]"
 
 
 def dist_specs(shape: Sequence[int], ranks: int) -> "SearchStrategy[DistSpec]":
-    """Any spec that fits `shape` on `ranks` tensor ranks, replication included."""
+    """Returns a hypothesis strategy for what `shard_specs` draws, and for replication.
+
+    Args:
+        shape: The shape of the tensor that the specs must fit.
+        ranks: The number of tensor ranks.
+    """
     with missing_extra("test"):
         from hypothesis import strategies as st
     return st.just(ReplicaSpec()) | shard_specs(shape, ranks) if shape else st.just(ReplicaSpec())

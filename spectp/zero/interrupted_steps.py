@@ -4,21 +4,19 @@ torch calls no hook after a step that raises. Such a step is found later, by its
 being on any stack. If it had written anything, its parameters are refused until they are loaded.
 """
 
-import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import Protocol
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from spectp.call_stack import Call, is_running_in_any_thread
 from spectp.errors import ShardError
-from spectp.interruption import is_running
 from spectp.tensor.classes import SpecParameter
 
 
 class RunningStep(Protocol):
-    call: FrameType
+    call: Call
     parameters: list[Tensor]
 
     def has_written(self) -> bool: ...
@@ -39,7 +37,7 @@ class StepTracker:
 
     def abort_ended_steps(self) -> None:
         for step in list(self.running):
-            if not any(is_running(step.call, top) for top in sys._current_frames().values()):
+            if not is_running_in_any_thread(step.call):
                 self.abort(step)
 
     def mark_half_updated(self, parameters: Iterable[Tensor], what: str) -> None:

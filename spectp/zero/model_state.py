@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from spectp import _torch
+from spectp import _torch, call_stack
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.quantized.parameter import QuantizedParameter
@@ -124,7 +124,7 @@ class ModelState(RootHook):
 
     @_torch.hidden_from_compiler
     def _begin_pass(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        is_outermost = unshard.forward.enter(_torch.module_call())
+        is_outermost = unshard.forward.enter(call_stack.module_call())
         if self.all_gather is not None:
             self.all_gather.begin_forward()
         if is_outermost and self.settings.compute_dtype is not None:
@@ -132,7 +132,7 @@ class ModelState(RootHook):
 
     @_torch.hidden_from_compiler
     def _end_pass(self, module: nn.Module, args: Any, output: Any) -> None:
-        unshard.forward.leave(_torch.module_call())
+        unshard.forward.leave(call_stack.module_call())
         if self.settings.compute_dtype is not None and not unshard.forward:
             mixed_precision.end_casting()
         if self.all_gather is not None:
@@ -155,7 +155,7 @@ class ModelState(RootHook):
 
     @_torch.never_compiled_alone
     def _end_part(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not is_dynamo_compiling() and unshard.forward.frames[-1:] == [_torch.module_call()]:
+        if not is_dynamo_compiling() and unshard.forward.frames[-1:] == [call_stack.module_call()]:
             self._end_pass(module, args, output)
 
 

@@ -38,6 +38,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         params: Parameters or groups, as for any optimizer. They get the first rank's values.
         optim: An optimizer class, or a function that makes an optimizer.
         pg: The mesh. By default the parameters' own, or else all ranks as data ranks.
+        defaults: The optimizer's own arguments, such as `lr`.
 
     Example:
         >>> optimizer = ShardedOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-3)
@@ -95,12 +96,26 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.refresh_trainable()
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clips the averaged gradients by their total norm, which it returns."""
+        """Clips the averaged gradients by their total norm. Every rank must call it.
+
+        Args:
+            max_norm: The largest norm to allow.
+            norm_type: Which p-norm to use.
+
+        Returns:
+            The total norm before clipping.
+        """
         sync_gradients(parameters_of(self), self.pg)
         return nn.utils.clip_grad_norm_(parameters_of(self), max_norm, norm_type)
 
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
-        """A collective: `state_dict` is whole on `recipient_rank` (-1: all) until the next step."""
+        """Gathers the state, so that `state_dict` is whole on one rank until the next step.
+
+        Every rank must call it.
+
+        Args:
+            recipient_rank: The rank that gets the state, or -1 for all.
+        """
         if not -1 <= recipient_rank < self.pg.world_size():
             raise ShardError(f"recipient_rank must be -1 or below {self.pg.world_size()}")
         receives = recipient_rank in (-1, self.pg.rank())
@@ -113,11 +128,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._consolidated = state if receives else None
 
     def sharded_state_dict(self) -> dict[str, Any]:
-        """The state dict with sharded tensors, even after `consolidate_state_dict`."""
+        """Returns the state dict with sharded tensors, even after `consolidate_state_dict`."""
         return super().state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """Never communicates: its tensors are sharded, unless they were consolidated."""
+        """Returns the state without communication: sharded, unless it was consolidated."""
         present = self.sharded_state_dict()
         return present | {"state": self._consolidated["state"]} if self._consolidated else present
 

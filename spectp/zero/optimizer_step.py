@@ -8,11 +8,9 @@
 """
 
 import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -24,9 +22,10 @@ from torch.optim.optimizer import (
 )
 
 from spectp import _torch, devices
+from spectp.call_stack import Call, current_call, is_running
 from spectp.comm.process_group import ProcessGroup
 from spectp.comm.torch_transport import Channel
-from spectp.interruption import Hold, is_running
+from spectp.interruption import Hold
 from spectp.spec.mesh import DP
 from spectp.tensor import whole_matrices
 from spectp.tensor.classes import SpecParameter
@@ -65,7 +64,7 @@ def _random_state(parameter: Tensor) -> Tensor:
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, pg: ProcessGroup, call: FrameType) -> None:
+    def __init__(self, optimizer: Optimizer, pg: ProcessGroup, call: Call) -> None:
         self.optimizer, self.parameters, self.call = optimizer, parameters_of(optimizer), call
         self.is_in_closure = False
         self._pg, self._states, self._forms = pg, list[ParamState](), list[ShardForm]()
@@ -168,7 +167,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | No
     if (pg := managed.pg if managed else group_of_tensors(parameters)) is None:
         return None
     STEPS.refuse_half_updated(parameters)
-    call = sys._getframe(1)
+    call = current_call(levels_up=1)  # torch's wrapper around the step
     for outer in _steps():
         if not is_running(outer.call, call) or outer.is_in_closure:
             continue
@@ -188,7 +187,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | No
 @_torch.hidden_from_compiler
 def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for step in _steps():
-        if step.optimizer is optimizer and step.call is sys._getframe(1):
+        if step.optimizer is optimizer and step.call is current_call(levels_up=1):
             step.finish(is_last=True)
             counted = next((p for p in step.parameters if isinstance(p, SpecParameter)), None)
             if counted is not None:

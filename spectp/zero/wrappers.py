@@ -35,15 +35,18 @@ def data_parallel(module: M, pg: ProcessGroup | None = None) -> M:
     """Sets `module` up at stage 0: backward averages its gradients over the data ranks.
 
     Args:
-        module: The model, which is changed in place and returned. Its tensor split stays.
+        module: The model, which is changed in place. Its tensor split stays.
         pg: The mesh. By default the model's own, or else all ranks as data ranks.
+
+    Returns:
+        `module` itself.
     """
     set_up_data_axes(module, pg, zero_settings(0))
     return module
 
 
 def no_sync(module: nn.Module, *, reduce_scatter: bool = False) -> AbstractContextManager[None]:
-    """A context in which backward passes only accumulate. The next one outside it reduces.
+    """Returns a context in which backward only accumulates. The next pass outside it reduces.
 
     Meanwhile `.grad` is this rank's own. Every rank must enter the context.
 
@@ -66,7 +69,7 @@ def no_sync(module: nn.Module, *, reduce_scatter: bool = False) -> AbstractConte
 
 class _WithNoSync(Wrapper):
     def no_sync(self) -> AbstractContextManager[None]:
-        """`spectp.zero.no_sync` for this model."""
+        """Returns the context of `spectp.zero.no_sync` for this model."""
         return no_sync(self.module)
 
 
@@ -142,7 +145,7 @@ class ShardedDataParallel(_WithNoSync):
             self.sync_buffers()
 
     def sync_buffers(self) -> None:
-        """Gives every data rank the first one's buffers. One that they shard has no copies."""
+        """Gives every data rank the first one's buffers. Sharded buffers are left alone."""
         whole = (b for b in self.module.buffers() if not (is_sharded(b) or is_lazy(b)))
         shards = (local_tensor(buffer).data for buffer in whole)
         key = group_cache_key(self._group) if torch.compiler.is_dynamo_compiling() else ""
