@@ -44,7 +44,8 @@ no_torch_function_or_modes: Callable[[], AbstractContextManager[None]] = _C.Disa
 with_torch_function: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 torch_function_enabled: Callable[[], bool] = _C._is_torch_function_enabled
-raw_requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.__get__
+# Unlike the property, this never enters `__torch_function__`.
+requires_grad: Callable[[torch.Tensor], bool] = _C._any_requires_grad
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
@@ -203,7 +204,7 @@ def restride_wrapper(wrapper: torch.Tensor, shape: Iterable[int], strides: Itera
 def share_version(wrapper: torch.Tensor, base: torch.Tensor) -> None:
     """Gives `wrapper`, which has no place in a graph, the version counter of the wrapper `base`."""
     with no_torch_function(), _no_dispatch(), _C._DisableFuncTorch(), torch.no_grad():
-        if not (raw_requires_grad(wrapper) or base.is_inference()):
+        if not (requires_grad(wrapper) or base.is_inference()):
             alias = torch.as_strided(base, wrapper.shape, wrapper.stride(), 0)
             variant = make_subclass(type(wrapper), alias)
             vars(variant).update(vars(wrapper))  # it gets the old contents, which may be in use
@@ -547,11 +548,6 @@ def remove_function_modes(kind: type) -> None:
             torch.overrides._push_mode(mode)
 
 
-def requires_grad(tensor: torch.Tensor) -> bool:
-    with no_torch_function():
-        return raw_requires_grad(tensor)
-
-
 def own_property(name: str, on_set: Callable[[Any], None] | None = None) -> Any:
     """A tensor's attribute, without the trip through `__torch_function__`."""
     native = getattr(_C.TensorBase, name)
@@ -654,6 +650,21 @@ def define_op(schema: str, kernel: Any, fake: Any) -> Any:
     _ours.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"spectp::{name}", fake, lib=_ours)
     return getattr(torch.ops.spectp, name).default
+
+
+def skip_dispatcher(op: Op, kernel: Callable[..., torch.Tensor]) -> None:
+    """Has `op`, whose only tensor is its first argument, call `kernel` directly on a plain one.
+
+    A compiled graph would otherwise go from Python to torch's dispatcher and back for each call.
+    """
+    dispatched = op._op
+
+    @hidden_from_compiler
+    def call(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
+        is_direct = type(tensor) is torch.Tensor and not (tensor.is_meta or is_transformed())
+        return (kernel if is_direct else dispatched)(tensor, *args, **kwargs)
+
+    op._op = call
 
 
 def define_linear(name: str, kernel: Any) -> Any:

@@ -131,12 +131,17 @@ def _run_in_graph(
     return _TRANSFERS[kind](_axis_in_graph(group, axis, kind), x, along).contiguous()
 
 
+def _run_sum_in_graph(x: Tensor, group: str, axis: str) -> Tensor:
+    return _axis_in_graph(group, axis, "sum").all_reduce(x)
+
+
 # Sums come twice a layer, and each argument of an op costs a microsecond.
 _sum_in_graph = _torch.define_effect(
     "sum(Tensor x, str group, str axis) -> Tensor",
-    lambda x, group, axis: _axis_in_graph(group, axis, "sum").all_reduce(x),
+    _run_sum_in_graph,
     lambda x, group, axis: x.new_empty(x.shape),
 )
+_torch.skip_dispatcher(_sum_in_graph, _run_sum_in_graph)
 _in_graph = _torch.define_effect(
     "collective(Tensor x, str kind, str group, str axis, SymInt[] shape, SymInt[] numbers) "
     "-> Tensor",

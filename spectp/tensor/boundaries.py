@@ -20,7 +20,7 @@ from spectp.tensor.wrapper import CLASSES, Composite, Sharded, assemble, layout_
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and _torch.raw_requires_grad(tensor)
+    return torch.is_grad_enabled() and _torch.requires_grad(tensor)
 
 
 def gradient_layout(tensor: torch.Tensor) -> Layout:

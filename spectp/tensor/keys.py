@@ -24,20 +24,24 @@ def _unwrap(values: Any, key: list[Any]) -> list[Any]:
     """The values with shards in place of sharded tensors. Adds their part to `key`."""
     shards = []
     for value in values:
+        # Exact types come first, because `isinstance` is slow when it fails on a tensor class.
         kind = type(value)
         if kind is int or value is None:
             key.append(value)
-        elif isinstance(value, Sharded):
-            key.append(value._meta)
-            value = value._local
-        elif isinstance(value, Tensor):
-            key += kind, value.shape, value.layout is strided and value.stride(), value.dtype
         elif kind in _VALUES:
             key += kind, value
         elif kind is slice:
             key.append(kind)
             for bound in (value.start, value.stop, value.step):
                 key.append(bound if bound is None or type(bound) is int else _UNHASHABLE)
+        elif kind is tuple:
+            key += kind, len(value)
+            value = tuple(_unwrap(value, key))
+        elif kind is not Tensor and isinstance(value, Sharded):
+            key.append(value._meta)
+            value = value._local
+        elif isinstance(value, Tensor):
+            key += kind, value.shape, value.layout is strided and value.stride(), value.dtype
         elif isinstance(value, (tuple, list)):
             key += kind, len(value)
             value = _unwrap(value, key) if isinstance(value, list) else tuple(_unwrap(value, key))

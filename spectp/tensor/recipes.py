@@ -92,6 +92,8 @@ class OnShards(Recipe):
             (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
         )
         self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
+        # Most ops move nothing and sum nothing. From their second call on, this is their result.
+        self._usual: tuple[object, Meta] | None = None
         # The backends have kernels only for the CPU, and would take an offloaded shard for theirs.
         shards = [stored(t) for t in tensors if self.stays and not metas[0].is_on_device]
         shape = self._shard_shape(shapes)
@@ -105,6 +107,10 @@ class OnShards(Recipe):
         return [1 if factor is None else sizes.get(factor, 1) for factor in self.rule.outputs[0]]
 
     def run(self, args: Args, kwargs: Kwargs, shards: Any, named: Kwargs) -> Any:
+        if self._usual is not None and not (self._may_gather and optimizer_steps.frames):
+            local, (seen, meta) = self.function(*shards, **named), self._usual
+            is_as_before = seen == (local.dtype, local.shape, local.stride())
+            return wrap(local, meta) if is_as_before else self._finish(local)
         is_stepping = self._may_gather and optimizer_steps.frames and optimizer_steps
         if is_stepping and (whole := whole_operands(tensor_arguments(args, kwargs))):
             args, kwargs = with_tensors(args, kwargs, whole)
@@ -124,7 +130,10 @@ class OnShards(Recipe):
             return target
         result = self.function(*shards, **named)
         if isinstance(result, Tensor):
-            return self._finish(result)
+            result = self._finish(result)
+            if self._is_direct and not self.solution.summed:
+                self._usual = self._results.get((0, False))
+            return result
         return tuple(None if out is None else self._finish(out, i) for i, out in enumerate(result))
 
     def _summed_in_float32(self, args: Args, kwargs: Kwargs, moved: list[Tensor]) -> Tensor:
@@ -256,14 +265,17 @@ class ViewShortcut(Views):
         if not metas:
             return base
         # The view must require gradients too, so autograd has to see the op.
-        if base.requires_grad:
+        if _torch.requires_grad(base):
             return self.record(args, kwargs)
         local = self._local(*shards, **named)
-        is_single = isinstance(local, Tensor)
-        views = (wrap(local, metas[0]),) if is_single else tuple(map(wrap, local, metas))
-        for view in views:
-            view._viewed = base if base._viewed is None else base._viewed
-        return views[0] if is_single else views
+        viewed = base if base._viewed is None else base._viewed
+        if isinstance(local, Tensor):
+            view = wrap(local, metas[0])
+            view._viewed = viewed
+            return view
+        for view in (views := tuple(map(wrap, local, metas))):
+            view._viewed = viewed
+        return views
 
 
 def _multiplies_in_float16(operands: list[Tensor]) -> bool:
