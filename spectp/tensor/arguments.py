@@ -9,6 +9,7 @@ from spectp import _torch
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+OpLike = Callable[..., Any]  # an ATen op, a torch function or a method of Tensor
 _SEQUENCES = (list, tuple)
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{name}__"
@@ -56,13 +57,13 @@ def function_name(function: Any) -> str:
     return str(function.__self__.__name__ if name == "__get__" else name).partition(".")[0]
 
 
-def writes_in_place(function: Any) -> bool:
+def writes_in_place(function: OpLike) -> bool:
     """By torch's naming convention."""
     name = getattr(function, "__name__", "").partition(".")[0]
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[Any]:
+def written_tensors(op: OpLike, args: Args, kwargs: Kwargs) -> list[Any]:
     if not isinstance(op, _torch.Op):
         return tensors_in(args[:1]) if writes_in_place(op) else []
     written = _torch.written_arguments(op)
