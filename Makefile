@@ -4,29 +4,44 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet "$(TORCH)" --editable
 
-.PHONY: demo test lint bench sweep soak gpu-check install-check
+.PHONY: demo test test-quick lint docs bench sweep soak gpu-check install-check
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) ".[test,lint]"
+	$(INSTALL) ".[test,lint,docs]"
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.ready
 	$(INSTALL) ".[bench]"
 	touch $@
 
+# The demo has an environment of its own, because it needs few of the tests' libraries.
+.venv-demo/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --disable-pip-version-check "$(TORCH)" --editable ".[demo]"
+	touch $@
+
 # make demo TEXT=book.txt. The name travels in the environment, so the shell never parses it.
 override TEXT := $(value TEXT)
 export TEXT
-demo: $(VENV)/.ready
-	$(BIN)/python docs/examples/finetune_bert.py $${TEXT:+"--text=$$TEXT"} $(if $(filter-out 0,$(COMPILE)),--compile)
+demo: .venv-demo/.ready
+	@.venv-demo/bin/python docs/examples/finetune_bert.py $${TEXT:+"--text=$$TEXT"} $(if $(filter-out 0,$(COMPILE)),--compile)
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q
 
+QUICK := tests/spec tests/comm/test_collectives.py tests/tensor/test_tensors.py \
+	tests/tensor/test_dispatch.py tests/ops/test_linear.py tests/runtime/test_training.py \
+	tests/zero/test_loops.py
+test-quick: $(VENV)/.ready
+	$(BIN)/pytest -q $(QUICK)
+
+docs: $(VENV)/.ready
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check spectp tests docs/examples
+	$(BIN)/ruff format --check spectp tests docs/examples docs/conf.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

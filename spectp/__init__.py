@@ -27,7 +27,7 @@ from spectp.tensor.dtensor import from_dtensor, to_dtensor
 from spectp.tensor.fallback import record_fallbacks
 from spectp.tensor.meta import TensorSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ComputePattern", "ComputeSpec", "DataSampler", "ParallelConfig", "Plan", "ProcessGroup",
     "QuantizedFormat", "RankError", "ReplicaSpec", "ShardError", "ShardInitContext", "ShardSpec",

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -24,6 +25,8 @@ settings.register_profile(
 )
 settings.load_profile("spectp")
 torch.set_num_threads(1)
+# A shell starts background jobs with Ctrl-C ignored, and the tests of Ctrl-C would then never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is for those
 # Forked ranks inherit this, so that no test depends on how a trial of kernels comes out.
 cpu_kernels._choice = Choice(*[torch.backends.mkldnn.is_available()] * len(Choice()))

@@ -36,7 +36,7 @@ def masked_batches(name, text, steps):
 
 
 def train(name, batches, label, compiled):
-    """An ordinary training loop. One line of it knows about spectp."""
+    """An ordinary training loop. Only `init_module` splits the model."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(name).train()
     spectp.init_module(model)
     if compiled:
@@ -68,6 +68,7 @@ def main():
     if min(options.ranks, options.steps) < 1:
         parser.error("--ranks and --steps must be at least 1")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     batches = list(masked_batches(options.model, read_text(options.text), options.steps))
 
     ranks = spectp.spawn(

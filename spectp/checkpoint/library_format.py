@@ -90,7 +90,7 @@ def _save_bytes(save: Any, tensors: dict[str, Tensor], *args: Any, **options: An
 def showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
     """Makes state dicts hold `shown(tensor)`, and then undoes what saving wrote to configs."""
 
-    def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def hook(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         own = module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False)
         buffers = module.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False)
         for name, tensor in (item for item in (*own, *buffers) if item[0] in state):

@@ -76,7 +76,7 @@ def _manifest_bytes(snapshot: Snapshot) -> int:
 
 
 def _prepare(
-    model: nn.Module, optimizer: Any, extra: Any, limit: int | str, everyone: Axis
+    model: nn.Module, optimizer: Optimizers, extra: object, limit: int | str, everyone: Axis
 ) -> Snapshot:
     """Finds all that can be wrong with a save before any data is written."""
     finish_checks(pg := group_for(model), everyone)
@@ -111,7 +111,7 @@ def save(
     optimizer: Optimizers = None,
     *,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
-    extra: Any = None,
+    extra: object = None,
 ) -> None:
     """Saves weights, buffers, optimizer state, random state and `extra` to the folder `path`.
 
@@ -178,8 +178,6 @@ class PendingSave:
             _running.remove(self)
         self._future.result()
 
-    result = wait
-
 
 def async_save(
     path: PathLike,
@@ -187,7 +185,7 @@ def async_save(
     optimizer: Optimizers = None,
     *,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
-    extra: Any = None,
+    extra: object = None,
 ) -> PendingSave:
     """Like `save`, but returns as soon as the state is copied, and writes in the background.
 

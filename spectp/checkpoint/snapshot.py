@@ -90,7 +90,7 @@ def _encode_model(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
 
 
 def take_snapshot(
-    model: nn.Module, optimizers: Optimizers, extra: Any, limit: int | str, pg: ProcessGroup
+    model: nn.Module, optimizers: Optimizers, extra: object, limit: int | str, pg: ProcessGroup
 ) -> Snapshot:
     model, tensors = unwrapped(model), dict[str, Tensor]()
     state, encodings, _ = model_state(model)

@@ -147,7 +147,7 @@ def _compile_decoding(model: Any, arguments: dict[str, Any]) -> None:
         status("compiling")
     calls = iter(range(2))
 
-    def after_three_tokens(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def after_three_tokens(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return ids.new_full(ids.shape[:1], next(calls, None) is None, dtype=torch.bool)
 
     # Stopped early rather than asked for less, so that the cache has its final size.

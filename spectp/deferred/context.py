@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from spectp.comm.launch import choose_device
@@ -15,7 +14,7 @@ from spectp.errors import ShardError
 from spectp.tensor.classes import SpecParameter
 
 
-def adopt(module: nn.Module, name: str, parameter: Any) -> None:
+def adopt(module: nn.Module, name: str, parameter: Tensor) -> None:
     """Makes `parameter` a SpecParameter, in place, that knows `module` holds it."""
     if type(parameter) is nn.Parameter:
         parameter.__class__ = SpecParameter
@@ -73,5 +72,5 @@ class ShardInitContext:
             self._stacks.append(stack.pop_all())
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._stacks.pop().close()

@@ -15,6 +15,7 @@ import torch
 
 from spectp import _torch
 from spectp.comm.raw_memory import memory_of
+from spectp.tensor.arguments import Args, Kwargs
 
 _UNLIKELY_SEED = 0x5EC7 << 40
 _clock = itertools.count()
@@ -172,7 +173,7 @@ def _replay(nodes: list[Node], keep: set[Cell]) -> dict[Cell, torch.Tensor]:
     return memories
 
 
-def _run(node: Node, args: Any, kwargs: Any) -> Any:
+def _run(node: Node, args: Args, kwargs: Kwargs) -> Any:
     if node.generator is None or node.before is None:
         return node.op(*args, **kwargs)
     start = _state_after(node.before) if isinstance(node.before, Node) else node.before

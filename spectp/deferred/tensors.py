@@ -29,7 +29,9 @@ class DeferredTensor(torch.Tensor):
     slot: Slot
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return _record(func, args, kwargs or {}, building=DeferringMode.depth > 0)
 
     @property
@@ -96,11 +98,13 @@ class DeferringMode(_torch.TorchDispatchMode):
         DeferringMode.depth += 1
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         DeferringMode.depth -= 1
         super().__exit__(*error)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return _record(func, args, kwargs or {}, building=True)
 
 
@@ -153,7 +157,7 @@ def deferred(
     return _wrap(slot)
 
 
-def make_real(tensor: Any, value: torch.Tensor | None = None) -> None:
+def make_real(tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
     """Turns a lazy tensor into an ordinary one in place, with `value` or else its own."""
     slot = vars(tensor).pop("slot")
     if value is None:

@@ -262,7 +262,7 @@ class Accelerator(SavingState):
         return recursively_apply(pad, tensor, error_on_other_type=True)
 
     @contextmanager
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+    def split_between_processes(self, inputs: object, apply_padding: bool = False) -> Iterator[Any]:
         if isinstance(inputs, dict):
             yield {key: self._own_part(value, apply_padding) for key, value in inputs.items()}
         else:

@@ -44,7 +44,7 @@ class _Registered:
         state = self._inner.state_dict()
         return _torch.tree_map_only(ShardedTensor, gathered, state) if _sharded(state) else state
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: object) -> None:
         present = _sharded(self._inner.state_dict())
 
         def laid_out(path: Any, value: Any) -> Any:
@@ -58,7 +58,7 @@ class _Registered:
         )
 
 
-def _sharded(state: Any) -> dict[Any, ShardedTensor]:
+def _sharded(state: object) -> dict[Any, ShardedTensor]:
     leaves = _torch.tree_leaves_with_path(state)
     return {path: leaf for path, leaf in leaves if isinstance(leaf, ShardedTensor)}
 

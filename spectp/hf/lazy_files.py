@@ -76,7 +76,7 @@ def _within(ranges: Ranges, tensor: Tensor) -> Tensor:
 class LazySafetensors:
     """What `safetensors.safe_open` returns. Its options only say how and where to read."""
 
-    def __init__(self, safe_open: Any, filename: Any, *_: Any, **__: Any) -> None:
+    def __init__(self, safe_open: Any, filename: Any, *_: object, **__: object) -> None:
         from safetensors import SafetensorError
 
         try:
@@ -88,7 +88,7 @@ class LazySafetensors:
     def __enter__(self) -> "LazySafetensors":
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._file.__exit__(*error)
 
     def __getattr__(self, name: str) -> Any:

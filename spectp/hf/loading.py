@@ -172,7 +172,7 @@ def lazy_pretrained(name: str, kind: Any = None, **options: Any) -> Iterator[Any
 
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
-    model_class: Any = None,
+    model_class: type | None = None,
     *,
     pg: ProcessGroup | None = None,
     device: torch.device | str | None = None,

@@ -171,7 +171,7 @@ class _Around:
         return batches, torch.tensor(sum(found), device=device) if found else None
 
     def training_step(
-        self: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+        self: Any, model: nn.Module, inputs: object, num_items_in_batch: Any = None
     ) -> Tensor:
         self._loss_weight = share = self._loss_weights.popleft() if self._loss_weights else None
         if share is None:
@@ -199,7 +199,7 @@ class _Around:
             self.accelerator.loss_weight = share_of_loss(loss, rows, share.part, axis) * axis.size
         return found
 
-    def _track_num_input_tokens(self: Any, inputs: Any) -> None:
+    def _track_num_input_tokens(self: Any, inputs: object) -> None:
         self.accelerator.batch_info = (
             self._loss_weight and self._loss_weight.batch_info
         )  # a dummy batch's tokens do not count
@@ -208,7 +208,7 @@ class _Around:
         finally:
             self.accelerator.batch_info = None
 
-    def floating_point_ops(self: Any, inputs: Any) -> float:
+    def floating_point_ops(self: Any, inputs: object) -> float:
         """This rank's share of the batch's FLOPs, which the stock Trainer sums over ranks."""
         own = super().floating_point_ops(inputs)  # type: ignore[misc]
         return float(

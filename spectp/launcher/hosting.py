@@ -102,7 +102,7 @@ class _StopsTogether(RootHook):
         super().__init__(model)
         self._pg = pg
 
-    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+    def begin(self, inputs: object, has_gradients: bool, *, is_compiled: bool) -> None:
         mine = bytes([os.path.exists(_hosted.stop_file)])
         if b"\1" in self._pg.replica.exchange("a check for Ctrl-C", mine):
             raise KeyboardInterrupt

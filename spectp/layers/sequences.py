@@ -65,7 +65,7 @@ _write_back_in_graph = _torch.define_composite(
 
 
 @_torch.never_compiled_alone
-def _after_forward(module: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor | None:
+def _after_forward(module: nn.Module, args: tuple[Any, ...], output: object) -> Tensor | None:
     if not (args and isinstance(args[0], Tensor) and args[0].ndim >= 3):
         return None
     write_back = _write_back_in_graph if is_dynamo_compiling() else _write_back

@@ -19,7 +19,7 @@ from spectp.zero.optimizer_state import shard_state_when_loaded
 from spectp.zero.wrappers import no_sync
 
 
-def _make_whole(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+def _make_whole(module: nn.Module, state: dict[str, Any], *_: object) -> None:
     state.update(apply_to_collection(dict(state), ShardedTensor, full_tensor))
 
 

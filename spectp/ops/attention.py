@@ -10,7 +10,7 @@ from spectp.ops import context_parallel
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.ops.random import independent_shards
 from spectp.tensor import dispatch
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.rules import Level, Rule, rule_for
 from spectp.tensor.wrapper import Sharded, layout_of, order_of
 
@@ -18,7 +18,7 @@ _attend = F.scaled_dot_product_attention
 
 
 @rule_for(_attend)
-def _attention(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _attention(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     answer = _rule(op, *args, **kwargs)
     drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
     is_split = any(isinstance(tensor, Sharded) for tensor in tensor_arguments(args, kwargs))
@@ -37,7 +37,7 @@ def _attention(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rule(
-    op: Any,
+    op: OpLike,
     query: Tensor,
     key: Tensor,
     value: Tensor,

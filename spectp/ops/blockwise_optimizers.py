@@ -34,7 +34,7 @@ def _on_shards(op: _torch.Op, *args: Any, **kwargs: Any) -> None:
             op(*args, **kwargs)
 
 
-def _by_elements(op: _torch.Op, name: str, *args: Any, **_: Any) -> Any:
+def _by_elements(op: _torch.Op, name: str, *args: Any, **_: object) -> Any:
     *tensors, norm_of_update = args[:5]
     return partial(_on_shards, op) if norm_of_update is None and _are_cut_alike(*tensors) else None
 
@@ -50,7 +50,7 @@ def _update_blocks(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
     return _on_shards(op, *args, **kwargs)
 
 
-def _by_blocks(op: _torch.Op, name: str, *args: Any, **_: Any) -> Any:
+def _by_blocks(op: _torch.Op, name: str, *args: Any, **_: object) -> Any:
     fits = len(args) > 14 and _are_cut_alike(*args[:4]) and args[1].numel() % _BLOCK == 0
     return partial(_update_blocks, op) if fits else None
 

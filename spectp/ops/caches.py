@@ -15,6 +15,7 @@ from spectp.ops.patterns import wrapped_dims
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import CP
 from spectp.tensor import dispatch, saved_tensors
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.placement import install, set_layout
 from spectp.tensor.rules import rule_for
@@ -31,7 +32,7 @@ def _is_unshared(buffer: Tensor, value: Sharded) -> bool:
     return not value._meta.pg.replica.union("a write to a cache", [shared])[0]
 
 
-def _splitting_first(op: Any, buffer: Tensor, value: Any, indexed: set[int]) -> Any:
+def _splitting_first(op: OpLike, buffer: Tensor, value: Any, indexed: set[int]) -> Any:
     if isinstance(buffer, Sharded) or not isinstance(value, Sharded):
         return None
     layout = value._meta.layout
@@ -51,13 +52,13 @@ def _splitting_first(op: Any, buffer: Tensor, value: Any, indexed: set[int]) -> 
 
 
 @rule_for(Tensor.index_copy_)
-def _index_copy(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _index_copy(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 4:
         return None
     return _splitting_first(op, args[0], args[3], wrapped_dims(args[1], args[0].ndim))
 
 
-def _one_position(op: Any, buffer: Tensor, index: tuple[Any, ...], value: Any) -> Any:
+def _one_position(op: OpLike, buffer: Tensor, index: tuple[Any, ...], value: Any) -> Any:
     """For `buffer[:, position] = value`, where context ranks have each some channels of `value`."""
     *before, position = index
     if type(position) is not int or any(
@@ -87,7 +88,7 @@ def _one_position(op: Any, buffer: Tensor, index: tuple[Any, ...], value: Any) -
 
 
 @rule_for(Tensor.copy_)
-def _offloading_copy(op: Any, buffer: Tensor, value: Any, *_: Any, **__: Any) -> Any:
+def _offloading_copy(op: Any, buffer: Tensor, value: Any, *_: object, **__: object) -> Any:
     is_alike = isinstance(value, Sharded) and buffer.shape == value.shape
     if isinstance(buffer, Sharded) or not is_alike or is_lazy(value) or value._meta.is_traced:
         return None
@@ -103,7 +104,7 @@ def _offloading_copy(op: Any, buffer: Tensor, value: Any, *_: Any, **__: Any) ->
 
 
 @rule_for(Tensor.__setitem__)
-def _set_item(op: Any, buffer: Tensor, index: Any, value: Any) -> Any:
+def _set_item(op: OpLike, buffer: Tensor, index: Any, value: Any) -> Any:
     if isinstance(value, Sharded) and (
         write := _one_position(
             op, buffer, index if type(index) is tuple and index else (index,), value

@@ -11,7 +11,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split, batch_splits
 from spectp.spec.mesh import COL, CP, TP, Mesh
 from spectp.spec.specs import ComputePattern
-from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, OpLike, tensor_arguments
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.dispatch import are_model_parallel, through_aten
 from spectp.tensor.meta import Meta
@@ -64,7 +64,9 @@ def _sequence_layout(meta: Meta) -> Layout:
     return Layout.of([Split(TP, 0, Cut.even(shape[0], parts, samples))])
 
 
-def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> torch.Tensor:
+def finish(
+    meta: Any, compute: Callable[[], torch.Tensor], bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """Runs `compute`, an op on the weight that `meta` describes, and lays out its result."""
     spec = meta.compute
     if spec is not None and spec.sequence_parallel and not spec.output_replicate:
@@ -83,7 +85,7 @@ def finish(meta: Any, compute: Callable[[], torch.Tensor], bias: Any = None) -> 
     return result if bias is None else result + bias.to(result.dtype)
 
 
-def as_its_weight_asks(op: Any, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
+def as_its_weight_asks(op: OpLike, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
     """Runs a product as its split weight's ComputeSpec says. With no rule it goes through ATen."""
     tensors = tensor_arguments(args, kwargs)
     if (weight := find_weight(*tensors)) is None or not are_model_parallel(tensors):

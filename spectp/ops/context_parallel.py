@@ -24,7 +24,7 @@ from spectp.tensor import dispatch
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.recipes import computing_dtype
-from spectp.tensor.wrapper import group_of, layout_of, order_of
+from spectp.tensor.wrapper import Sharded, group_of, layout_of, order_of
 
 _attend: Any = F.scaled_dot_product_attention
 # Beyond this imbalance of heads, recomputing attention in backward is cheaper.
@@ -104,9 +104,9 @@ def _by_keys(
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    *_: Any,
+    *_: object,
     scale: float | None = None,
-    **__: Any,
+    **__: object,
 ) -> Tensor:
     def product(x: Tensor, matrices: Tensor) -> Tensor:
         """The heads that share a key head become more rows."""
@@ -132,7 +132,7 @@ def _zigzag(length: int, parts: int) -> Cut:
 
 
 def _by_queries(
-    query: Any,
+    query: Sharded,
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,

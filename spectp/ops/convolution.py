@@ -12,7 +12,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Split
 from spectp.spec.mesh import CP
 from spectp.tensor import dispatch
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, OpLike, tensor_arguments
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.rules import Rule, rule_for
@@ -22,24 +22,24 @@ from spectp.tensor.wrapper import layout_of
 _DEFAULTS = dict(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
-def _in_order(args: Any, kwargs: Any) -> tuple[Any, ...]:
+def _in_order(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     return tuple((_DEFAULTS | dict(zip(_DEFAULTS, args, strict=False)) | kwargs).values())
 
 
-def _with_bias_after(op: Any, x: Tensor, weight: Any, bias: Tensor, *rest: Any) -> Tensor:
+def _with_bias_after(op: OpLike, x: Tensor, weight: Any, bias: Tensor, *rest: Any) -> Tensor:
     """Added to the sum rather than to one rank's part, its gradient needs no collective."""
     result = dispatch.call(op, (x, weight, None, *rest), {})
     bias = shared_input(bias, weight._meta.pg).view(-1, *[1] * (weight.ndim - 2))
     return result + bias.to(result.dtype)
 
 
-def _some_groups(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _some_groups(op: OpLike, *args: Any, **kwargs: Any) -> Tensor:
     x, weight, *rest = _in_order(args, kwargs)
     return op(x, weight, *rest[:-1], x.shape[1] // weight.shape[1])
 
 
 @rule_for(F.conv1d, F.conv2d, F.conv3d)
-def _convolution(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _convolution(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if len(args) < len(_DEFAULTS) and any(map(layout_of, tensor_arguments(args, kwargs))):
         return lambda *args, **kwargs: dispatch.call(op, _in_order(args, kwargs), {})
     x, weight, bias, *_, groups = _in_order(args, kwargs)
@@ -79,7 +79,7 @@ def _along_sequence_again(result: Tensor, x: Any) -> Tensor:
 
 
 @rule_for(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-def _transposed(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _transposed(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 2 or (*args[6:], kwargs.get("groups", 1))[0] != 1:
         return None
     space, count = [None] * (args[1].ndim - 2), len(tensor_arguments(args, kwargs))

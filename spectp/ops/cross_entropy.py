@@ -16,7 +16,7 @@ from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import backends, dispatch
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import rule_for
@@ -88,7 +88,7 @@ def _log_likelihoods(
 
 
 @rule_for(F.cross_entropy)
-def _rule(op: Any, input: Tensor, *_: Any, **__: Any) -> Any:
+def _rule(op: OpLike, input: Tensor, *_: object, **__: object) -> Any:
     is_split = (
         isinstance(input, Sharded)
         and not is_lazy(input)
@@ -147,7 +147,7 @@ def _in_result_dtype(losses: Tensor, input: Tensor) -> Tensor:
 
 
 def _linear_rule(
-    op: Any, input: Tensor, linear_weight: Tensor, target: Tensor, **named: Any
+    op: OpLike, input: Tensor, linear_weight: Tensor, target: Tensor, **named: Any
 ) -> Any:
     """Unusual or bad arguments go to torch's own code, as a linear layer and then the loss."""
     bias, weight, classes = named.get("linear_bias"), named.get("weight"), linear_weight.shape[:1]

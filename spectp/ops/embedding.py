@@ -12,20 +12,21 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, batch_splits, count_before, intersect
 from spectp.spec.mesh import DEPTH, ROW
 from spectp.tensor import backends
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.meta import Meta
 from spectp.tensor.rules import Rule, rule_for
-from spectp.tensor.wrapper import layout_of
+from spectp.tensor.wrapper import Sharded, layout_of
 
 
 @rule_for(torch.ops.aten.embedding.default)
-def _lookup_rule(op: Any, weight: Tensor, ids: Tensor, *_: Any) -> Rule:
+def _lookup_rule(op: OpLike, weight: Tensor, ids: Tensor, *_: object) -> Rule:
     return Rule([[None, "features"], range(ids.ndim)], [[*range(ids.ndim), "features"]])
 
 
 @lru_cache(maxsize=64)
-def _positions(owned: tuple[tuple[int, int], ...], size: int, device: Any) -> Tensor:
+def _positions(owned: tuple[tuple[int, int], ...], size: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         indices, taken = torch.arange(size, device=device), 0
         positions = torch.full_like(indices, -1)
@@ -42,7 +43,9 @@ def local_positions(meta: Meta, dim: int) -> Tensor:
     return make(tuple(meta.owned(dim)), meta.shape[dim], meta.device)
 
 
-def _lookup(ids: Tensor, weight: Any, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
+def _lookup(
+    ids: Tensor, weight: Sharded, padding_idx: int | None, scale_grad_by_freq: bool
+) -> Tensor:
     meta = weight._meta
     pg, layout, (rows, _) = meta.pg, meta.layout.summed.unsharded, meta.shape
     # Every rank looks every id up here, so one that is out of range raises on all of them.
@@ -94,7 +97,7 @@ class _SparseGradient(torch.autograd.Function):
 
 @rule_for(F.embedding)
 def _rule(
-    op: Any, input: Tensor, weight: Tensor, padding_idx: Any = None, *_: Any, **__: Any
+    op: OpLike, input: Tensor, weight: Tensor, padding_idx: Any = None, *_: object, **__: object
 ) -> Any:
     if not (layout_of(weight).summed.is_model_parallel and weight.ndim == 2):
         return None
@@ -104,7 +107,7 @@ def _rule(
 
 def _embedding(
     input: Tensor,
-    weight: Any,
+    weight: Sharded,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,

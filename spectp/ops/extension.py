@@ -13,7 +13,7 @@ from spectp import _torch
 from spectp.errors import ShardError
 from spectp.ops.patterns import pattern_rule
 from spectp.tensor import dispatch
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.dispatch import through_aten
 from spectp.tensor.keys import RECIPES, find
 from spectp.tensor.rules import RULES, USER_RULES, Entry, Level, entry_for
@@ -56,14 +56,15 @@ def register_op(op: Callable[..., Any], pattern: str | None = None) -> Callable[
     return op if _torch.overloads(op) else torch.compiler.allow_in_graph(sharded_op)
 
 
-def _register(op: Any, description: str, answer_for: Callable[[Any], Any]) -> None:
+def _register(op: OpLike, description: str, answer_for: Callable[[Any], Any]) -> None:
     overloads = _torch.overloads(op)
-    for key in (op, *overloads, *(overload.overloadpacket for overload in overloads)):
+    keys: list[OpLike] = [op, *overloads, *(overload.overloadpacket for overload in overloads)]
+    for key in keys:
         RULES[key], USER_RULES[key] = Entry(answer_for(key), Level.FUNCTION), description
     RECIPES.clear()
 
 
-def _register_handler(op: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+def _register_handler(op: OpLike, handler: Callable[..., Any]) -> Callable[..., Any]:
     running, unnamed = threading.local(), partial(handler)  # torch's names say what an op writes
 
     def answer_for(key: Any) -> Any:

@@ -8,7 +8,7 @@ from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import CP
-from spectp.tensor.arguments import map_tensors, tensor_arguments
+from spectp.tensor.arguments import OpLike, map_tensors, tensor_arguments
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import redistribute
 from spectp.tensor.rules import Rule, rule_for
@@ -18,7 +18,7 @@ _flex = _torch.flex_attention_op()
 
 
 @rule_for(_flex)
-def _rule(op: Any, query: Tensor, key: Tensor, *rest: Any) -> Any:
+def _rule(op: OpLike, query: Tensor, key: Tensor, *rest: Any) -> Any:
     tensors = tensor_arguments((query, key, *rest), {})
     if any(isinstance(tensor, Sharded) for tensor in tensors):
         return _on_own_heads

@@ -14,7 +14,7 @@ from spectp.ops.patterns import pattern_rule
 from spectp.spec.layout import WHOLE
 from spectp.spec.mesh import CP
 from spectp.tensor import backends
-from spectp.tensor.arguments import Args, Kwargs, tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, OpLike, tensor_arguments
 from spectp.tensor.bare_shards import to_shards
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.rules import RULES, Entry, Level, rule_for
@@ -28,7 +28,7 @@ def _padding(x: Tensor, *sizes: int) -> list[int]:
     return [-size % (16 // x.itemsize) for size in sizes]
 
 
-def _multiply(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **kwargs: Any) -> Any:
+def _multiply(x: Tensor, weights: Tensor, offs: Tensor, *_: object, **kwargs: Any) -> Any:
     if x.is_meta:  # one product has the shape and the FLOPs of them all
         return x @ weights[0] if len(weights) else x.new_empty(len(x), weights.shape[-1])
     inner, outer = _padding(x, *weights.shape[1:])
@@ -86,7 +86,7 @@ class _Product(torch.autograd.Function):
         return of_x, of_weights, None, None
 
 
-def on_meta(x: Tensor, weights: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
+def on_meta(x: Tensor, weights: Tensor, offs: Tensor, *_: object, **__: object) -> Tensor:
     """For estimates, in place of torch's own meta kernel, which takes only bfloat16."""
     return _Product.apply(x, weights, offs, (weights, WHOLE, None))
 
@@ -97,7 +97,7 @@ def _own_offsets(owned: Any, offs: Tensor) -> Tensor:
 
 
 def _on_own_rows(
-    op: Any, owned: Any, x: Tensor, weights: Tensor, offs: Tensor, *rest: Any, **kwargs: Any
+    op: OpLike, owned: Any, x: Tensor, weights: Tensor, offs: Tensor, *rest: Any, **kwargs: Any
 ) -> Any:
     return op(x, weights, _own_offsets(owned, offs), *rest, **kwargs)
 
@@ -105,7 +105,7 @@ def _on_own_rows(
 class _Grouped(OnShards):
     owned: Any = None  # the rows of this context rank, if it has only some
 
-    def _call(self, function: Any, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
+    def _call(self, function: OpLike, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
         if self.is_idle or _torch.under_functorch() or _torch.in_forward_ad():
             return super()._call(function, args, kwargs, shards)
         x, shard, offs = shards
@@ -114,7 +114,7 @@ class _Grouped(OnShards):
 
 
 @rule_for(_torch.grouped_mm)
-def _grouped(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _grouped(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     tensors = tensor_arguments(args, kwargs)
     rule = _GROUPED(op, *args, **kwargs) if kwargs.get("out_dtype") is None else None
     if rule is None or len(args) < 2 or not rule.fits([tensor.shape for tensor in tensors]):

@@ -9,7 +9,7 @@ from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims, broadcast_shape
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import CP
-from spectp.tensor.arguments import map_tensors, tensor_arguments
+from spectp.tensor.arguments import OpLike, map_tensors, tensor_arguments
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.dispatch import through_aten
 from spectp.tensor.fallback import gathering_for
@@ -36,13 +36,13 @@ Indices = Sequence[torch.Tensor | None]
     aten.scatter_add,
     aten.scatter_add_,
 )
-def along(op: Any, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
+def along(op: OpLike, tensor: torch.Tensor, dim: Any, *args: Any, **kwargs: Any) -> Rule:
     dims = all_but(dim, tensor.ndim)
     return Rule([dims] * len(tensor_arguments((tensor, *args), kwargs)), [dims] * 2)  # as sort has
 
 
 @rule_for(aten.sort.default, aten.sort.stable, aten.glu.default)
-def _along_last(op: Any, tensor: torch.Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
+def _along_last(op: OpLike, tensor: torch.Tensor, dim: int = -1, *_: object, **__: object) -> Rule:
     return along(op, tensor, dim)
 
 
@@ -52,28 +52,28 @@ rule_for(aten.rot90.default)(lambda op, x, k=1, dims=(0, 1): along(op, x, dims))
 
 
 @rule_for(aten.searchsorted.Tensor)
-def _search(op: Any, table: torch.Tensor, values: torch.Tensor, **kwargs: Any) -> Rule | None:
+def _search(op: OpLike, table: torch.Tensor, values: torch.Tensor, **kwargs: Any) -> Rule | None:
     return along(op, table, -1, values, **kwargs) if table.ndim > 1 else None
 
 
 @rule_for(aten.renorm.default)
-def _renorm(op: Any, tensor: torch.Tensor, p: Any, dim: int, *_: Any) -> Rule:
+def _renorm(op: OpLike, tensor: torch.Tensor, p: Any, dim: int, *_: object) -> Rule:
     dims = [None if other is not None else "kept" for other in all_but(dim, tensor.ndim)]
     return Rule([dims], [dims], needs_data=True)
 
 
 @rule_for(aten.bucketize.Tensor, aten.isin.Tensor_Tensor)
-def _in_a_table(op: Any, values: torch.Tensor, table: torch.Tensor, **_: Any) -> Rule:
+def _in_a_table(op: OpLike, values: torch.Tensor, table: torch.Tensor, **_: object) -> Rule:
     return Rule([range(values.ndim), [None] * table.ndim], [range(values.ndim)])
 
 
 @rule_for(aten.roll.default)
-def _roll(op: Any, tensor: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Rule:
+def _roll(op: OpLike, tensor: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Rule:
     return along(op, tensor, dims)
 
 
 @rule_for(aten.tril, aten.tril_, aten.triu, aten.triu_)
-def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
+def _triangle(op: OpLike, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
     return along(op, tensor, (-2, -1)) if tensor.ndim >= 2 else None
 
 
@@ -87,7 +87,7 @@ def _triangle(op: Any, tensor: torch.Tensor, diagonal: int = 0) -> Rule | None:
     aten.index_fill_.int_Scalar,
 )
 def _by_index(
-    op: Any, tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: Any
+    op: OpLike, tensor: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **_: object
 ) -> Rule:
     dims = all_but(dim, tensor.ndim)
     return Rule([dims, [None] * index.ndim, *[dims] * len(tensor_arguments(args, {}))], [dims])
@@ -115,7 +115,7 @@ def _indexed(tensor: torch.Tensor, indices: Indices) -> tuple[list[Dims], Dims, 
 
 
 @rule_for(torch.tensor_split, torch.Tensor.tensor_split, *_torch.PACKED_SEQUENCE_FUNCTIONS)
-def _reads_lengths(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _reads_lengths(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     """These read integers straight from a tensor's memory, before any dispatch."""
 
     def is_lengths(tensor: torch.Tensor) -> bool:
@@ -129,7 +129,7 @@ def _reads_lengths(op: Any, *args: Any, **kwargs: Any) -> Any:
     return with_whole_lengths if has_lengths else None
 
 
-def _own_rows(tensor: Any, indices: Any) -> torch.Tensor:
+def _own_rows(tensor: Sharded, indices: Any) -> torch.Tensor:
     """Tokens that are picked or reordered, as for experts, are shared out again."""
     pg, others, index = tensor._meta.pg, tensor._meta.layout.summed.without(CP), indices[0]
     of_rows = Layout().split_evenly(CP, 0, index.shape[0], pg.mesh.cp)
@@ -141,7 +141,7 @@ def _own_rows(tensor: Any, indices: Any) -> torch.Tensor:
 
 
 @rule_for(aten.index.Tensor)
-def _index(op: Any, tensor: torch.Tensor, indices: Any) -> Any:
+def _index(op: OpLike, tensor: torch.Tensor, indices: Any) -> Any:
     is_by_rows = len(indices) == 1 and indices[0].ndim == 1 and indices[0].dtype == torch.int64
     if is_by_rows and [s.axis for s in layout_of(tensor).splits if s.dim == 0] == [CP]:
         return _own_rows
@@ -151,7 +151,7 @@ def _index(op: Any, tensor: torch.Tensor, indices: Any) -> Any:
 
 @rule_for(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 def _index_put(
-    op: Any, tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any
+    op: OpLike, tensor: torch.Tensor, indices: Indices, values: torch.Tensor, *_: object
 ) -> Rule | None:
     found = _indexed(tensor, indices)
     if found is None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spectp.ops.patterns import all_but, pattern_rule
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.rules import Rule, rule_for
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ _PATTERNS = {
 }
 
 
-def _batched(pattern: Any, op: Any, *args: Any, **kwargs: Any) -> Rule | None:
+def _batched(pattern: Any, op: OpLike, *args: Any, **kwargs: Any) -> Rule | None:
     is_unusual = kwargs.get("check_errors") or any(type(one) is str and one == "r" for one in args)
     return None if is_unusual else pattern(op, *args, **kwargs)
 
@@ -41,5 +42,5 @@ for _terms, _names in _PATTERNS.items():
 
 
 @rule_for(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
-def _fourier(op: Any, tensor: torch.Tensor, dims: list[int], *_: Any) -> Rule:
+def _fourier(op: OpLike, tensor: torch.Tensor, dims: list[int], *_: object) -> Rule:
     return Rule([all_but(dims, tensor.ndim)], [all_but(dims, tensor.ndim)], needs_data=True)

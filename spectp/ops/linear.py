@@ -26,7 +26,7 @@ from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
 from spectp.tensor import backends, dispatch, float16, overlap
-from spectp.tensor.arguments import Args, Kwargs
+from spectp.tensor.arguments import Args, Kwargs, OpLike
 from spectp.tensor.boundaries import full_tensor, needs_grad, redistribute, reduce_partial
 from spectp.tensor.recipes import OnShards, computing_dtype
 from spectp.tensor.redistribute import shard_of
@@ -44,7 +44,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @rule_for(F.linear)
-def _rule(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _rule(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         return lambda input, weight, bias=None: linear(input, weight, bias)
     x, weight, *bias = operands = [operand for operand in args if operand is not None]
@@ -175,7 +175,9 @@ class _WeightsHalf(torch.autograd.Function):
     """The other half. Its result, the link, looks like the layer's and takes no memory."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Any, inputs: list[Tensor], weight: Tensor, bias: Any) -> Tensor:
+    def forward(
+        ctx: Any, layer: Any, inputs: list[Tensor], weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.layer, (x,) = layer, inputs
         ctx.save_for_backward(x)
         link = torch.empty((), dtype=computing_dtype(x), device=x.device)
@@ -203,7 +205,7 @@ def _in_halves(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 
 def _gradients(
-    mm: Any,
+    mm: OpLike,
     grad: Tensor,
     x: Any,
     weight: Any,
@@ -221,7 +223,12 @@ def _gradients(
 
 
 def _float16_gradients(
-    layer: _Layer, grad: Tensor, x: Any, weight: Any, wanted: Sequence[bool], is_transposed: bool
+    layer: _Layer,
+    grad: Tensor,
+    x: Any,
+    weight: Any,
+    wanted: Sequence[bool],
+    is_transposed: bool,
 ) -> Iterator[Tensor | None]:
     """Sums the ranks' parts at once and in float32, since a part may overflow float16."""
     shards = _gradients(float16.partial_mm, grad, x, weight, wanted, is_transposed, torch.float32)

@@ -11,7 +11,7 @@ from spectp import _torch
 from spectp.ops.patterns import all_but, broadcast_dims
 from spectp.ops.reductions import reduces_a_split, widened
 from spectp.spec.mesh import CP
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.dispatch import holds_its_value
 from spectp.tensor.rules import Rule, rule_for
 from spectp.tensor.shared_input import shared_input
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 @rule_for(aten._softmax, aten._log_softmax, aten._safe_softmax)
-def _softmax(op: Any, x: Tensor, dim: int, *_: Any) -> Any:
+def _softmax(op: Any, x: Tensor, dim: int, *_: object) -> Any:
     if reduces_a_split(x, dim):
         return _torch.decomposition(op)
     return Rule([all_but(dim, x.ndim)], [all_but(dim, x.ndim)])
@@ -34,7 +34,7 @@ def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, _: Any) -
 
 
 @rule_for(_torch.weight_norm)
-def _weight_norm(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _weight_norm(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     """The normalised weight keeps the ComputeSpec of `v`."""
 
     def spelled_out(v: Any, g: Tensor, dim: int) -> Tensor:
@@ -59,7 +59,7 @@ def normalized_dims(x: Tensor, shape: Sequence[int]) -> list[int]:
 
 
 @rule_for(F.layer_norm, F.rms_norm)
-def _by_token(op: Any, input: Tensor, normalized_shape: Sequence[int], **kwargs: Any) -> Any:
+def _by_token(op: OpLike, input: Tensor, normalized_shape: Sequence[int], **kwargs: Any) -> Any:
     """Along the sequence, the fused kernels run on the shards in backward too."""
     dims, affine = normalized_dims(input, normalized_shape), tensor_arguments((), kwargs)
     is_usual = all(map(holds_its_value, affine)) and len(dims) <= input.ndim
@@ -70,8 +70,10 @@ def _by_token(op: Any, input: Tensor, normalized_shape: Sequence[int], **kwargs:
 
 
 @rule_for(aten.native_layer_norm)
-def _layer_norm(op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
-    def over_split(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(op: OpLike, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
+    def over_split(
+        x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Any:
         dims, wide = normalized_dims(x, shape), widened(x)
         mean = wide.mean(dims, keepdim=True)
         centered = wide - mean
@@ -118,7 +120,7 @@ def _layer_norm_gradients(
 
 
 @rule_for(aten.native_layer_norm_backward)
-def _layer_norm_backward(op: Any, grad: Tensor, x: Tensor, *_: Any) -> Any:
+def _layer_norm_backward(op: OpLike, grad: Tensor, x: Tensor, *_: object) -> Any:
     # The fused kernel is decomposed, because its weight gradients are partial sums and its input
     # gradient is not.
     return _layer_norm_gradients if isinstance(x, Sharded) else None

@@ -7,7 +7,7 @@ import torch
 
 from spectp._torch import guard_or_false
 from spectp.errors import ShardError
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.rules import Dims, Rule
 
 
@@ -72,7 +72,7 @@ def pattern_rule(pattern: str) -> Callable[..., Rule | None]:
         start = term.index("...") if "..." in term else tensor.ndim
         return tensor.shape[start : max(start, start + tensor.ndim - len(term) + 1)]
 
-    def rule(op: Any, /, *args: Any, **kwargs: Any) -> Rule | None:
+    def rule(op: OpLike, /, *args: Any, **kwargs: Any) -> Rule | None:
         tensors = tensor_arguments(args, kwargs)
         if len(tensors) != len(inputs):
             return None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from spectp import _torch
 from spectp.ops.patterns import broadcast_dims, broadcast_shape
 from spectp.tensor import backends
-from spectp.tensor.arguments import Args, Kwargs, tensor_arguments, written_tensors
+from spectp.tensor.arguments import Args, Kwargs, OpLike, tensor_arguments, written_tensors
 from spectp.tensor.meta import Order, dense_strides, memory_order
 from spectp.tensor.rules import FAMILIES, Rule, methods, rule_for
 from spectp.tensor.wrapper import Sharded, assemble, order_of, stored
@@ -59,7 +59,7 @@ def _is_linear(op: _torch.Op, args: Args, kwargs: Kwargs) -> bool:
     return name in ("clone", "neg") or (name == "add" and isinstance(args[1], torch.Tensor))
 
 
-def pointwise(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
+def pointwise(op: OpLike, *args: Any, **kwargs: Any) -> Rule | None:
     tensors = tensor_arguments(args, kwargs)
     full = broadcast_shape(tensor.shape for tensor in tensors)
     if full is None or any(tensor.shape != full for tensor in written_tensors(op, args, kwargs)):
@@ -86,11 +86,11 @@ def _family(op: _torch.Op) -> Callable[..., Rule | None] | None:
 FAMILIES.append(_family)
 _COMMON = "add sub mul div neg pow tanh sigmoid relu sqrt rsqrt exp"
 _OPTIMIZERS_WRITES = "add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_"
-_FUNCTIONS = F.silu, F.gelu, F.relu, *(getattr(torch, name) for name in _COMMON.split())
+_FUNCTIONS: list[OpLike] = [F.silu, F.gelu, F.relu, *(getattr(torch, n) for n in _COMMON.split())]
 
 
 @rule_for(shortcuts=[*methods(_COMMON), *methods(_OPTIMIZERS_WRITES), *_FUNCTIONS])
-def _common(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
+def _common(op: OpLike, *args: Any, **kwargs: Any) -> Rule | None:
     if any(value is True for value in (*args, *kwargs.values())):  # inplace=True
         return None
     is_large = any(backends.is_large(t.shape, stored(t)) for t in tensor_arguments(args, kwargs))
@@ -100,7 +100,7 @@ def _common(op: Any, *args: Any, **kwargs: Any) -> Rule | None:
 
 
 @rule_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
-def _new(op: _torch.Op, tensor: Any, size: Sequence[int], *rest: Any, **_: Any) -> Any:
+def _new(op: _torch.Op, tensor: torch.Tensor, size: Sequence[int], *rest: Any, **_: object) -> Any:
     """The new tensor is split where it lines up with the old, as optimizer state should be."""
     if not isinstance(tensor, Sharded):
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from spectp.ops.compute_spec import as_its_weight_asks, find_weight
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.rules import Rule, rule_for
 
 aten = torch.ops.aten
@@ -22,13 +23,13 @@ rule_for(F.bilinear)(pattern_rule("... _, ... _, n _ _, n -> ... n"))
 
 
 @rule_for(aten.addmv.default)
-def _add_vector(op: Any, bias: Tensor, matrix: Tensor, *_: Any, **__: Any) -> Rule:
+def _add_vector(op: OpLike, bias: Tensor, matrix: Tensor, *_: object, **__: object) -> Rule:
     added = broadcast_dims(bias.shape, matrix.shape[:1], ["m"])
     return Rule([added, ["m", "k"], ["k"]], [["m"]], addend=0, product=True, needs_data=True)
 
 
 @rule_for(aten.addmm.default, aten.addmm_.default, aten.baddbmm.default, aten.baddbmm_.default)
-def _add_product(op: Any, bias: Tensor, a: Tensor, b: Tensor, **_: Any) -> Rule | None:
+def _add_product(op: OpLike, bias: Tensor, a: Tensor, b: Tensor, **_: object) -> Rule | None:
     batch = "b" * (a.ndim - 2)
     shape, result = (*a.shape[:-1], *b.shape[-1:]), [*batch, "m", "n"]
     added = broadcast_dims(bias.shape, shape, result)
@@ -42,19 +43,19 @@ def _is_matrix_weight(operand: Any) -> bool:
 
 
 @rule_for(torch.addmm)
-def _addmm(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _addmm(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 3 or args[1].ndim != 2 or not _is_matrix_weight(args[2]):
         return _other_product(op, *args, **kwargs)
     return lambda bias, x, weight: linear(x, weight.t(), bias)
 
 
 @rule_for(torch.matmul, Tensor.matmul, Tensor.__matmul__)
-def _matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _matmul(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 2 or not _is_matrix_weight(args[1]):
         return _other_product(op, *args, **kwargs)
     return lambda x, weight: linear(x, weight.t())
 
 
 @rule_for(torch.mm, torch.bmm, torch.einsum)
-def _other_product(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _other_product(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     return as_its_weight_asks(op, None, args, kwargs)

@@ -101,7 +101,7 @@ def _fill(op: _torch.Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule_for(_DROPOUT)
-def _dropout(op: _torch.Op, tensor: Tensor, *_: Any) -> Any:
+def _dropout(op: _torch.Op, tensor: Tensor, *_: object) -> Any:
     def masked(tensor: Sharded, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         if not _draws_whole(tensor):
             return _draw_shard(op, tensor, p, train)

@@ -11,6 +11,7 @@ import torch
 from spectp.comm.collectives import stack_over
 from spectp.ops.patterns import wrapped_dims
 from spectp.spec.cut import Cut
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.rules import Rule, rule_for
@@ -23,7 +24,7 @@ DimList = int | Sequence[int] | None
 
 def reduction(
     reduce: str | None,
-    op: Any,
+    op: OpLike,
     tensor: torch.Tensor,
     dim: DimList = None,
     keepdim: bool = False,
@@ -73,7 +74,7 @@ def _sum_or_mean(
     dims = sorted(wrapped_dims(dim, tensor.ndim))
     count = prod(tensor.shape[d] for d in dims) if is_mean else 1
 
-    def widely(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def widely(tensor: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return (
             reduce_partial(tensor.sum(dims, keepdim, dtype=accumulating_dtype(kind))) / count
         ).to(kind)
@@ -81,7 +82,9 @@ def _sum_or_mean(
     return widely
 
 
-def local_norm(local: torch.Tensor, ord: float, dims: list[int], keepdim: bool, dtype: Any) -> Any:
+def local_norm(
+    local: torch.Tensor, ord: float, dims: list[int], keepdim: bool, dtype: torch.dtype | None
+) -> Any:
     """An empty shard gives the value that leaves the norm of the ranks' norms unchanged."""
     wide = accumulating_dtype(dtype or local.dtype)
     if all(local.shape[dim] for dim in dims):
@@ -96,7 +99,7 @@ def norm_of_norms(norms: torch.Tensor, ord: float) -> torch.Tensor:
 
 @rule_for(aten.linalg_vector_norm.default)
 def _norm(
-    op: Any,
+    op: OpLike,
     tensor: Any,
     ord: Any = 2,
     dim: DimList = None,
@@ -109,7 +112,7 @@ def _norm(
     pg, dims = tensor._meta.pg, sorted(wrapped_dims(dim, tensor.ndim))
     solution = solve(rule, [tensor], None, pg)
 
-    def of_norms(tensor: Any, ord: Any = 2, *_: Any, **__: Any) -> torch.Tensor:
+    def of_norms(tensor: Any, ord: Any = 2, *_: object, **__: object) -> torch.Tensor:
         norm = local_norm(reduce_partial(tensor)._local, ord, dims, keepdim, dtype)  # type: ignore[attr-defined]
         axes, count = solution.summed, pg.mesh.size
         is_everywhere = len(axes) > 1 and prod(map(pg.mesh.degree, axes)) == count

@@ -10,10 +10,10 @@ from torch import Tensor
 from spectp.ops.patterns import pattern_rule
 from spectp.spec.layout import Layout
 from spectp.tensor import dispatch
-from spectp.tensor.arguments import tensor_arguments
+from spectp.tensor.arguments import OpLike, tensor_arguments
 from spectp.tensor.boundaries import full_tensor, redistribute
 from spectp.tensor.rules import Rule, rule_for
-from spectp.tensor.wrapper import layout_of, order_of
+from spectp.tensor.wrapper import Sharded, layout_of, order_of
 
 _POOLS = "avg_pool{}d adaptive_avg_pool{}d max_pool{}d max_pool{}d_with_indices max_unpool{}d "
 _POOLS += "adaptive_max_pool{}d adaptive_max_pool{}d_with_indices"
@@ -23,7 +23,7 @@ def _channels_last(x: Tensor) -> Any:
     return order_of(x) if x.ndim > 3 and order_of(x) == (0, *range(2, x.ndim), 1) else None
 
 
-def _spanning(count: int, op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Rule:
+def _spanning(count: int, op: OpLike, input: Tensor, *args: Any, **kwargs: Any) -> Rule:
     """The last `count` dims stay whole. A pool may also return its indices."""
     dims = [dim if dim < input.ndim - count else None for dim in range(input.ndim)]
     inputs = [dims] * len(tensor_arguments((input, *args), kwargs))
@@ -40,12 +40,12 @@ rule_for(F.fold)(pattern_rule("... _ _ -> ... _ _ _"))
 
 
 @rule_for(F.pad)
-def _pad(op: Any, input: Tensor, pad: Any, mode: str = "constant", **_: Any) -> Rule | None:
+def _pad(op: OpLike, input: Tensor, pad: Any, mode: str = "constant", **_: object) -> Rule | None:
     return None if mode == "constant" else _spanning(len(pad) // 2, op, input)
 
 
 @rule_for(F.grid_sample, torch.grid_sampler_2d, torch.grid_sampler_3d)
-def _sample(op: Any, input: Tensor, *_: Any, **__: Any) -> Rule:
+def _sample(op: OpLike, input: Tensor, *_: object, **__: object) -> Rule:
     dims = ["b", "c", *[None] * (input.ndim - 2)]
     return Rule([dims, ["b", *[None] * (input.ndim - 1)]], [dims])
 
@@ -58,12 +58,14 @@ def _by_channel(batch: Any, x: Tensor, vectors: list[Tensor], **options: Any) ->
 
 
 @rule_for(F.group_norm)
-def _group_norm(op: Any, input: Tensor, num_groups: int, **kwargs: Any) -> Rule | None:
+def _group_norm(op: OpLike, input: Tensor, num_groups: int, **kwargs: Any) -> Rule | None:
     if input.ndim < 2 or num_groups < 1 or not input.shape[1] or input.shape[1] % num_groups:
         return None
     width = input.shape[1] // num_groups
 
-    def own_groups(x: Tensor, _: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    def own_groups(
+        x: Tensor, _: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
         return torch.group_norm(x, x.shape[1] // width, weight, bias, eps)
 
     vectors = tensor_arguments((), kwargs)
@@ -71,15 +73,17 @@ def _group_norm(op: Any, input: Tensor, num_groups: int, **kwargs: Any) -> Rule 
 
 
 @rule_for(F.instance_norm)
-def _instance_norm(op: Any, input: Tensor, running_mean: Any = None, **kwargs: Any) -> Rule | None:
+def _instance_norm(
+    op: OpLike, input: Tensor, running_mean: Any = None, **kwargs: Any
+) -> Rule | None:
     return _by_channel("b", input, tensor_arguments((), kwargs)) if running_mean is None else None
 
 
 @rule_for(F.batch_norm)
-def _batch_norm(op: Any, input: Tensor, *running: Any, training: bool, **kwargs: Any) -> Any:
+def _batch_norm(op: OpLike, input: Tensor, *running: Any, training: bool, **kwargs: Any) -> Any:
     by_channel = Layout.of(s._replace(dim=0) for s in layout_of(input).splits if s.dim == 1)
 
-    def with_own_statistics(x: Any, *whole: Tensor, **kwargs: Any) -> Tensor:
+    def with_own_statistics(x: Sharded, *whole: Tensor, **kwargs: Any) -> Tensor:
         own = [redistribute(one, by_channel, x._meta.pg) for one in whole]
         result = dispatch.call(op, (x, *own), kwargs)
         for one, part in zip(whole, own, strict=True):

@@ -17,6 +17,7 @@ from spectp.ops.compute_spec import grid_layout
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, CP, DEPTH, ROW
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.float16 import partial_mm
@@ -74,7 +75,7 @@ def _atb(a: Tensor, c: Tensor, grid: _Grid) -> Tensor:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: Any, left: Tensor, right: Tensor, grid: _Grid) -> Tensor:
+    def forward(ctx: Any, product: OpLike, left: Tensor, right: Tensor, grid: _Grid) -> Tensor:
         ctx.product, ctx.grid = product, grid
         wants_left, wants_right = ctx.needs_input_grad[1:3]
         ctx.save_for_backward(left if wants_right else None, right if wants_left else None)
@@ -116,7 +117,7 @@ def _group(a: Tensor, b: Tensor, pg: ProcessGroup | None, fits: bool) -> Process
     return pg
 
 
-def _times_weight(product: Any, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tensor:
+def _times_weight(product: OpLike, a: Tensor, b: Tensor, pg: ProcessGroup) -> Tensor:
     q = pg.mesh.side
     rows, columns = _cut(b, ROW, 0, q), _cut(b, COL, 1, q)
     taken, given = (rows, columns) if product is _ab else (columns, rows)

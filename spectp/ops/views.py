@@ -10,11 +10,12 @@ from spectp import _torch
 from spectp.comm.pieces import resized
 from spectp.ops.patterns import all_but, wrapped_dims
 from spectp.spec.layout import Layout
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.redistribute import gathered
 from spectp.tensor.rules import Reshape, Rule, View, methods, rule_for
 from spectp.tensor.special_ops import sliced_layout
-from spectp.tensor.wrapper import assemble, layout_of
+from spectp.tensor.wrapper import Sharded, assemble, layout_of
 
 aten = torch.ops.aten
 
@@ -41,35 +42,35 @@ def _without(dim: int, ndim: int) -> list[int]:
     aten.unsqueeze_.default,
     shortcuts=methods("view reshape flatten unflatten squeeze"),
 )
-def _reshape(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Reshape | None:
+def _reshape(op: OpLike, tensor: Tensor, *args: Any, **kwargs: Any) -> Reshape | None:
     changes_dtype = any(isinstance(one, torch.dtype) for one in (*args, *kwargs.values()))
     return None if changes_dtype else Reshape()
 
 
 @rule_for(aten.detach.default, aten.alias.default, shortcuts=[Tensor.contiguous])
-def _alias(op: Any, tensor: Tensor) -> View:
+def _alias(op: OpLike, tensor: Tensor) -> View:
     return View(range(tensor.ndim))
 
 
 @rule_for(aten.permute.default, shortcuts=[Tensor.permute])
-def _permute(op: Any, tensor: Tensor, *dims: Any) -> View:
+def _permute(op: OpLike, tensor: Tensor, *dims: Any) -> View:
     return View([_dim(dim, tensor.ndim) for dim in _listed(*dims)])
 
 
 @rule_for(aten.transpose.int, aten.t.default, shortcuts=methods("transpose t"))
-def _transpose(op: Any, tensor: Tensor, first: int = 0, second: int = -1) -> View:
+def _transpose(op: OpLike, tensor: Tensor, first: int = 0, second: int = -1) -> View:
     first, second = _dim(first, tensor.ndim), _dim(second, tensor.ndim)
     return View([{first: second, second: first}.get(dim, dim) for dim in range(tensor.ndim)])
 
 
 @rule_for(aten.unsqueeze.default, shortcuts=[Tensor.unsqueeze])
-def _unsqueeze(op: Any, tensor: Tensor, dim: int) -> View:
+def _unsqueeze(op: OpLike, tensor: Tensor, dim: int) -> View:
     dim = _dim(dim, tensor.ndim + 1)
     return View([*range(dim), None, *range(dim, tensor.ndim)])
 
 
 @rule_for(aten.expand.default, shortcuts=[Tensor.expand])
-def _expand(op: Any, tensor: Tensor, *sizes: Any, implicit: bool = False) -> View:
+def _expand(op: OpLike, tensor: Tensor, *sizes: Any, implicit: bool = False) -> View:
     sizes = _listed(*sizes)
     dims = range(tensor.ndim - len(sizes), tensor.ndim)
     kept = [d >= 0 and size in (-1, tensor.shape[d]) for d, size in zip(dims, sizes, strict=True)]
@@ -83,12 +84,12 @@ rule_for(aten.view_as_real.default)(lambda op, tensor: View([*range(tensor.ndim)
 
 
 @rule_for(aten.diagonal.default)
-def _diagonal(op: Any, tensor: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+def _diagonal(op: OpLike, tensor: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
     return View([*sorted({*range(tensor.ndim)} - wrapped_dims((dim1, dim2), tensor.ndim)), None])
 
 
 @rule_for(aten.unfold.default)
-def _windows(op: Any, tensor: Tensor, dim: int, *_: Any) -> View:
+def _windows(op: OpLike, tensor: Tensor, dim: int, *_: object) -> View:
     return View([*(None if d == _dim(dim, tensor.ndim) else d for d in range(tensor.ndim)), None])
 
 
@@ -97,20 +98,20 @@ def _one(index: int) -> slice:
 
 
 @rule_for(aten.select.int)
-def _select(op: Any, tensor: Tensor, dim: int, index: int) -> View:
+def _select(op: OpLike, tensor: Tensor, dim: int, index: int) -> View:
     dim = _dim(dim, tensor.ndim)
     return View(_without(dim, tensor.ndim), {dim: _one(index)})
 
 
 @rule_for(aten.slice.Tensor)
 def _slice(
-    op: Any, tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    op: OpLike, tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> View:
     return View(range(tensor.ndim), {_dim(dim, tensor.ndim): slice(start, end, step)})
 
 
 @rule_for(shortcuts=[Tensor.__getitem__])
-def _basic_index(op: Any, tensor: Tensor, index: Any) -> View | None:
+def _basic_index(op: OpLike, tensor: Tensor, index: Any) -> View | None:
     items = list(index) if type(index) is tuple else [index]
     parts = [(i.start, i.stop, i.step) if type(i) is slice else (i,) for i in items]
     if not all(part is None or part is ... or type(part) is int for one in parts for part in one):
@@ -128,7 +129,7 @@ def _basic_index(op: Any, tensor: Tensor, index: Any) -> View | None:
 
 
 @rule_for(aten.unbind.int, shortcuts=[Tensor.unbind])
-def _unbind(op: Any, tensor: Tensor, dim: int = 0) -> View:
+def _unbind(op: OpLike, tensor: Tensor, dim: int = 0) -> View:
     dim = _dim(dim, tensor.ndim)
     return View(_without(dim, tensor.ndim), divides=dim)
 
@@ -139,15 +140,15 @@ def _unbind(op: Any, tensor: Tensor, dim: int = 0) -> View:
     aten.unsafe_split.Tensor,
     shortcuts=methods("split chunk"),
 )
-def _split(op: Any, tensor: Tensor, sizes: Any, dim: int = 0) -> View:
+def _split(op: OpLike, tensor: Tensor, sizes: Any, dim: int = 0) -> View:
     return View(range(tensor.ndim), divides=_dim(dim, tensor.ndim))
 
 
 @rule_for(aten.select_backward)
-def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Rule:
+def _select_backward(op: OpLike, grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Rule:
     dim = _dim(dim, len(sizes))
 
-    def on_shard(grad: Tensor, *_: Any) -> Tensor:
+    def on_shard(grad: Tensor, *_: object) -> Tensor:
         return op(grad, [*grad.shape[:dim], sizes[dim], *grad.shape[dim:]], dim, index)
 
     dims = all_but(dim, len(sizes))
@@ -155,13 +156,13 @@ def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, inde
 
 
 @rule_for(aten.slice_backward)
-def _slice_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Any:
+def _slice_backward(op: OpLike, grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Any:
     dim, kernel = _dim(dim, len(sizes)), _torch.quickest_call(op)
 
-    def on_shard(grad: Tensor, *_: Any) -> Tensor:
+    def on_shard(grad: Tensor, *_: object) -> Tensor:
         return kernel(grad, resized(grad.shape, dim, sizes[dim]), dim, *bounds)
 
-    def along_a_split(grad: Any, *_: Any) -> Tensor:
+    def along_a_split(grad: Sharded, *_: object) -> Tensor:
         """Into zeros that are cut like the tensor that the slice came from."""
         pg, origin, splits = grad._meta.pg, sliced_layout() or Layout(), []
         for split in grad._meta.layout.splits:

@@ -13,16 +13,17 @@ from spectp.ops.reductions import accumulating_dtype, reduces_a_split, reduction
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import dispatch
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor, reduce_partial
 from spectp.tensor.fallback import run_gathered
 from spectp.tensor.rules import rule_for
-from spectp.tensor.wrapper import layout_of
+from spectp.tensor.wrapper import Sharded, layout_of
 
 aten = torch.ops.aten
 
 
-def _cut_along(x: Any, dim: Any) -> Cut | None:
+def _cut_along(x: Tensor, dim: Any) -> Cut | None:
     """If that dim alone is split, in floating point, and every rank has a part of it."""
     splits = layout_of(x).splits
     if (
@@ -35,7 +36,7 @@ def _cut_along(x: Any, dim: Any) -> Cut | None:
     return splits[0].cut if is_usual and 0 not in (*splits[0].cut.sizes, *x.shape) else None
 
 
-def _evenly(x: Any, each: int) -> Layout:
+def _evenly(x: Sharded, each: int) -> Layout:
     """`x`'s layout, for a tensor of which every rank has `each` indices."""
     (split,) = x._meta.layout.splits
     return Layout.of([split._replace(cut=Cut.even(each * split.cut.parts, split.cut.parts))])
@@ -46,8 +47,8 @@ def _indices(x: Tensor, dim: int) -> Tensor:
 
 
 @rule_for(aten.logsumexp.default)
-def _logsumexp(op: Any, x: Tensor, dims: Any, keepdim: bool = False) -> Any:
-    def shifted(x: Tensor, *_: Any) -> Tensor:
+def _logsumexp(op: OpLike, x: Tensor, dims: Any, keepdim: bool = False) -> Any:
+    def shifted(x: Tensor, *_: object) -> Tensor:
         top = x.amax(dims, keepdim=True).nan_to_num(0, 0, 0)  # torch's own steps, and roundings
         result = reduce_partial((x - top).exp().sum(dims, keepdim=True)).log() + top
         return result if keepdim else result.squeeze(dims)
@@ -57,8 +58,8 @@ def _logsumexp(op: Any, x: Tensor, dims: Any, keepdim: bool = False) -> Any:
 
 
 @rule_for(aten.argmax, aten.argmin, aten.max.dim, aten.min.dim)
-def _extreme(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    def first_place(x: Tensor, *_: Any, **__: Any) -> Any:
+def _extreme(op: OpLike, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    def first_place(x: Tensor, *_: object, **__: object) -> Any:
         best = (x.amax if "max" in op.__name__ else x.amin)(dim, keepdim=True)
         places = torch.where((x == best) | (x != x), _indices(x, dim), x.shape[dim])
         place = places.amin(dim, keepdim)
@@ -70,8 +71,8 @@ def _extreme(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
 @rule_for(
     aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
 )
-def _spread(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False, **_: Any) -> Any:
-    def in_two_passes(x: Tensor, *_: Any, correction: Any = None, **__: Any) -> Any:
+def _spread(op: OpLike, x: Tensor, dims: Any = None, keepdim: bool = False, **_: object) -> Any:
+    def in_two_passes(x: Tensor, *_: object, correction: Any = None, **__: object) -> Any:
         wide = widened(x)
         mean = wide.mean(dims, keepdim=True)
         free = max(0, x.numel() // mean.numel() - (1 if correction is None else correction))
@@ -92,7 +93,7 @@ def _pick(x: Any, dim: int, index: Tensor, **_: Any) -> Tensor:
 
 
 @rule_for(aten.gather.default, torch.gather, Tensor.gather)
-def _gather(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _gather(op: OpLike, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     dim, index = (
         {**dict(zip(("dim", "index"), args, strict=False)), **kwargs}.get(k)
         for k in ("dim", "index")
@@ -104,7 +105,7 @@ def _gather(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for(F.nll_loss)
 def _likelihood(op: Any, x: Tensor, target: Tensor, **options: Any) -> Any:
-    def picked(x: Tensor, target: Tensor, ignore_index: int, reduction: str, **_: Any) -> Tensor:
+    def picked(x: Tensor, target: Tensor, ignore_index: int, reduction: str, **_: object) -> Tensor:
         is_ignored = (target := full_tensor(target)) == ignore_index
         own = _pick(x, 1, target.masked_fill(is_ignored, 0).unsqueeze(1))
         return op(own, torch.where(is_ignored, -1, 0), ignore_index=-1, reduction=reduction)
@@ -131,7 +132,7 @@ def _topk(op: Any, x: Any, k: int, dim: int = -1, largest: bool = True, sorted: 
     return of_each_rank_s_best if is_across else along(op, x, dim)
 
 
-def _running_sum(x: Any, dim: int) -> Tensor:
+def _running_sum(x: Sharded, dim: int) -> Tensor:
     layout, pg = x._meta.layout, x._meta.pg
     own = to_shard(x, layout, pg).cumsum(dim, dtype=accumulating_dtype(x.dtype))
     totals = full_tensor(from_shard(own.narrow(dim, -1, 1), _evenly(x, 1), pg)).cumsum(dim)
@@ -144,7 +145,7 @@ def _running_sum(x: Any, dim: int) -> Tensor:
 
 
 @rule_for(torch.cumsum, Tensor.cumsum)
-def _cumsum(op: Any, x: Tensor, dim: Any = None, **options: Any) -> Any:
+def _cumsum(op: OpLike, x: Tensor, dim: Any = None, **options: Any) -> Any:
     cut = None if options else _cut_along(x, dim)
     is_in_order = cut and [owner for owner, _ in cut.all_runs] == list(range(cut.parts))
     return _running_sum if is_in_order else None

@@ -25,7 +25,7 @@ _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 
 def plan_by_dataflow(
-    draft: Draft, example_inputs: Any, on_grid: bool, quiet: bool, quantized: list[Found]
+    draft: Draft, example_inputs: object, on_grid: bool, quiet: bool, quantized: list[Found]
 ) -> None:
     sizes = [p.numel() for p in draft.parameters.values() if p.ndim > 1]
     least = int(median_low(sizes or [0]) * _WORTHWHILE)

@@ -35,7 +35,7 @@ class _Explorer:
         self._names = {id(parameter): name for name, parameter in root.named_parameters()}
         self._found: dict[tuple[Any, ...], Any] = {}
 
-    def run(self, module: nn.Module, inputs: Any, is_part: bool = False) -> None:
+    def run(self, module: nn.Module, inputs: object, is_part: bool = False) -> None:
         self._tracer.run(module, inputs, is_part)
         self.runs.append((module, inputs))
 
@@ -73,7 +73,7 @@ class _Explorer:
                 self.run(part, self._found[build], is_part=True)
 
 
-def explore(root: nn.Module, example_inputs: Any = None) -> Exploration:
+def explore(root: nn.Module, example_inputs: object = None) -> Exploration:
     """Without example inputs, only a library's model is run: one that has a config."""
     model = self_describing(root)
     if example_inputs is None and model is None:

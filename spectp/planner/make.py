@@ -46,7 +46,7 @@ def make_plan(
     mode: str = "auto",
     depth: int | None = None,
     recursive: bool = True,
-    example_inputs: Any = None,
+    example_inputs: object = None,
     plan: Overrides = None,
     sequence_parallel: bool = False,
 ) -> Plan:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spectp import _torch
 from spectp.ops import grouped
-from spectp.tensor.arguments import map_tensors, tensor_arguments, written_tensors
+from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, written_tensors
 from spectp.tensor.wrapper import Sharded
 
 aten = torch.ops.aten
@@ -32,12 +32,14 @@ class KnownValues(_torch.TorchDispatchMode):
         self._values[placeholder := tensor.to("meta")] = tensor
         return placeholder
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if any(issubclass(kind, Sharded) for kind in types):
             return NotImplemented  # the ops on its shards come back here
         return self.run(op, args, kwargs or {})
 
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         tensors = tensor_arguments(args, kwargs)
         is_known = all(tensor in self._values or not tensor.is_meta for tensor in tensors)
         if is_known and _READ_VALUES.intersection(op.tags) and any(t.is_meta for t in tensors):
@@ -54,7 +56,7 @@ class KnownValues(_torch.TorchDispatchMode):
                 self._values.pop(tensor, None)
         return result
 
-    def _on_cpu(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _on_cpu(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_tensors(lambda tensor: self._values.get(tensor, tensor), args, kwargs)
         return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
 

@@ -106,7 +106,7 @@ def _save(value: Any, stack: ExitStack, contents: Contents) -> Sequence[Any]:
 
 
 @contextmanager
-def restoring(module: nn.Module, inputs: Any = None) -> Iterator[list[torch.Tensor]]:
+def restoring(module: nn.Module, inputs: object = None) -> Iterator[list[torch.Tensor]]:
     """Puts back the default generators, and the attributes of all that the arguments lead to.
 
     Yields the plain tensors found on the way, whose values the caller must protect.

@@ -1,6 +1,6 @@
 """Counts what a plan costs by running the real rules on meta tensors and a simulated group."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     saved_bytes: int  # activations that are kept for backward
 
 
-def count_step(model: nn.Module, inputs: Any) -> Cost:
+def count_step(model: nn.Module, inputs: object) -> Cost:
     """Runs forward and backward through the first floating point output that has a gradient."""
     weights = {_torch.storage_id(local_tensor(p)) for p in model.parameters()}
     saved: dict[int, int] = {}
@@ -61,7 +61,7 @@ def lay_out_on_meta(model: nn.Module, plan: Plan, pg: ProcessGroup) -> None:
         make_real(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
-def simulate(model: nn.Module, plan: Plan, inputs: Any) -> Cost:
+def simulate(model: nn.Module, plan: Plan, inputs: object) -> Cost:
     """The first rank's cost."""
     lay_out_on_meta(model, plan, ProcessGroup.simulated(plan.mesh))
     inputs = _torch.tree_map_only(torch.Tensor, (mode := KnownValues()).on_meta, inputs)

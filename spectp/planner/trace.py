@@ -96,7 +96,9 @@ class _Recorder(_torch.TorchDispatchMode):
         self.trace.events.append(Event(op, inputs, outputs, rule, in_place))
         return result
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self.paused:
             return self.run(op, args, kwargs)
@@ -152,7 +154,7 @@ class _Composites(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         try:
             return self._record(function, args, kwargs or {})
@@ -204,7 +206,7 @@ def _is_missing(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DeferredTensor | ShardedTensor) or tensor.is_meta
 
 
-def call(module: nn.Module, inputs: Any) -> Any:
+def call(module: nn.Module, inputs: object) -> Any:
     """Calls `module` on a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Mapping):
         return module(**inputs)
@@ -232,7 +234,7 @@ class Tracer:
             )
         return tensor.detach().cpu() if self._weightless else tensor.detach()
 
-    def run(self, module: nn.Module, inputs: Any, is_part: bool = False) -> None:
+    def run(self, module: nn.Module, inputs: object, is_part: bool = False) -> None:
         """A run that fails leaves no events. What a part returns is taken to be needed whole."""
         forms = torch.Tensor | tuple | list | Mapping
         expect(inputs, forms, "example_inputs must be a tensor, a tuple or a dict")

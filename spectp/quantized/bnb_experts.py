@@ -43,7 +43,7 @@ class FourBitStack(FourBit, of=Bnb4bitParametrization):
     dims = {"codes": (0, 1, 2), "absmax": (0, 1, 2)}  # type: ignore[dict-item]  # noqa: RUF012
 
     @classmethod
-    def take(cls, weight: Any, module: Any) -> tuple[QuantizedFormat, Parts] | None:
+    def take(cls, weight: Tensor, module: Any) -> tuple[QuantizedFormat, Parts] | None:
         state = module[0].quant_state
         if len(state.shape) != 3 or prod(state.shape[1:]) % state.blocksize or weight.is_meta:
             return None

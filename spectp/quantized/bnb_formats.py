@@ -228,7 +228,12 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
 
 
 def _llm_int8(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, threshold: float, is_inference: bool
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    threshold: float,
+    is_inference: bool,
 ) -> Tensor:
     state = bnb.MatmulLtState(CB=codes, SCB=scales)
     state.has_fp16_weights, state.is_training = False, not is_inference

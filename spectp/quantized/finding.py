@@ -37,7 +37,7 @@ def _holds_codes(parameter: Tensor) -> bool:
     return parameter.ndim > 1 and (not is_number or parameter.dtype.itemsize == 1)
 
 
-def take(weight: Any, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
+def take(weight: Tensor, module: nn.Module) -> tuple[QuantizedFormat, Parts] | None:
     if isinstance(weight, QuantizedParameter):
         return weight._place.format, weight._parts()
     kind: Any = getattr(type(weight), "stands_for", type(weight))
@@ -80,7 +80,7 @@ def warn_of_unknown(found: Iterable[Found]) -> None:
         )
 
 
-def inner_tensors(tensor: Any) -> Parts:
+def inner_tensors(tensor: Tensor) -> Parts:
     """Those of a wrapper subclass other than a sharded tensor, if it tells them."""
     if isinstance(tensor, Composite):
         return tensor._parts()
@@ -93,7 +93,7 @@ def inner_tensors(tensor: Any) -> Parts:
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
 
 
-def stored_tensors(tensors: Iterable[Any]) -> list[Any]:
+def stored_tensors(tensors: Iterable[Tensor]) -> list[Any]:
     """With its parts in place of each of our quantised parameters."""
     groups = (t._parts().values() if isinstance(t, Composite) else [t] for t in tensors)
     return [tensor for group in groups for tensor in group]

@@ -5,7 +5,7 @@ they mean. The library's tensor is built around them for the moment of each use.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -22,7 +22,7 @@ from spectp.quantized.cutting import Steps, blocks_of, part_layout
 from spectp.quantized.formats import Parts, QuantizedFormat
 from spectp.spec.layout import Layout, Ranges, ranges_of, shape_of
 from spectp.spec.specs import ComputeSpec
-from spectp.tensor.arguments import function_name, map_tensors, tensors_in
+from spectp.tensor.arguments import Args, Kwargs, function_name, map_tensors, tensors_in
 from spectp.tensor.bare_shards import from_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor, SpecParameter
@@ -106,7 +106,7 @@ def _attribute(name: str, is_bare: bool) -> str:
     return key
 
 
-def _unflatten(cls: type, inner: Parts, context: Any, shape: Any, strides: Any) -> Any:
+def _unflatten(cls: type, inner: Parts, context: Any, shape: Sequence[int], strides: Any) -> Any:
     place, is_bare = context
     parts = {name: inner[_attribute(name, is_bare)] for name in place.layouts}
     if is_bare:
@@ -187,7 +187,9 @@ class QuantizedParameter(Composite, SpecParameter):
 
     @classmethod
     @_torch.hidden_from_compiler
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is module_product:
             return product.linear(*args)
@@ -210,7 +212,9 @@ class QuantizedParameter(Composite, SpecParameter):
 
     @classmethod
     @_torch.hidden_from_compiler
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         first, kwargs = args[0], kwargs or {}
         if func in _ALIASING:
             alias = wrap(first._place, first._held, first.shape)

@@ -21,6 +21,7 @@ from spectp.layers.sequences import cut_sequences
 from spectp.runtime import random_state
 from spectp.runtime.fingerprint import fingerprint, traceable_parts
 from spectp.runtime.stopping import stop_together
+from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.classes import ShardedTensor
 from spectp.zero.engine import Engine
@@ -73,10 +74,10 @@ class _Guard(RootHook):
         serial = zlib.crc32(bytes(self._copies), self._serial)
         return _Guard(memo.get(id(self.model())), self._pg, serial)
 
-    def traced_inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def traced_inputs(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         return traceable_parts((args, kwargs))
 
-    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+    def begin(self, inputs: object, has_gradients: bool, *, is_compiled: bool) -> None:
         is_outermost = not passes if is_compiled else passes.enter(call_stack.module_call())
         if not is_outermost or _torch.in_backward() or _torch.under_functorch():
             return
@@ -135,7 +136,7 @@ def finish_checks(pg: ProcessGroup, everyone: Axis) -> None:
 
 
 def _reconcile(
-    model: nn.Module | None, inputs: Any, starts: list[_Start], pg: ProcessGroup
+    model: nn.Module | None, inputs: object, starts: list[_Start], pg: ProcessGroup
 ) -> None:
     axis = pg.replica
 
@@ -183,7 +184,7 @@ def _reconcile(
         mark_guarded(new)
 
 
-def _refuse_inputs(inputs: Any, ranks: str, axis: Axis) -> NoReturn:
+def _refuse_inputs(inputs: object, ranks: str, axis: Axis) -> NoReturn:
     named = inputs.items() if isinstance(inputs, dict) else ()
     found: Sequence[dict[str, int]] = axis.exchange_json(
         "differing inputs", {repr(name): fingerprint(value) for name, value in named}
@@ -206,7 +207,7 @@ def _note_compiled_draws() -> bool:
 
 
 @_torch.never_compiled_alone
-def _leave(module: nn.Module, args: Any, output: Any) -> None:
+def _leave(module: nn.Module, args: Args, output: object) -> None:
     if is_dynamo_compiling():
         _note_compiled_draws()
         return
@@ -217,7 +218,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
 
 
 @_torch.never_compiled_alone
-def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
+def _plain_outputs(module: nn.Module, args: Args, output: object) -> Any:
     """Gathers the outputs of a pass without gradients. Tensors inside caches stay split."""
     if torch.is_grad_enabled() or (not is_dynamo_compiling() and _torch.in_function_forward()):
         return None

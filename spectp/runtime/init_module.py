@@ -1,7 +1,5 @@
 """Sets a model up on every axis of the mesh, in place."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -41,7 +39,7 @@ def init_module(
     offload: bool = False,
     mode: str = "auto",
     recursive: bool = True,
-    example_inputs: Any = None,
+    example_inputs: object = None,
     plan: Overrides = None,
     sequence_parallel: bool = False,
     guards: bool | None = None,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
 
 from spectp.comm.process_group import ProcessGroup
 
@@ -27,7 +27,7 @@ class DataSampler(DistributedSampler[Any]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset[Any],
         pg: ProcessGroup | None = None,
         shuffle: bool = True,
         seed: int = 0,

@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
@@ -28,17 +27,17 @@ class VerificationError(AssertionError):
     """The sharded model's results are not those of one process."""
 
 
-def _float_tensors(output: Any) -> list[torch.Tensor]:
+def _float_tensors(output: object) -> list[torch.Tensor]:
     leaves = _torch.tree_leaves(output)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
-def _run(model: nn.Module, inputs: Any) -> Outputs:
+def _run(model: nn.Module, inputs: object) -> Outputs:
     """Every module's outputs, in the order they were made; and a backward pass through the last."""
     outputs: Outputs = {}
     calls: Counter[str] = Counter()
 
-    def keep(name: str, output: Any) -> None:
+    def keep(name: str, output: object) -> None:
         calls[name] += 1
         outputs[name, calls[name]] = [
             full_tensor(t.detach()).clone() for t in _float_tensors(output)
@@ -76,7 +75,7 @@ def _distance(actual: torch.Tensor | None, expected: torch.Tensor | None, floor:
     return float(error.max()) / max(_largest(expected), floor, 1e-30) if error.numel() else 0.0
 
 
-def _distances(sharded: nn.Module, plain: nn.Module, inputs: Any) -> Iterator[tuple[str, float]]:
+def _distances(sharded: nn.Module, plain: nn.Module, inputs: object) -> Iterator[tuple[str, float]]:
     def describe(name: str) -> str:
         return f"{name or 'the model'!r} ({type(plain.get_submodule(name)).__name__})"
 
@@ -109,7 +108,7 @@ def _whole_parameter(parameter: torch.Tensor) -> torch.Tensor:
     )
 
 
-def verify(model: nn.Module, inputs: Any, *, tolerance: float | None = None) -> float:
+def verify(model: nn.Module, inputs: object, *, tolerance: float | None = None) -> float:
     """Checks a split model's outputs and gradients against the same model in one process.
 
     Every rank must call it, and needs room for the whole model. The model is not changed.

@@ -1,7 +1,7 @@
 """The specs that users write: immutable, hashable, comparable and serialisable."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from math import prod
@@ -285,7 +285,7 @@ class ComputeSpec:
         return {"pattern": self.pattern.value, **flags}
 
     @staticmethod
-    def from_dict(data: Any) -> "ComputeSpec":
+    def from_dict(data: Mapping[str, Any]) -> "ComputeSpec":
         """Makes a spec from what `to_dict` has returned.
 
         Args:

@@ -1,6 +1,6 @@
 """Into and out of code that runs on bare shards, under autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,9 @@ class _FromShard(torch.autograd.Function):
     """The dual of `_ToShards`."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, pg: ProcessGroup, order: Any) -> Tensor:
+    def forward(
+        ctx: Any, local: Tensor, layout: Layout, pg: ProcessGroup, order: Order | None
+    ) -> Tensor:
         ctx.layout, ctx.pg = layout, pg
         return assemble(local.detach(), layout, pg, order)
 
@@ -47,7 +49,9 @@ class _FromShard(torch.autograd.Function):
 _to_shards, _from_shard = _torch.applier(_ToShards), _torch.applier(_FromShard)
 
 
-def to_shards(tensors: Sequence[Tensor], layouts: Sequence[Layout], pg: ProcessGroup) -> list[Any]:
+def to_shards(
+    tensors: Sequence[Tensor], layouts: Sequence[Layout], pg: ProcessGroup
+) -> list[Tensor]:
     """This rank's shards. Along a layout's partial axes, ranks do different work with the same
     shard, so its gradients add up."""
     shards, tracked = list(tensors), []
@@ -65,11 +69,15 @@ def to_shards(tensors: Sequence[Tensor], layouts: Sequence[Layout], pg: ProcessG
     return shards
 
 
-def to_shard(tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Any = ()) -> Tensor:
+def to_shard(
+    tensor: Tensor, layout: Layout, pg: ProcessGroup, shared: Iterable[str] = ()
+) -> Tensor:
     return to_shards([tensor], [Layout.of(layout.splits, shared)], pg)[0]
 
 
-def from_shard(local: Tensor, layout: Layout, pg: ProcessGroup, order: Order | None = None) -> Any:
+def from_shard(
+    local: Tensor, layout: Layout, pg: ProcessGroup, order: Order | None = None
+) -> Tensor:
     """The inverse of `to_shard`."""
     if not layout:
         return local

@@ -17,6 +17,7 @@ import weakref
 from typing import Any, NoReturn
 
 import torch
+from numpy.typing import DTypeLike, NDArray
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
@@ -36,6 +37,7 @@ from spectp.tensor import (
     placement,
     unshard,
 )
+from spectp.tensor.arguments import Args, Kwargs, OpLike
 from spectp.tensor.incompatible_wrappers import refuse_incompatible_wrappers
 from spectp.tensor.meta import TensorSpec
 from spectp.tensor.wrapper import CLASSES, Sharded, stored
@@ -77,7 +79,7 @@ class SpecTensor(torch.Tensor):
     def __new__(cls, tensor: torch.Tensor, spec: TensorSpec | None = None) -> Any:
         return placement.as_spec_tensor(tensor, spec)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     @staticmethod
@@ -197,7 +199,9 @@ class SpecTensor(torch.Tensor):
             alias.__class__, alias._declared = type(self), self._declared
         return alias
 
-    def __coerce_same_metadata_as_tangent__(self, context: Any, kind: Any = None) -> torch.Tensor:
+    def __coerce_same_metadata_as_tangent__(
+        self, context: Any, kind: object = None
+    ) -> torch.Tensor:
         return flattening.coerce_gradient(self, context)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -299,7 +303,7 @@ def _exposure(what: str) -> str:
 
 
 def _refuse(what: str) -> Any:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise ShardError(_exposure(what))
 
     return refuse
@@ -308,14 +312,18 @@ def _refuse(what: str) -> Any:
 class ShardedTensor(Sharded, SpecTensor):
     @classmethod
     @_torch.hidden_from_compiler
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: OpLike, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if len(types) > 1 and not _OURS.issuperset(types):
             return dispatch.call_with_others(func, set(types) - _OURS, args, kwargs or {})
         return dispatch.call(func, args, kwargs or {})
 
     @classmethod
     @_torch.hidden_from_compiler
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: _torch.Op, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return dispatch.run(func, args, kwargs or {})
 
     __tensor_flatten__ = _torch.hidden_from_compiler(flattening.flatten)
@@ -337,22 +345,22 @@ class ShardedTensor(Sharded, SpecTensor):
 
     requires_grad = property(_torch.requires_grad, requires_grad_)
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         """The wrapper's own is empty. The compiler only tells tensors apart by it."""
         if not _torch.compiler_is_running():
-            return self.storage()
+            raise ShardError(_exposure("Its storage"))
         flattening.refuse_aliased_inputs(self, call_stack.inputs_checked_for_aliases())
         return super().untyped_storage()
 
     def tolist(self) -> Any:
         return boundaries.full_tensor(self.detach()).tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
         array = boundaries.full_tensor(self).numpy(force=force)
         array.flags.writeable = False  # it is a copy: a write would be lost
         return array
 
-    def __array__(self, dtype: Any = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None) -> NDArray[Any]:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def data_ptr(self) -> int:

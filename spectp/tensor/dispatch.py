@@ -5,6 +5,7 @@ left to torch, which records it and breaks it into ATen ops. Those arrive at `ru
 without a rule gathers, which is always right.
 """
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from spectp.tensor import (
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
+    OpLike,
     map_tensors,
     tensor_arguments,
     with_tensors,
@@ -43,6 +45,7 @@ from spectp.tensor.recipes import OnShards, Recipe, Views, ViewShortcut
 from spectp.tensor.rules import (
     RULES,
     USER_RULES,
+    Entry,
     Level,
     Relation,
     Rule,
@@ -83,7 +86,7 @@ _SLICING = {*methods("__getitem__ narrow tensor_split"), torch.narrow, torch.ten
 
 
 @_torch.hidden_from_compiler
-def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
+def call(function: OpLike, args: Args, kwargs: Kwargs, native: OpLike | None = None) -> Any:
     """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
     entry = RULES.get(function)
     is_recorded = is_grad_enabled() or _torch.any_autocast() or _torch.is_transformed()
@@ -124,7 +127,7 @@ def call(function: Any, args: Args, kwargs: Kwargs, native: Any = None) -> Any:
     )
 
 
-def call_with_others(function: Any, others: set[type], args: Args, kwargs: Kwargs) -> Any:
+def call_with_others(function: OpLike, others: set[type], args: Args, kwargs: Kwargs) -> Any:
     """Another library's wrapper subclass knows the function, but perhaps not its ATen ops."""
     if any(issubclass(kind, Composite | own_experts.OwnExperts) for kind in others):
         return NotImplemented
@@ -147,13 +150,15 @@ def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _first_operand(function: Any) -> int | None:
+def _first_operand(function: OpLike) -> int | None:
     """The position of the first argument that `function` only reads; None if it reads none."""
     name = getattr(function, "__name__", "").partition(".")[0]
     return None if name in _PASSIVE else int(writes_in_place(function))
 
 
-def through_aten(function: Any, args: Args, kwargs: Kwargs, tensors: Any = None) -> Any:
+def through_aten(
+    function: OpLike, args: Args, kwargs: Kwargs, tensors: list[Tensor] | None = None
+) -> Any:
     """Leaves `function` to torch, with plain gradients for plain operands."""
     if not is_grad_enabled():
         return function(*args, **kwargs)
@@ -168,7 +173,7 @@ def through_aten(function: Any, args: Args, kwargs: Kwargs, tensors: Any = None)
 
 
 def _with_shared_inputs(
-    function: Any, args: Args, kwargs: Kwargs, tensors: list[Any]
+    function: OpLike, args: Args, kwargs: Kwargs, tensors: list[Any]
 ) -> tuple[Args, Kwargs]:
     is_split = any(layout_of(tensor).is_model_parallel for tensor in tensors)
     if not is_split or "out" in kwargs or _torch.under_functorch():
@@ -178,7 +183,7 @@ def _with_shared_inputs(
     return with_tensors(args, kwargs, tensors[:first] + read)
 
 
-def are_model_parallel(tensors: list[Any]) -> bool:
+def are_model_parallel(tensors: list[Tensor]) -> bool:
     """Are some of `tensors` split along the tensor axes of one mesh, and of no other mesh?"""
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
     return len(meshes) == 1 and any(layout_of(tensor).is_model_parallel for tensor in tensors)
@@ -193,7 +198,9 @@ def holds_its_value(tensor: Tensor) -> bool:
     )
 
 
-def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) -> Recipe | None:
+def recipe_from(
+    answer: Relation | Recipe | OpLike | None, op: Any, args: Args, kwargs: Kwargs, level: Level
+) -> Recipe | None:
     """Solves what the registry has answered. None if that cannot be done on these layouts."""
     if not isinstance(answer, Relation):
         return Recipe(answer) if callable(answer) else answer
@@ -224,7 +231,7 @@ def recipe_from(answer: Any, op: Any, args: Args, kwargs: Kwargs, level: Level) 
     return recipe
 
 
-def _function_recipe(function: Any, args: Args, kwargs: Kwargs) -> Recipe | None:
+def _function_recipe(function: OpLike, args: Args, kwargs: Kwargs) -> Recipe | None:
     answer, level = RULES[function]
     if kwargs.get("out") is not None and function not in USER_RULES:
         return None
@@ -265,7 +272,9 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
     return registered_recipe(op, args, kwargs)
 
 
-def registered_recipe(op: Any, args: Args, kwargs: Kwargs, lookup: Any = entry_for) -> Recipe:
+def registered_recipe(
+    op: Any, args: Args, kwargs: Kwargs, lookup: Callable[[OpLike], Entry | None] = entry_for
+) -> Recipe:
     entry = lookup(op)
     recipe = entry and recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
     otherwise = special_ops.defer_view if special_ops.is_view(op) else run_gathered

@@ -1,6 +1,8 @@
 """Conversion to and from PyTorch's DTensor, without copies where both cut a dim alike."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,11 @@ from spectp.tensor.classes import SpecTensor
 from spectp.tensor.meta import TensorSpec, dense_strides
 from spectp.tensor.placement import placement
 
-_meshes: dict[tuple[ProcessGroup, str], Any] = {}
+if TYPE_CHECKING:  # Importing DTensor takes a second.
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+_meshes: dict[tuple[ProcessGroup, str], DeviceMesh] = {}
 
 
 def _chunked(size: int, parts: int) -> Cut:
@@ -26,7 +32,7 @@ def _chunked(size: int, parts: int) -> Cut:
     return Cut.from_segments([[max(0, min(step, size - rank * step)) for rank in range(parts)]])
 
 
-def _read(device_mesh: Any) -> tuple[ProcessGroup, list[str]]:
+def _read(device_mesh: DeviceMesh) -> tuple[ProcessGroup, list[str]]:
     """The group, and its axis for each dim. Dims with unknown names are read by position."""
     names = device_mesh.mesh_dim_names
     names = names if names and set(names) <= set(NAMES) else names_by_position(device_mesh)
@@ -34,7 +40,7 @@ def _read(device_mesh: Any) -> tuple[ProcessGroup, list[str]]:
     return pg, [DP if name == DP_SHARD and pg.mesh.dp_replicate == 1 else name for name in names]
 
 
-def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
+def to_dtensor(tensor: torch.Tensor, device_mesh: DeviceMesh | None = None) -> DTensor:
     """Converts a tensor to a DTensor with the same value and split dims. It is differentiable.
 
     Args:
@@ -81,7 +87,7 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: Any = None) -> Any:
     )
 
 
-def from_dtensor(dtensor: Any, pg: ProcessGroup | None = None) -> SpecTensor:
+def from_dtensor(dtensor: DTensor, pg: ProcessGroup | None = None) -> SpecTensor:
     """Converts a DTensor to a SpecTensor with the same shards. It is differentiable.
 
     Args:

@@ -73,7 +73,7 @@ def _warn_of_weights(op: object, tensors: Iterable[Any]) -> None:
 
 
 @contextmanager
-def gathering_for(op: object, tensors: Iterable[Any] = ()) -> Iterator[None]:
+def gathering_for(op: object, tensors: Iterable[torch.Tensor] = ()) -> Iterator[None]:
     """Around the gathers that `op` needs, of those `tensors`."""
     _warn_of_weights(op, tensors)
     if not open_logs:

@@ -7,6 +7,7 @@ long it is: then one graph serves every batch size and length.
 
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from itertools import combinations, zip_longest
 from pathlib import Path
@@ -20,6 +21,7 @@ from spectp.errors import ShardError
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split, batch_splits
 from spectp.spec.mesh import DEPTH, ROW, Mesh
+from spectp.spec.specs import ComputeSpec
 from spectp.tensor import backends, unshard
 from spectp.tensor.aliasing import overlap
 from spectp.tensor.boundaries import full_tensor, gradient_layout
@@ -28,6 +30,10 @@ from spectp.tensor.meta import Meta, describe
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import USER_RULES
 from spectp.tensor.wrapper import CLASSES, Sharded, layout_of, meta_for, stored, wrap
+
+# The group's key, each split as (axis, dim, how it is cut), the axes of a partial sum, the device
+# and the compute spec.
+Description = tuple[str, tuple[Any, ...], tuple[str, ...], torch.device, ComputeSpec | None]
 
 
 def _by_name(size: int, axis: str, mesh: Mesh) -> dict[str, Cut]:
@@ -42,7 +48,7 @@ def _is_same(first: Cut, second: Cut) -> bool:
     return all(_torch.statically_known_true(a == b) for a, b in pairs)  # `==` would add guards
 
 
-def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
+def _described(meta: Meta, is_final: bool) -> Description:
     """With `is_final`, a cut that has no such description is fixed to its present sizes."""
     splits, mesh = [], meta.pg.mesh
     for axis, dim, cut in meta.layout.splits:
@@ -60,7 +66,7 @@ def _described(meta: Meta, is_final: bool) -> tuple[Any, ...]:
 _remembered = lru_cache(maxsize=4096)(_described)  # the compiler's guards ask on every call
 
 
-def _layout(description: tuple[Any, ...], shape: Any) -> Layout:
+def _layout(description: Description, shape: Sequence[int]) -> Layout:
     group, cuts, summands, *_ = description
     mesh, splits = GROUPS[group].mesh, []
     for axis, dim, how in cuts:
@@ -89,7 +95,13 @@ def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
 
 
 def _meta_from(
-    description: Any, pg: ProcessGroup, shape: Any, strides: Any, dtype: Any, on: Any, traced: bool
+    description: Description,
+    pg: ProcessGroup,
+    shape: Sequence[int],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    on: torch.device,
+    traced: bool,
 ) -> Meta:
     device = description[-2] if on.type == "cpu" else on  # an offloaded shard is on the host
     layout = _layout(description, shape)
@@ -99,7 +111,9 @@ def _meta_from(
 _remembered_meta = lru_cache(maxsize=4096)(_meta_from)  # for each result of each call of a graph
 
 
-def unflatten(cls: type, inner: dict[str, Any], context: Any, shape: Any, strides: Any) -> Any:
+def unflatten(
+    cls: type, inner: dict[str, Any], context: Any, shape: Sequence[int], strides: Sequence[int]
+) -> Any:
     (data,), (description, dtype, *view) = inner.values(), context
     pg, traced = GROUPS[description[0]], _torch.is_traced(stored(data))
     fields = pg, tuple(shape), tuple(strides), dtype if view else data.dtype, data.device, traced
@@ -189,7 +203,7 @@ def group_cache_key(group: str) -> str:
     return repr((pg.rank(), settings, pg.device_groups()))
 
 
-def cache_key(tensor: Any) -> str:
+def cache_key(tensor: Sharded) -> str:
     """What a sharded input adds to the key of its graph."""
     meta, shard = tensor._meta, stored(tensor)
     own = flatten(tensor)[1], meta.shape, meta.strides, shard.shape, shard.stride(), shard.device

@@ -3,14 +3,12 @@
 A part can exceed 65,504 where the total is small. bfloat16 has float32's range, and needs no care.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spectp.comm.raw_memory import may_look_at
-from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, OpLike, map_tensors, tensor_arguments
 
 aten = torch.ops.aten
 
@@ -30,7 +28,7 @@ def partial_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return (rows if bias is None else rows + bias).view(*x.shape[:-1], len(weight))
 
 
-def partial_product(op: Any, kernel: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def partial_product(op: OpLike, kernel: OpLike, args: Args, kwargs: Kwargs) -> Tensor:
     """The product `op` of float16 shards, in float32. `kernel` is what would run it in float16."""
     # Trying float16 first is faster than copying a weight, where the host need not wait to look.
     is_on_host = may_look_at(tensor_arguments(args, kwargs)[0])

@@ -10,7 +10,7 @@ import torch
 
 from spectp import _torch
 from spectp.spec.layout import WHOLE, Layout
-from spectp.tensor.arguments import Args, Kwargs
+from spectp.tensor.arguments import Args, Kwargs, OpLike
 from spectp.tensor.meta import Meta
 from spectp.tensor.redistribute import gathered, resolve_lazy, shard_of
 from spectp.tensor.wrapper import CLASSES, Sharded, stored, wrap
@@ -70,7 +70,7 @@ def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:
     return (tensor._source, tensor._chain) if tensor._meta.is_lazy else (Source(tensor).pin(), ())
 
 
-def placeholders(op: Any, base: Sharded, rest: Args, kwargs: Kwargs) -> tuple[torch.Tensor, Any]:
+def placeholders(op: OpLike, base: Sharded, rest: Args, kwargs: Kwargs) -> tuple[torch.Tensor, Any]:
     """A meta tensor like `base`, and what the view op `op` makes of it. Bad arguments raise."""
     with _torch.shapes_only(stored(base), (*base.shape, *base._meta.strides, rest, kwargs)):
         whole = base._meta.placeholder()

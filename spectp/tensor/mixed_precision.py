@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from spectp import _torch
-from spectp.tensor.arguments import map_tensors, tensor_arguments
+from spectp.tensor.arguments import Args, Kwargs, OpLike, map_tensors, tensor_arguments
 from spectp.tensor.lazy_view import lazy
 from spectp.tensor.unshard import Unsharded, unsharded_view
 from spectp.tensor.wrapper import Sharded
@@ -68,7 +68,7 @@ class _Cast(torch.autograd.Function):
         return grad, None
 
 
-def _compute_dtype(tensor: Any) -> torch.dtype | None:
+def _compute_dtype(tensor: Tensor) -> torch.dtype | None:
     """That of a parameter, or of the parameter behind a view."""
     if not isinstance(tensor, Sharded):
         return None
@@ -107,7 +107,9 @@ class _CastProducts(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: OpLike, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if _is_product(func) and self._dtype in [t.dtype for t in tensor_arguments(args, kwargs)]:
             args, kwargs = map_tensors(self._cast, args, kwargs)

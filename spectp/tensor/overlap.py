@@ -65,7 +65,7 @@ def waiting_in_backward(tensor: Tensor, waits: list[Wait]) -> Tensor:
     return tensor
 
 
-def defer(node: Any) -> None:
+def defer(node: torch.autograd.graph.Node | None) -> None:
     """Has `node`'s backward run during the next all-reduce."""
     if _latest.room:
         _latest.room -= 1

@@ -24,7 +24,14 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import EP
 from spectp.tensor import unshard
-from spectp.tensor.arguments import Args, Kwargs, function_name, map_tensors, tensor_arguments
+from spectp.tensor.arguments import (
+    Args,
+    Kwargs,
+    OpLike,
+    function_name,
+    map_tensors,
+    tensor_arguments,
+)
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.lazy_view import lazy
 from spectp.tensor.meta import Meta, dense_strides
@@ -72,18 +79,22 @@ class OwnExperts(Tensor):
         return tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: OpLike, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return call(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpLike, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         raise _unsupported(func)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"OwnExperts(shape={list(self.shape)}, {self.own})"
 
 
-def _unsupported(function: Any) -> ShardError:
+def _unsupported(function: OpLike) -> ShardError:
     return ShardError(
         f"{function_name(function)} cannot run on the experts of one rank. Use an implementation "
         "of the experts that is written in torch's own ops, or leave ep_degree out"
@@ -160,18 +171,20 @@ def _pick(weights: OwnExperts, index: Any) -> Any:
     return weights.part[(expert - own.start, *rest)] if expert in own else _zeros(weights)[(*rest,)]
 
 
-def _grouped(function: Any, x: Tensor, weights: OwnExperts, offs: Tensor, **options: Any) -> Tensor:
+def _grouped(
+    function: OpLike, x: Tensor, weights: OwnExperts, offs: Tensor, **options: Any
+) -> Tensor:
     if not weights.own:
         return x.new_zeros(len(x), weights.shape[-1])
     return function(x, weights.part, offs[weights.own.start : weights.own.stop], **options)
 
 
-def _picks_experts(index: Any) -> bool:
+def _picks_experts(index: object) -> bool:
     first = index[0] if isinstance(index, tuple) else index
     return isinstance(first, int) or (isinstance(first, Tensor) and first.dtype != torch.bool)
 
 
-def _reshaped(function: Any, tensor: OwnExperts, args: Args) -> OwnExperts:
+def _reshaped(function: OpLike, tensor: OwnExperts, args: Args) -> OwnExperts:
     shape = torch.empty(tensor.shape, device="meta").reshape(*args).shape
     rows, rest = divmod(shape[0], tensor.count)
     if rest:
@@ -180,7 +193,7 @@ def _reshaped(function: Any, tensor: OwnExperts, args: Args) -> OwnExperts:
     return OwnExperts.of(part, tensor.own, tensor.count, rows)
 
 
-def _on_parts(function: Any, first: OwnExperts, args: Args, kwargs: Kwargs) -> Any:
+def _on_parts(function: OpLike, first: OwnExperts, args: Args, kwargs: Kwargs) -> Any:
     own, rows = first.own, len(first) // first.count
 
     def part_of(tensor: Tensor) -> Tensor:
@@ -198,7 +211,7 @@ def _on_parts(function: Any, first: OwnExperts, args: Args, kwargs: Kwargs) -> A
     return _torch.tree_map_only(Tensor, whole, function(*args, **kwargs))
 
 
-def call(function: Any, args: Args, kwargs: Kwargs) -> Any:
+def call(function: OpLike, args: Args, kwargs: Kwargs) -> Any:
     """Runs a torch function, some of whose arguments are split by experts."""
     if (name := function_name(function)) in _DESCRIPTIONS:
         with _torch.no_torch_function():

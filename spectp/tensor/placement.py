@@ -95,7 +95,7 @@ def as_parameter(data: torch.Tensor, requires_grad: bool, spec: TensorSpec | Non
     return parameter.requires_grad_(requires_grad)
 
 
-def duplicate(tensor: Any) -> Any:
+def duplicate(tensor: torch.Tensor) -> Any:
     with torch.no_grad():
         value = boundaries.full_tensor(tensor) if is_lazy(tensor) else tensor.clone()
     clone = _torch.make_subclass(_class_for(tensor), torch.empty(0))
@@ -126,7 +126,9 @@ def set_layout(
         tensor.grad = boundaries.redistribute(grad.detach(), layout, pg)
 
 
-def _take_value(tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: Any) -> None:
+def _take_value(
+    tensor: Any, value: Any, pg: ProcessGroup, layout: Layout, compute: ComputeSpec | None
+) -> None:
     with torch.no_grad(), _torch.no_torch_function():
         local = shard_of(value, stored_layout(layout, pg), pg).detach()
         if layout_of(value) != stored_layout(layout, pg) and not is_tied_by_memory(tensor):

@@ -4,7 +4,7 @@ Eager mode keeps recipes and runs them again. The compiler runs the same code on
 fake tensors, and its graph is left with the ops on the shards and the collectives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -16,7 +16,14 @@ from spectp import _torch
 from spectp.comm.collectives import all_reduce_over
 from spectp.spec.layout import Layout
 from spectp.tensor import backends, float16, unshard
-from spectp.tensor.arguments import Args, Kwargs, map_tensors, tensor_arguments, with_tensors
+from spectp.tensor.arguments import (
+    Args,
+    Kwargs,
+    OpLike,
+    map_tensors,
+    tensor_arguments,
+    with_tensors,
+)
 from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.data_operands import optimizer_steps
@@ -33,10 +40,10 @@ from spectp.tensor.wrapper import Sharded, layout_of, link_view, meta_for, store
 class Recipe:
     """The base recipe is a decomposition: it calls other ops on the whole tensors."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: OpLike) -> None:
         self.function = function
 
-    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Tensor], named: Kwargs) -> Any:
         """Outside autograd. `shards` and `named` are the arguments with shards for wrappers."""
         return self.record(args, kwargs)
 
@@ -59,7 +66,7 @@ class OnShards(Recipe):
     """Brings the inputs to the layouts that solve a Rule, and calls the op on the shards."""
 
     def __init__(
-        self, op: Any, rule: Rule, tensors: Sequence[Any], written: int | None, is_aten: bool
+        self, op: OpLike, rule: Rule, tensors: Sequence[Any], written: int | None, is_aten: bool
     ) -> None:
         metas = [tensor._meta for tensor in tensors if isinstance(tensor, Sharded)]
         self.op, self.rule, self.written, self.is_aten = op, rule, written, is_aten
@@ -91,7 +98,7 @@ class OnShards(Recipe):
         self._samples = next(
             (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
         )
-        self._results: dict[tuple[int, bool], tuple[Any, Meta]] = {}
+        self._results: dict[tuple[int, bool], tuple[object, Meta]] = {}
         # Most ops move nothing and sum nothing. From their second call on, this is their result.
         self._usual: tuple[object, Meta] | None = None
         # The backends have kernels only for the CPU, and would take an offloaded shard for theirs.
@@ -153,7 +160,7 @@ class OnShards(Recipe):
         pairs = zip(tensor_arguments(args, kwargs), self.moves, strict=True)
         return gathering_for(self.op, (tensor for tensor, move in pairs if move is not None))
 
-    def _moved(self, tensors: list[Any]) -> list[Tensor]:
+    def _moved(self, tensors: list[Tensor]) -> list[Tensor]:
         rule, shards = self.rule, []
         with self._noting_gathers(tuple(tensors), {}):
             for tensor, move in zip(tensors, self.moves, strict=True):
@@ -212,7 +219,7 @@ class OnShards(Recipe):
             reduce_partial(from_shard(out, layout, pg, rule.order)) for out, layout in outputs
         )
 
-    def _call(self, function: Any, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
+    def _call(self, function: OpLike, args: Args, kwargs: Kwargs, shards: list[Tensor]) -> Any:
         if self.is_idle:
             return self._idle(args, kwargs, shards)
         args, kwargs = with_tensors(args, kwargs, shards)
@@ -246,7 +253,7 @@ class OnShards(Recipe):
 class Views(Recipe):
     """A view op that every rank can apply to its own shard."""
 
-    def __init__(self, op: Any, metas: list[Meta], local: Any) -> None:
+    def __init__(self, op: OpLike, metas: list[Meta], local: OpLike | None) -> None:
         self.function, self._metas, self._local = op, metas, local or _torch.quickest_call(op)
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:

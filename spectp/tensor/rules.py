@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from spectp import _torch
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.meta import Order
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +41,7 @@ class Rule:
     needs_data: bool = False  # the op fails on an empty shard
     groups: dict[Hashable, int] | None = None  # sizes of factors that dims hold multiples of
     order: Order | None = None  # the outputs' memory order; contiguous by default
-    local: Callable[..., Any] | None = None  # runs on the shards in place of the op
+    local: OpLike | None = None  # runs on the shards in place of the op
     joins: int | None = None  # along this dim, the result is the inputs one after another
     repeats: Sequence[int] | None = None  # along each dim, the result is the input so many times
 
@@ -93,13 +94,13 @@ class Entry(NamedTuple):
     level: Level
 
 
-RULES: dict[Any, Entry] = {}
+RULES: dict[OpLike, Entry] = {}
 # For whole families of ATen ops: each takes an op, and gives its function or None.
 FAMILIES: list[Callable[[_torch.Op], Callable[..., Any] | None]] = []
-USER_RULES: dict[Any, str] = {}  # what `register_op` was told, by op
+USER_RULES: dict[OpLike, str] = {}  # what `register_op` was told, by op
 
 
-def rule_for(*ops: Any, shortcuts: Sequence[Any] = ()) -> Callable[[F], F]:
+def rule_for(*ops: OpLike, shortcuts: Sequence[OpLike] = ()) -> Callable[[F], F]:
     """Registers for ATen ops or torch functions. A packet stands for its overloads, bar `out=`.
 
     `shortcuts` are functions and methods that mean the same, and take the same arguments.
@@ -130,5 +131,5 @@ def users_rule_aten() -> bool:
     return any(getattr(op, "namespace", None) == "aten" for op in USER_RULES)
 
 
-def methods(names: str) -> list[Any]:
+def methods(names: str) -> list[OpLike]:
     return [getattr(torch.Tensor, name) for name in names.split()]

@@ -20,7 +20,7 @@ class _Kept(NamedTuple):
 
 
 class _Shard(NamedTuple):
-    packed: Any
+    packed: object
     meta: Meta
 
 
@@ -31,7 +31,7 @@ class Hooks(NamedTuple):
     inner_unpack: Callable[[Any], Tensor]
     on_shards: bool = False
 
-    def pack(self, tensor: Tensor) -> Any:
+    def pack(self, tensor: Tensor) -> object:
         if is_zero_sharded(tensor) or isinstance(getattr(tensor, "_source", None), Unsharded):
             return _Kept(tensor)
         if not (self.on_shards and isinstance(tensor, Sharded)):
@@ -41,7 +41,7 @@ class Hooks(NamedTuple):
             return _Kept(tensor)
         return _Shard(self.inner_pack(tensor._local), tensor._meta)
 
-    def unpack(self, packed: Any) -> Tensor:
+    def unpack(self, packed: object) -> Tensor:
         if isinstance(packed, _Shard):
             return wrap(self.inner_unpack(packed.packed), packed.meta)
         return packed.tensor if isinstance(packed, _Kept) else self.inner_unpack(packed)

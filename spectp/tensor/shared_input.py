@@ -60,7 +60,7 @@ _sum_gradients, _NODE = _torch.applier(_SumGradients), _torch.node_class(_SumGra
 class _Uses:
     """Holds the gathered copies of forward. The input owns it, so they are freed with the input."""
 
-    def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: Any) -> None:
+    def __init__(self, tensor: torch.Tensor, pg: ProcessGroup, state: object) -> None:
         waits: list[Wait] | None = None
         if overlap.is_worthwhile(tensor, pg) and not layout_of(tensor).on(TP):
             tensor = overlap.waiting_in_backward(tensor, waits := [])

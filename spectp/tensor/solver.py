@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from math import prod
-from typing import Any
 
 from torch import Tensor
 
@@ -164,7 +163,7 @@ def _repeated(layout: Layout, repeats: Sequence[int], new_dims: int) -> Solution
     return Solution([layout], [Layout.of(splits, layout.partial)])
 
 
-def _joined(tensors: Sequence[Any], dim: int) -> Solution | None:
+def _joined(tensors: Sequence[Tensor], dim: int) -> Solution | None:
     """Concatenates along a split dim without moving data: each input is a segment of the cut."""
     along = [tensor for tensor in tensors if dim in layout_of(tensor).dims]
     if not along:

@@ -12,6 +12,7 @@ from spectp.tensor import backends, mixed_precision, unshard
 from spectp.tensor.arguments import (
     Args,
     Kwargs,
+    OpLike,
     map_tensors,
     quietly_written,
     tensor_arguments,
@@ -34,7 +35,7 @@ def is_view(op: _torch.Op) -> bool:
     return op.is_view or op is aten._unsafe_view.default
 
 
-def defer_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def defer_view(op: _torch.Op, tensor: Sharded, /, *args: Any, **kwargs: Any) -> Any:
     if op is aten.as_strided.default:
         is_part = _torch.view_base(tensor).numel() != tensor.numel()
         if is_part or not _torch.is_dense(tensor._meta.placeholder()):
@@ -42,7 +43,7 @@ def defer_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return defer(op if op.is_view else aten.view.default, tensor, *args, **kwargs)
 
 
-def change_view(op: _torch.Op, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def change_view(op: _torch.Op, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`t_`, `unsqueeze_` and their like: the tensor becomes the view."""
     if _torch.op_name(op).startswith("resize") and not kwargs:
         shape = torch.Size(getattr(args[0], "shape", args[0]))
@@ -86,7 +87,7 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
         return (backends.kernel_for(op, (), None) if is_plain else op)(*args, **kwargs)
 
 
-def call_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
+def call_with_out(function: OpLike, args: Args, kwargs: Kwargs) -> Any:
     """Above autograd. On wrappers, many of torch's functions lose what they write to `out`, or ask
     what it aliases. So one that has no rule, and would gather anyway, gets whole tensors."""
     name = function.__name__.partition(".")[0]

@@ -41,7 +41,7 @@ def solve_view(rule: View | Reshape, meta: Meta, results: Any) -> Solved | None:
     if not indices:
         return metas, None
 
-    def slice_shard(local: Tensor, *_: Any, **__: Any) -> Any:
+    def slice_shard(local: Tensor, *_: object, **__: object) -> Any:
         views = [
             local[index].view(new.local_shape) for index, new in zip(indices, metas, strict=True)
         ]

@@ -26,7 +26,7 @@ class _Copy(NamedTuple):
 _latest: list[_Copy] = []  # at most one
 
 
-def _matrix_behind(tensor: Any) -> Any:
+def _matrix_behind(tensor: Sharded) -> Any:
     """The sharded tensor whose dims `tensor` has in some order, or None."""
     if is_lazy(tensor) or tensor._meta.is_traced or _torch.is_inference(tensor):
         return None
@@ -37,13 +37,13 @@ def _matrix_behind(tensor: Any) -> Any:
     return base if dims[0] == dims[1] and base.ndim > 1 and dims[0][0][0] else None
 
 
-def _is_copied(base: Any) -> bool:
+def _is_copied(base: Sharded) -> bool:
     shard: Tensor = base._local
     version = _torch.version(shard)
     return any(one.shard() is shard and one.version == version for one in _latest)
 
 
-def whole_operands(tensors: Sequence[Any]) -> list[Tensor] | None:
+def whole_operands(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """Plain tensors for those of a product in an optimizer's step, if all are one matrix."""
     if unshard.in_model():  # a closure is running
         return None

@@ -68,7 +68,7 @@ def wrap(local: Any, meta: Meta, cls: type | None = None) -> Any:
     return tensor
 
 
-def link_view(tensor: Any) -> None:
+def link_view(tensor: torch.Tensor) -> None:
     """Gives a shortcut's view, which torch does not know of, the version counter of its base.
 
     This happens before the view is written to or saved, so that autograd still detects in-place
@@ -82,7 +82,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return tensor._meta.layout if isinstance(tensor, Sharded) else WHOLE
 
 
-def group_of(*tensors: Any) -> ProcessGroup:
+def group_of(*tensors: object) -> ProcessGroup:
     return next(t._meta.pg for t in tensors if isinstance(t, Sharded))
 
 
@@ -96,7 +96,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, Sharded) and tensor._meta.is_lazy
 
 
-def stored(tensor: Any) -> torch.Tensor:
+def stored(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's data: for a lazy view, that of its source."""
     if not isinstance(tensor, Sharded):
         return tensor
@@ -116,7 +116,9 @@ def meta_for(
 
 
 @lru_cache(maxsize=4096)
-def _meta_for(local_shape: Any, dtype: Any, device: Any, traced: bool, *placed: Any) -> Meta:
+def _meta_for(
+    local_shape: torch.Size, dtype: torch.dtype, device: torch.device, traced: bool, *placed: Any
+) -> Meta:
     layout, pg, order, compute = placed
     sizes = {split.dim: split.cut.size for split in layout.splits}
     shape = tuple([sizes.get(dim, size) for dim, size in enumerate(local_shape)])

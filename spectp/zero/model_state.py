@@ -16,6 +16,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.tensor import mixed_precision, unshard
+from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.wrapper import Sharded
 from spectp.zero.all_gather import ParamAllGather
 from spectp.zero.engine import Engine
@@ -92,7 +93,7 @@ class ModelState(RootHook):
         is_behind = state is not None and not state.settings.covers(self.settings)
         return is_behind or is_unmanaged(parameter)
 
-    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+    def begin(self, inputs: object, has_gradients: bool, *, is_compiled: bool) -> None:
         refuse_half_updated(model := self.model())
         # Where parameters are whole, one rank may evaluate by itself, also a frozen copy.
         intercepts = self.settings.intercepts
@@ -116,14 +117,14 @@ class ModelState(RootHook):
             self.serve(model)
 
     @_torch.never_compiled_alone
-    def _look_at_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _look_at_inputs(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if is_dynamo_compiling() or not torch.is_grad_enabled() or _torch.in_backward():
             return
         if self.model() is module:
             adopt_from_inputs((args, kwargs), self.pg)
 
     @_torch.hidden_from_compiler
-    def _begin_pass(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _begin_pass(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         is_outermost = unshard.forward.enter(call_stack.module_call())
         if self.all_gather is not None:
             self.all_gather.begin_forward()
@@ -131,7 +132,7 @@ class ModelState(RootHook):
             mixed_precision.begin_casting((args, kwargs), self.settings.compute_dtype)
 
     @_torch.hidden_from_compiler
-    def _end_pass(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _end_pass(self, module: nn.Module, args: Args, output: object) -> None:
         unshard.forward.leave(call_stack.module_call())
         if self.settings.compute_dtype is not None and not unshard.forward:
             mixed_precision.end_casting()
@@ -147,14 +148,14 @@ class ModelState(RootHook):
             self.all_gather.end_generation()
 
     @_torch.never_compiled_alone
-    def _begin_part(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _begin_part(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """A pass may start further in: at an encoder, or at the model inside peft's."""
         if not (is_dynamo_compiling() or unshard.forward or _torch.in_backward()):
             self.begin(None, torch.is_grad_enabled(), is_compiled=False)
             self._begin_pass(module, args, kwargs)
 
     @_torch.never_compiled_alone
-    def _end_part(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _end_part(self, module: nn.Module, args: Args, output: object) -> None:
         if not is_dynamo_compiling() and unshard.forward.frames[-1:] == [call_stack.module_call()]:
             self._end_pass(module, args, output)
 

@@ -1,12 +1,13 @@
 """ZeRO stage 1 behind the interface of fairscale's OSS."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 from spectp import _torch
 from spectp.comm.process_group import ProcessGroup
@@ -48,7 +49,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __new__(
         cls,
-        params: Iterable[Any] | None = None,
+        params: ParamsT | None = None,
         optim: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         pg: ProcessGroup | None = None,
         **defaults: Any,
@@ -65,7 +66,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         optim: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         pg: ProcessGroup | None = None,
         **defaults: Any,

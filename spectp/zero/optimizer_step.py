@@ -28,6 +28,7 @@ from spectp.comm.torch_transport import Channel
 from spectp.interruption import Hold
 from spectp.spec.mesh import DP
 from spectp.tensor import whole_matrices
+from spectp.tensor.arguments import Args, Kwargs
 from spectp.tensor.classes import SpecParameter
 from spectp.tensor.data_operands import optimizer_steps
 from spectp.tensor.placement import group_of_tensors
@@ -142,7 +143,7 @@ class _Step:
             loss = axis.all_reduce(torch.as_tensor(loss).detach()) / axis.size
         return loss
 
-    def with_closure(self, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def with_closure(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """The step's arguments, with a closure whose gradients are reduced too."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not self._states or not callable(closure):
@@ -161,7 +162,7 @@ def _steps() -> list[_Step]:
 
 
 @_torch.hidden_from_compiler
-def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+def _begin(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     parameters = parameters_of(optimizer)
     managed = next(filter(None, map(Engine.state_of, parameters)), None)
     if (pg := managed.pg if managed else group_of_tensors(parameters)) is None:
@@ -185,7 +186,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | No
 
 
 @_torch.hidden_from_compiler
-def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _end(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     for step in _steps():
         if step.optimizer is optimizer and step.call is current_call(levels_up=1):
             step.finish(is_last=True)

@@ -6,7 +6,6 @@ value: it is adopted if the data ranks agree on it, and refused if not.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -61,7 +60,7 @@ def _adopt(parameters: Sequence[Tensor], pg: ProcessGroup, stage: int) -> None:
     adopt_parameters(new, pg, ZeroSettings(stage))
 
 
-def adopt_from_inputs(inputs: Any, pg: ProcessGroup) -> None:
+def adopt_from_inputs(inputs: object, pg: ProcessGroup) -> None:
     """A collective, if the inputs of a forward pass were computed from unmanaged parameters."""
     tensors = [t for t in _torch.tree_leaves(inputs) if isinstance(t, Tensor) and t.requires_grad]
     leaves, nodes = tensors, list(dict.fromkeys(filter(None, (t.grad_fn for t in tensors))))

@@ -1,9 +1,9 @@
 """Gives a model's tensors their final form, one at a time, so that no rank holds them all."""
 
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -123,7 +123,7 @@ def agree_on_kernels(module: nn.Module, pg: ProcessGroup) -> None:
 
 
 def check_same_everywhere(
-    module: nn.Module, pg: ProcessGroup, specs: dict[str, Any], settings: object
+    module: nn.Module, pg: ProcessGroup, specs: Mapping[str, object], settings: object
 ) -> None:
     """Raises on every rank unless all have the same tensors, with the same specs and settings."""
     tensors = (*module.named_parameters(), *module.named_buffers())

@@ -1,13 +1,13 @@
 """A forward pre-hook for a whole model, which also runs inside a compiled graph."""
 
 import weakref
-from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch
+from spectp.tensor.arguments import Args, Kwargs
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _HOOKS: "weakref.WeakValueDictionary[int, RootHook]" = weakref.WeakValueDictionary()
@@ -45,10 +45,10 @@ class RootHook:
             self._handle = torch.tensor(id(self), device="cpu")
         _HOOKS[id(self)] = self
 
-    def begin(self, inputs: Any, has_gradients: bool, *, is_compiled: bool) -> None:
+    def begin(self, inputs: object, has_gradients: bool, *, is_compiled: bool) -> None:
         raise NotImplementedError
 
-    def traced_inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def traced_inputs(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         return []
 
     def install(self, model: nn.Module) -> None:
@@ -57,7 +57,7 @@ class RootHook:
             _torch.reinsert_hooks(module)
 
     @_torch.never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if is_dynamo_compiling():
             _begin_in_graph(self._handle, self.traced_inputs(args, kwargs), torch.is_grad_enabled())
         else:

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 import warnings
+from datetime import date
 from pathlib import Path
 
 import torch
@@ -199,8 +200,16 @@ def table(head, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
+def processor():
+    """Virtual machines often hide the model, so PROCESSOR can give it."""
+    found = torch.cpu.get_capabilities()["cpu_name"]
+    return os.environ.get("PROCESSOR") or f"{found} ({torch.backends.cpu.get_cpu_capability()})"
+
+
 def publish(page, name, text):
     """Replaces what stands between the page's two markers of that name."""
+    if page == "benchmarks.md":
+        text += f"\n\nMeasured on: {processor()}, {date.today()}."
     print(text, flush=True)
     path, start, end = DOCS / page, f"<!-- {name} -->", f"<!-- /{name} -->"
     pattern = re.compile(f"{start}.*{end}", re.DOTALL)

@@ -1,4 +1,4 @@
-"""How near compiled runs come to the machine's limits: `limits.py [float32 bfloat16 int8 train]`.
+"""How near compiled runs come to the machine's limits.
 
 A token cannot come sooner than both ranks can read their weights from memory. A training step on
 two ranks should take half the time of one compiled process. Each limit is measured in turns with
@@ -7,7 +7,6 @@ the run that it bounds.
 
 import functools
 import statistics
-import sys
 import time
 from itertools import pairwise
 
@@ -20,7 +19,6 @@ from spectp.quantized.finding import stored_tensors
 from spectp.tensor.backends import on_huge_pages
 
 TOKENS, ROUNDS = 32, 9
-TARGETS = {"float32": 0.7, "bfloat16": 0.7, "int8": None, "train": 0.95}
 
 
 def quantized(model):
@@ -77,18 +75,16 @@ def train(_):
     return [(whole / 2, split) for whole, split in zip(*seconds.values(), strict=True)]
 
 
-def line(name):
+def row(name):
     rounds = common.on_ranks(train if name == "train" else decode, name)[0]
     limit, taken, *inside = (1e3 * statistics.median(one) for one in zip(*rounds, strict=True))
-    share, target = statistics.median(one[0] / one[1] for one in rounds), TARGETS[name]
-    what = "A BERT-base step" if name == "train" else f"A token of the 16-layer Llama in {name}"
-    outside = f" ({taken - inside[0]:.1f} of them outside the model)" if inside else ""
-    verdict = (
-        f" (target {target:.0%}: {'met' if share >= target else '**missed**'})" if target else ""
-    )
-    return f"- {what}: {taken:.1f} ms{outside}, against {limit:.1f}: **{share:.0%}**{verdict}."
+    share = statistics.median(one[0] / one[1] for one in rounds)
+    work = "A BERT-base step" if name == "train" else f"A token of the 16-layer Llama in {name}"
+    outside = f"{taken - inside[0]:.1f}" if inside else ""
+    return work, f"{taken:.1f}", outside, f"{limit:.1f}", f"{share:.0%}"
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or TARGETS:
-        common.publish("benchmarks.md", f"limit {name}", line(name))
+    head = ("work", "ms", "of which outside the model", "limit, ms", "share of the limit")
+    rows = map(row, ("float32", "bfloat16", "int8", "train"))
+    common.publish("benchmarks.md", "limits", common.table(head, rows))

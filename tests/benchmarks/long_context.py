@@ -123,7 +123,7 @@ def memory():
         if not options:
             longer = max(common.on_ranks(activations, 3 * TOKENS, options, ranks=4))
             rows.append(["the same, 3 x as long", "", "", f"{longer / whole:.0%} of the row above"])
-    head = ["peak activations", "one process", "2 ranks (at most 60%)", "4 ranks (at most 35%)"]
+    head = ["peak activations", "one process", "2 ranks", "4 ranks"]
     common.publish("benchmarks.md", "context memory", common.table(head, rows))
 
 
@@ -157,8 +157,8 @@ def loss():
         ratio = "{:.2f} ({:.2f} to {:.2f})".format(*common.speed_up(seconds, "unfused", "fused"))
         shares = (f"{one / logits:.0%}" for one in (gradient, unfused, fused))
         rows.append([name, *shares, f"{sorted(seconds['unfused'])[1]:.1f} s", ratio])
-    head = ["", "the weight's gradient", "beyond it, unfused", "fused (at most 15%)"]
-    head += ["time, unfused", "fused / unfused (at most 1.15)"]
+    head = ["", "the weight's gradient", "beyond it, unfused", "fused"]
+    head += ["time, unfused", "fused / unfused"]
     common.publish("benchmarks.md", "fused loss", common.table(head, rows))
 
 

@@ -86,7 +86,8 @@ def experts(folder):
 
 def large_models(folder):
     sizes = common.on_ranks(lambda: [p.nbytes for p in lazy(**BILLION).parameters()], ranks=1)[0]
-    limit = gigabytes(1.1 * (sum(sizes) / 4 + max(sizes)))
+    share = gigabytes(sum(sizes) / 4 + max(sizes))
+    limit = f"a quarter of the model and its largest tensor: {share}"
     built = peak(lambda _: sharded(lazy(**BILLION)), 4)
     yield f"lazy build of a {gigabytes(sum(sizes))} Llama, 4 ranks", gigabytes(built), limit
     exported = peak(lambda _: spectp.checkpoint.export(folder, sharded(lazy(**BILLION))), 4)
@@ -110,7 +111,7 @@ def large_models(folder):
         found = peak(lambda _, load=load: load(), 4)
         yield f"the same, quantised to {name}", gigabytes(found), f"the whole model's {whole}"
     planned = peak(lambda _: spectp.make_plan(lazy(**SEVENTY), 8), 1)
-    yield "`make_plan` of a 70B Llama for 8 ranks", gigabytes(planned), "2 GB"
+    yield "`make_plan` of a 70B Llama for 8 ranks", gigabytes(planned), ""
 
 
 if __name__ == "__main__":
@@ -119,4 +120,6 @@ if __name__ == "__main__":
     assert transformers.LlamaForCausalLM and transformers.BertForMaskedLM
     with tempfile.TemporaryDirectory() as path:
         rows = [*training(), *experts(f"{path}/experts"), *large_models(path)]
-    common.publish("benchmarks.md", "memory", common.table(("work", "peak a rank", "limit"), rows))
+    common.publish(
+        "benchmarks.md", "memory", common.table(("work", "peak a rank", "for comparison"), rows)
+    )

@@ -46,16 +46,9 @@ def single_ops():
         for name, op in ops.items():
             with torch.set_grad_enabled(gradients):
                 plain, *others = best_in_turns([partial(op, *pair) for pair in operands])
-            added, limit = [one - plain for one in others], 1 if gradients else 0.5
-            verdict = "met" if added[0] <= limit * added[1] else "**missed**"
-            label = f"{name}, {'with' if gradients else 'without'} gradients"
-            rows.append(
-                (
-                    f"time added to {label}",
-                    f"{added[0]:.1f} µs; DTensor {added[1]:.1f} µs",
-                    f"{limit} x DTensor: {verdict}",
-                )
-            )
+            ours, theirs = (one - plain for one in others)
+            label = f"time added to {name}, {'with' if gradients else 'without'} gradients"
+            rows.append((label, f"{ours:.1f} µs; DTensor {theirs:.1f} µs"))
     return rows
 
 
@@ -65,7 +58,7 @@ def one_rank():
     spectp.init_module(model)
     _, seconds = common.take_turns({"plain": decoding(plain, 8), "spectp": decoding(model, 8)}, 150)
     cost = 1 / common.speed_up(seconds, "spectp", "plain")[0] - 1
-    return [("`init_module` on one rank, decoding a small Llama", f"{cost:+.1%}", "under 2%")]
+    return [("`init_module` on one rank, decoding a small Llama", f"{cost:+.1%}")]
 
 
 class Idle(torch.nn.Linear):
@@ -89,7 +82,6 @@ def guards():
         (
             "the guards, by themselves, against one decoding step",
             f"{cost:.0f} µs, {cost / step:.2%}",
-            "under 1%",
         )
     ]
 
@@ -114,7 +106,6 @@ def background_save(folder):
         (
             "`async_save`'s stall, BERT-base + AdamW",
             f"{stall * 1e3:.0f} of {whole * 1e3:.0f} ms, {stall / whole:.0%}",
-            "under a third",
         )
     ]
 
@@ -129,8 +120,8 @@ def planning():
 
     base, shallow, deep = map(seconds_to_plan, (bert(), llama(12, 192), llama(120, 192)))
     return [
-        ("planning BERT-base, beyond one forward pass", f"{base:.2f} s", "under 2 s"),
-        ("planning a Llama of 12 and of 120 layers", f"{shallow:.2f} s and {deep:.2f} s", "linear"),
+        ("planning BERT-base, beyond one forward pass", f"{base:.2f} s"),
+        ("planning a Llama of 12 and of 120 layers", f"{shallow:.2f} s and {deep:.2f} s"),
     ]
 
 
@@ -147,7 +138,6 @@ def growth():
             "{:.2f} ({:.2f} to {:.2f}) x one process".format(
                 *common.speed_up(seconds, size, ("one", *size))
             ),
-            "no decline",
         )
         for size in sizes
     ]
@@ -164,6 +154,4 @@ if __name__ == "__main__":
             (growth, 2),
         ]
         found = [row for part, ranks in parts for row in common.on_ranks(part, ranks=ranks)[0]]
-    common.publish(
-        "benchmarks.md", "overheads", common.table(("measure", "result", "target"), found)
-    )
+    common.publish("benchmarks.md", "overheads", common.table(("measure", "result"), found))

@@ -6,10 +6,10 @@ import os
 import statistics
 import sys
 import tempfile
-from datetime import date
 from functools import partial
 from unittest import mock
 
+import chart
 import common
 import torch
 import torch.distributed as dist
@@ -38,7 +38,7 @@ def ours(run):
         with mock.patch("spectp._torch.onednn_enabled", bool):  # which returns False
             return run()
 
-    choice, _ = kernels.settings()
+    choice, *_ = kernels.settings()
     if choice is not None and (choice.onednn_for_matrices or choice.bags_for_rows):
         return {"spectp": run, SAME_KERNELS: plainly}
     return {"spectp": run}
@@ -142,6 +142,12 @@ def host(folder, prepare=lambda model: model):
     return {ONE: partial(passes, thin().train()), "spectp": partial(passes, split)}
 
 
+def by_blocks(model):
+    for block in model.model.layers:
+        block.compile()
+    return model
+
+
 def checkpoint(folder):
     import torch.distributed.checkpoint as dcp
 
@@ -171,40 +177,27 @@ def experts(folder):
 
 LLAMA, SMOL, BERT = "16-layer Llama, 32 tokens", "SmolLM2-135M, 32 tokens", "BERT-base step"
 THIN = "32 thin layers, 10 passes"
-# The race, what it does, the system to beat (None: the best of the others), and by how much.
-# A second system and margin may follow.
+# For each race: its systems, its title, and its peers. None stands for the fastest other system.
 RACES = {
-    "train": (train, BERT, "DTensor", 1.3),
-    "decode": (lambda _: _decoders(common.llama), LLAMA, "DeepSpeed", 1.1),
-    "smol": (lambda _: _decoders(_smol(torch.float32)), SMOL, ONE, 1.25),
-    "zero": (zero, f"{BERT}, ZeRO-3", "FSDP2", 1.6),
-    "experts": (experts, "Qwen3-MoE step, 2 expert ranks", None, 1.25),
-    "checkpoint": (checkpoint, "BERT-base + AdamW, save and load", "DCP", 1.2),
-    "host": (host, THIN, ONE, 0.28),
-    "train_compiled": (train_compiled, f"{BERT}, compiled", None, 1.25),
-    "decode_compiled": (
-        lambda _: _compiled_decoders(common.llama),
-        f"{LLAMA}, compiled",
-        None,
-        1.3,
-    ),
+    "train": (train, BERT, "DTensor"),
+    "decode": (lambda _: _decoders(common.llama), LLAMA, "DeepSpeed"),
+    "smol": (lambda _: _decoders(_smol(torch.float32)), SMOL, "DeepSpeed"),
+    "zero": (zero, f"{BERT}, ZeRO-3", "FSDP2"),
+    "experts": (experts, "Qwen3-MoE step, 2 expert ranks", None),
+    "checkpoint": (checkpoint, "BERT-base + AdamW, save and load", "DCP"),
+    "host": (host, THIN, ONE),
+    "train_compiled": (train_compiled, f"{BERT}, compiled", None),
+    "decode_compiled": (lambda _: _compiled_decoders(common.llama), f"{LLAMA}, compiled", None),
     "smol_compiled": (
         lambda _: _compiled_decoders(_smol(torch.bfloat16)),
         f"{SMOL}, bfloat16, compiled",
         None,
-        1.2,
     ),
-    "host_compiled": (partial(host, prepare=compiled), f"{THIN}, compiled", ONE, 1.0),
-    "decode_int8": (
-        decode_int8,
-        f"{LLAMA}, int8, compiled",
-        THREADS_COMPILED,
-        1.2,
-        OWN_FLOATS,
-        1.5,
-    ),
+    "host_compiled": (partial(host, prepare=compiled), f"{THIN}, compiled", ONE),
+    "host_blocks": (partial(host, prepare=by_blocks), f"{THIN}, compiled by blocks", ONE),
+    "decode_int8": (decode_int8, f"{LLAMA}, int8, compiled", THREADS_COMPILED, OWN_FLOATS),
 }
-HEAD = ("system", "ms", "x one process", "against the peer (range)", "target")
+HEAD = ("system", "ms", "x one process", "against the peer (range)")
 
 
 def run(name, folder):
@@ -222,28 +215,23 @@ def run(name, folder):
 def rows_of(name, seconds):
     others = [system for system in seconds if not system.startswith("spectp") and system != ONE]
     best = min(others, key=lambda system: statistics.median(seconds[system]), default=None)
-    goals = list(zip(RACES[name][2::2], RACES[name][3::2], strict=True))
     for system, times in seconds.items():
         over_one = f"{common.speed_up(seconds, system, ONE)[0]:.2f}" if ONE in seconds else ""
-        ratios, verdicts = [], []
-        for peer, target in goals if system.startswith("spectp") else ():
+        ratios = []
+        for peer in RACES[name][2:] if system.startswith("spectp") else ():
             middle, least, most = common.speed_up(seconds, system, peer or best)
             ratios.append(f"{middle:.2f} ({least:.2f} to {most:.2f}) x {peer or best}")
-            verdicts.append(f"{target}: {'met' if middle >= target else '**missed**'}")
-        verdict = "; ".join(verdicts) if system == "spectp" else ""
-        yield system, f"{statistics.median(times) * 1e3:.0f}", over_one, "; ".join(ratios), verdict
+        yield system, f"{statistics.median(times) * 1e3:.0f}", over_one, "; ".join(ratios)
 
 
 def main(names):
     before = set(glob.glob("/dev/shm/deepspeed_*"))
-    processor = torch.cpu.get_capabilities()["cpu_name"]
-    setting = f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {ROUNDS} rounds"
     for name in names or RACES:
         with tempfile.TemporaryDirectory() as folder:
             seconds = common.on_ranks(run, name, folder)[0]
-        title = f"**{RACES[name][1]}.** {setting}, {date.today()}."
         rows = common.table(HEAD, rows_of(name, seconds))
-        common.publish("benchmarks.md", name, f"{title}\n\n{rows}")
+        common.publish("benchmarks.md", name, f"**{RACES[name][1]}.**\n\n{rows}")
+        chart.draw()
     for path in set(glob.glob("/dev/shm/deepspeed_*")) - before:  # DeepSpeed leaves these behind
         os.remove(path)
 

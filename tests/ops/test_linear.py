@@ -1,10 +1,12 @@
 """The direct path for split linear layers, and the kernels that it may pick."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_close, assert_same_gradients, assert_sharded, kinds, on_ranks, with_twin
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -13,6 +15,7 @@ import spectp
 from spectp.tensor.backends import cpu_kernels as kernels
 from spectp.tensor.backends.cpu_trials import Choice
 from spectp.tensor.keys import RECIPES
+from spectp.testing import assert_shard_equal
 
 LAYERS = {"linear": nn.Linear, "addmm": lambda inputs, outputs: Conv1D(outputs, inputs)}
 
@@ -100,3 +103,25 @@ def test_bad_operands_raise_torch_s_errors():
     for x in (torch.ones(2, 127), torch.ones(2, 128, dtype=torch.float64)):
         with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|same dtype"):
             model(x)
+
+
+@pytest.mark.parametrize("other_kernels", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_ranks(2)
+def test_large_products_with_each_choice_of_kernels(dtype, other_kernels):
+    """The rest of the suite runs without torch's default kernels. 520 rows fill a large block."""
+    RECIPES.clear()
+    weight, bias = torch.randn(16390, 8).to(dtype), torch.randn(16390).to(dtype)
+    products = (F.linear, lambda x, w, b: torch.addmm(b, x, w.t()), lambda x, w, b: x @ w.t() + b)
+    with mock.patch.object(kernels, "_choice", Choice(*[other_kernels] * 4)):
+        layer = nn.Linear(8, 16390, dtype=dtype)
+        layer.load_state_dict({"weight": weight, "bias": bias})
+        spectp.init_module(layer, mode="col")
+        for rows, product in itertools.product((1, 5, 520), products):
+            x = torch.randn(rows, 8).to(dtype)
+            found = product(x, layer.weight, layer.bias).detach()
+            wanted = product(x.float(), weight.float(), bias.float())
+            tolerance = 1e-5 if dtype == torch.float32 else 0.1
+            by_columns = spectp.ShardSpec([1], [2])
+            assert_shard_equal(found.float(), wanted, by_columns, atol=tolerance, rtol=tolerance)
+    RECIPES.clear()

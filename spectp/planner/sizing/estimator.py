@@ -274,7 +274,7 @@ class Estimator:
         ]
 
 
-def _loss(output: Any) -> Tensor:
+def _loss(output: object) -> Tensor:
     """The first output that needs gradients, as a scalar. A model's own loss comes first."""
     leaves = _torch.tree_leaves(output)
     first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)

@@ -90,11 +90,11 @@ class Meter(KnownValues):
         number = -1 if node is None else _torch.node_number(node)
         return next((more for first, end, more in self._spans if first <= number < end), 0)
 
-    def _enter(self, layer: nn.Module, *_: Any) -> None:
+    def _enter(self, layer: nn.Module, *_: object) -> None:
         if not _torch.in_backward():
             self._spans.append((_torch.next_node_number(), inf, self._more[layer]))
 
-    def _leave(self, layer: nn.Module, *_: Any) -> None:
+    def _leave(self, layer: nn.Module, *_: object) -> None:
         if not _torch.in_backward():
             self._spans[-1] = self._spans[-1][0], _torch.next_node_number(), self._more[layer]
 
@@ -102,7 +102,7 @@ class Meter(KnownValues):
         rows, self._is_in_experts = self._experts.rows[module](args), True
         self._routed.append((rows * args[0].shape[-1] * args[0].itemsize, 1 + self._more_now()))
 
-    def _leave_experts(self, *_: Any) -> None:
+    def _leave_experts(self, *_: object) -> None:
         self._is_in_experts = False
 
     def append(self, record: CollectiveRecord) -> None:

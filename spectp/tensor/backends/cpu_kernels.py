@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
+from spectp.tensor.arguments import OpLike
 from spectp.tensor.backends import cpu_attention, cpu_memory, cpu_widening
 from spectp.tensor.backends.cpu_trials import Choice, choice_from, leads
 
@@ -131,7 +132,7 @@ def _may_replace(dtype: torch.dtype) -> bool:
     return _torch.onednn_enabled() and not is_barred
 
 
-def _linear(operands: Sequence[Any], is_large: bool) -> Linear:
+def _linear(operands: Sequence[Tensor], is_large: bool) -> Linear:
     faster, default = _faster_linear(*operands), _large_linear if is_large else F.linear
     if faster is None:
         return default
@@ -160,7 +161,7 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
 _PRODUCTS = {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm}
 
 
-def kernel_for(op: Any, operands: Sequence[Tensor], shard_shape: Sequence[int] | None) -> Any:
+def kernel_for(op: OpLike, operands: Sequence[Tensor], shard_shape: Sequence[int] | None) -> Any:
     """What to call in place of `op`, on shards like `operands`, if they are known.
 
     `shard_shape` is that of the result, if it is known and the result stays split.

@@ -230,7 +230,9 @@ class Exchange:
         shape = by_features(width, pg).local_shape((count, width), pg.mesh, pg.rank())
         return torch.zeros(shape, dtype=_CODES[dtype], device=device)
 
-    def _serve_backward(self, module: nn.Module, number: int, rows: _Rows, device: Any) -> None:
+    def _serve_backward(
+        self, module: nn.Module, number: int, rows: _Rows, device: torch.device
+    ) -> None:
         """Zeros stand for any rows that this rank sent in that call, and for their gradients."""
         route = Route.recall(None, self._shares, _settings_of(module), self._axis)
         kinds = (rows.width, rows.dtype), (rows.result_width, rows.result_dtype)

@@ -8,6 +8,7 @@ import copy
 import inspect
 import weakref
 import zlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -94,7 +95,9 @@ class _Layer:
 class _Forward:
     """Stands in for a module's `forward`. `earlier` is one that was an attribute already."""
 
-    def __init__(self, module: nn.Module, layer: _Layer, earlier: Any) -> None:
+    def __init__(
+        self, module: nn.Module, layer: _Layer, earlier: Callable[..., Any] | None
+    ) -> None:
         self._module, self.layer, self._earlier = weakref.ref(module), layer, earlier
 
     @classmethod
