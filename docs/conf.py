@@ -1,5 +1,9 @@
 """Sphinx's settings. `make docs` builds the site, and fails on any broken link within it."""
 
+import inspect
+
+from sphinx.util.logging import getLogger
+
 import spectp
 
 project, release = "spectp", spectp.__version__
@@ -15,3 +19,14 @@ autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_inherit_docstrings = False
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
+
+
+def warn_of_missing_names(app, environment):
+    packages = [spectp, *filter(inspect.ismodule, map(vars(spectp).get, spectp.__all__))]
+    for name in (f"{package.__name__}.{one}" for package in packages for one in package.__all__):
+        if name not in environment.domains["py"].objects:
+            getLogger(__name__).warning("%s is missing from the API reference", name)
+
+
+def setup(app):
+    app.connect("env-check-consistency", warn_of_missing_names)

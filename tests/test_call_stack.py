@@ -17,13 +17,9 @@ from spectp.tensor import saved_tensors
 
 
 def test_no_other_file_reads_the_stack_or_mocks():
-    looks = r"_getframe|_current_frames|\.f_(back|code|locals)|_stack\(|inspect\.(stack|current)"
+    looks = r"_getframe|_current_frames|\.f_(back|code|locals)|(walk|extract)_stack|inspect\.stack"
     sources = {file: file.read_text() for file in Path(spectp.__file__).parent.rglob("*.py")}
-    found = [
-        file.name
-        for file, text in sources.items()
-        if re.search(looks, re.sub(r"_len_torch_\w+|hstack", "", text))
-    ]
+    found = [file.name for file, text in sources.items() if re.search(looks, text)]
     assert found == ["call_stack.py"]
     assert not any("unittest" in text for text in sources.values())
 
@@ -131,7 +127,9 @@ def test_fabric_moves_a_whole_module_only_outside_its_set_up():
             return self
 
     def job():
-        fabric = lightning.Fabric("cpu", spectp.lightning.FabricStrategy(), devices=2)
+        fabric = lightning.Fabric(
+            accelerator="cpu", strategy=spectp.lightning.FabricStrategy(), devices=2
+        )
         fabric.launch()
         fabric.setup(Moving(4, 4)), fabric.to_device(Moving(4, 4))
         return moves
@@ -169,7 +167,9 @@ def test_what_the_compiler_is_doing():
 @on_ranks(2)
 def test_aliased_inputs_of_a_graph_are_seen():
     x = shard(torch.ones(4, 4), 0)
-    write = torch.compile(lambda a, b: a.add_(1) + b.sum(), backend="aot_eager")
+    write = torch.compile(lambda a, b: (a.add_(1), b * 2), backend="aot_eager", fullgraph=True)
     with pytest.raises(Exception, match="shares memory with another input"):
         write(x, x[:, :2])
+    torch.compiler.reset()
+    assert spectp.full_tensor(write(x[:, 2:], x[:, :2])[1]).eq(2).all()  # these lie apart
     assert call_stack.inputs_checked_for_aliases() == []

@@ -18,8 +18,8 @@ from spectp.launcher.remote import Remote
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 TUTORIALS = {
-    "large-model": ["holds 18", "blue"],
-    "fine-tuning": ["\n7.\n"],
+    "large-model": ["holds 179 MB", "The sky is blue", "ok: on 2 ranks"],
+    "fine-tuning": ["\nMy name is Shard.\n"],
     "long-context": ["holds 25%", "step 10: loss 3.", "1024 of the tokens", "Qwen3MoeForCausalLM"],
 }
 

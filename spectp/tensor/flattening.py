@@ -147,8 +147,10 @@ def refuse_aliased_inputs(asked: Sharded, inputs: list[tuple[Any, bool]]) -> Non
         is_ours = isinstance(first, Sharded) or isinstance(second, Sharded)
         if is_ours and (writes_first or writes_second):
             views = [_torch.example_view(stored(one)) for one in (first, second)]
+            with _torch.no_dispatch_modes():  # Views with gaps are compared on real marks.
+                do_overlap = overlap(*views)
             # A rank that holds nothing of one view raises too, as the ranks that hold it may.
-            if overlap(*views) or bool(views[0].numel()) != bool(views[1].numel()):
+            if do_overlap or bool(views[0].numel()) != bool(views[1].numel()):
                 raise ShardError(
                     "this compiled function writes to a sharded input that shares memory with "
                     "another input, which torch cannot compile: pass one tensor and take the view "
