@@ -101,7 +101,7 @@ def parse_size(size: int | str) -> int:
 
 
 def in_shards(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """A new shard starts before an item once the current one has reached `limit` (0: never)."""
+    """Groups `items`, starting a new shard once the last has reached `limit` bytes (0: never)."""
     shards: list[list[T]] = [[]]
     size = 0
     for item in items:

@@ -55,7 +55,7 @@ def _link_to_old(folder: Path, staging: Path, names: list[Path]) -> None:
         _point(folder / name, staging / _CURRENT / name, staging)
 
 
-def _settle(folder: Path, staging: Path) -> None:
+def _replace_links(folder: Path, staging: Path) -> None:
     """Replaces each link into `staging` by the file that it shows, if it shows one."""
     for name in sorted(_files_in(staging / _OLD) | _files_in(staging / _NEW)):
         link, shown = folder / name, staging / _CURRENT / name
@@ -85,7 +85,7 @@ def _swap(folder: Path, staging: Path) -> None:
     try:
         _link_to_old(folder, staging, names)
     except OSError:  # FAT, SMB and mounted object stores have no links
-        _settle(folder, staging)
+        _replace_links(folder, staging)
         _swap_without_links(folder, staging, names)
     else:
         sync_folder(folder)
@@ -93,7 +93,7 @@ def _swap(folder: Path, staging: Path) -> None:
 
 
 def _clear(folder: Path, staging: Path) -> None:
-    _settle(folder, staging)
+    _replace_links(folder, staging)
     sync_folder(folder)
     shutil.rmtree(staging, ignore_errors=True)
 

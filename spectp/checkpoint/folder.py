@@ -49,7 +49,7 @@ def index_file(prefix: str) -> str:
 
 
 def version_of(contents: dict[str, Any]) -> int:
-    """Each version has added a key, and was written only where that key was needed."""
+    """Tells the version by the keys: each version added one, and was written only if needed."""
     marks = {"layouts": 4, "optimizers": 3, "quantized": 2}
     return next((version for key, version in marks.items() if key in contents), 1)
 

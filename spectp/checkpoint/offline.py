@@ -119,15 +119,15 @@ def export_saved(
         items = [
             Item(n, r.shape, r.dtype, partial(reader.read, keys[n])) for n, r in records.items()
         ]
-        with staging_directory(Path(target)) as draft:
+        with staging_directory(Path(target)) as staging:
             for path in others:
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, draft / path.name)
-            if not any(draft.rglob("adapter_config.json")):
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging / path.name)
+            if not any(staging.rglob("adapter_config.json")):
                 if model is None:
-                    write_weights(items, draft, limit)
+                    write_weights(items, staging, limit)
                 else:
-                    write_model(model, draft, limit, lambda tensor: tensor.detach())
-            return sorted(path.name for path in draft.iterdir())
+                    write_model(model, staging, limit, lambda tensor: tensor.detach())
+            return sorted(path.name for path in staging.iterdir())
 
 
 def merge(

@@ -37,7 +37,7 @@ def named_groups(
 
 
 def outside_tensors(model: nn.Module, groups: list[list[tuple[str, Tensor]]]) -> dict[str, Tensor]:
-    """Those that the model does not hold, such as float32 master copies or a loss's weights."""
+    """The stepped tensors that the model does not hold, such as float32 master copies."""
     own = set(map(id, model.parameters()))
     return {name: tensor for group in groups for name, tensor in group if id(tensor) not in own}
 
@@ -45,7 +45,7 @@ def outside_tensors(model: nn.Module, groups: list[list[tuple[str, Tensor]]]) ->
 def encode_optimizer(
     model: nn.Module, optimizer: torch.optim.Optimizer, position: int, tensors: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """Parameters go by name, where the optimizer numbers them."""
+    """Encodes the state by parameter name, whereas the optimizer keeps it by index."""
     saved, named = blocks.optimizer_state(optimizer), named_groups(model, optimizer, position)
     owners = blocks.state_owners(saved, [[name for name, _ in group] for group in named])
     groups = [one | {"params": [owners[i] for i in one["params"]]} for one in saved["param_groups"]]

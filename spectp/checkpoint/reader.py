@@ -96,7 +96,7 @@ class Reader:
         return crc == expected
 
     def check_header(self, name: str) -> None:
-        """An index is all header."""
+        """Verifies the checksum of a file's header. The whole of an index counts as its header."""
         if name not in self._checked_headers:
             self._check_size(name)
             summary = self.files[name]
@@ -171,7 +171,7 @@ class Reader:
         return target
 
     def random_state(self, dp_rank: int, tp_rank: int) -> dict[str, Any]:
-        """That of the first context rank at this place of the mesh."""
+        """The random state of the first context rank at this place of the mesh."""
         with self.parsing():
             if "random" in self.contents:  # up to version 3
                 return decode(self.contents["random"][dp_rank * self.mesh.tp + tp_rank], self.read)

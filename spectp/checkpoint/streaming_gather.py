@@ -41,7 +41,7 @@ class StreamingGather:
         }
 
     def shown(self, tensor: Tensor) -> Tensor:
-        """What the job may use in place of one of the models' tensors."""
+        """The deferred tensor that the writing job gets in place of one of the models' tensors."""
         return self._shown[id(tensor)] if id(tensor) in self._shown else tensor.detach().cpu()
 
     def _ask(self, number: int) -> Tensor:
@@ -56,7 +56,7 @@ class StreamingGather:
         return int.from_bytes(self._everyone.exchange("export", message)[0], "big", signed=True)
 
     def serve(self, job: Callable[[], None]) -> None:
-        """On the first rank."""
+        """Runs the writing job on the first rank, which announces each gather to the others."""
         unsent = {number: tensor.nbytes for number, tensor in enumerate(self._tensors)}
         bar = progress.bytes_bar("exporting", sum(unsent.values()))
         with bar, ThreadPoolExecutor(1, "spectp-export") as pool:

@@ -11,7 +11,7 @@ from spectp.quantized.finding import quantized_weights
 
 
 def example_of(model: Any, name: str, batch: int = 0, tokens: int = 0) -> dict[str, Any]:
-    """As the planner finds them, or else with so many samples and tokens."""
+    """The inputs that the planner finds, or else ones with so many samples and tokens."""
     with as_floats(model, list(quantized_weights(model))):
         found = explore(model)
     if found.problem or not found.runs:

@@ -103,7 +103,7 @@ class Axis:
         return tensor
 
     def start_all_reduce(self, tensor: torch.Tensor, op: str = "sum", waits: bool = False) -> Wait:
-        """In place, on a contiguous tensor."""
+        """Starts to reduce a contiguous tensor in place."""
         received = tensor.numel() * 2 * (self.size - 1) / self.size
         call = Call("all_reduce", tensor.shape, tensor.dtype, op)
         return self._run(call, tensor, received, tensor, op, waits=waits)

@@ -65,9 +65,9 @@ class LateChecksums:
         return count
 
     def total(self, count: int | None = None) -> int:
-        """That of the first `count`, and by default of as many as were last given to `settle`."""
+        """The total of the first `count` checksums, by default as many as `settle` was given."""
         return self._totals[min(self._totals) if count is None else count]
 
     def settle(self, count: int) -> None:
-        """All ranks have got so many, so no earlier total is needed again."""
+        """Notes that all ranks have `count` checksums, and drops the earlier totals."""
         self._totals = {number: one for number, one in self._totals.items() if number >= count}

@@ -61,7 +61,7 @@ class Channel(enum.Enum):
 
 
 class Line(NamedTuple):
-    """Some ranks' share of the host's messages."""
+    """One group of ranks on the connections that carry the hosts' messages."""
 
     ranks: tuple[int, ...]
     places: tuple[int, ...]  # of the ranks, in the group behind `messages`

@@ -116,7 +116,7 @@ class World:
         return Axis(name, line.ranks, self._members[self.rank], link)
 
     def _setup_axis(self, places: Sequence[int], timeout: float) -> Axis:
-        """For connecting, which may take longer than a short `timeout`."""
+        """An axis for connecting, with a timeout that allows for how long that may take."""
         line = self._line(places, next(self._tags))
         return self._message_axis("setup", line, timeout + _BACKEND_MARGIN_SECONDS, Channel.MAIN)
 

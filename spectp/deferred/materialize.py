@@ -32,7 +32,7 @@ def refuse_lazy_memory_ties(module: nn.Module) -> None:
 
 
 def materialize_foreign(module: nn.Module) -> None:
-    """Parameters of other libraries' classes that were not split, with all that they hold."""
+    """Materialises the unsplit parameters that are of other libraries' tensor classes."""
     for parameter in filter(is_foreign, module.parameters()):
         for tensor in deferred_within(parameter):
             make_real(tensor)

@@ -136,7 +136,7 @@ def evaluate(slot: Slot) -> torch.Tensor:
 
 
 def evaluate_all(slots: list[Slot]) -> list[torch.Tensor]:
-    """The ops that they share run once."""
+    """Computes several slots' values, and runs the ops that they share only once."""
     cells = [slot.cell for slot in slots if slot.cell.real is None]
     nodes = needed(cells)
     with _torch.no_dispatch_modes(), torch.no_grad():

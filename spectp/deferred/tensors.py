@@ -168,7 +168,7 @@ def make_real(tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
 
 
 def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Any:
-    """For ops that cannot wait: they read values, or write to a real tensor."""
+    """Runs an op that cannot be deferred, because it reads values or writes to a real tensor."""
     originals = {}
 
     def value(tensor: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,7 @@ def _elements(shapes: Sequence[list[int]], samples: Sequence[int]) -> int:
 def loss_weights(
     pairs: Sequence[tuple[Any, BatchInfo | None]], axis: Axis, shifts_labels: bool, main_input: str
 ) -> list[LossWeight]:
-    """A collective, for all the batches of a step."""
+    """A collective. Returns this rank's weight for each batch of a step."""
     mine = []
     for batch, batch_info in pairs:
         main = batch.get(main_input) if isinstance(batch, Mapping) else None

@@ -117,10 +117,10 @@ class Checkpointing(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """`save_model` has saved them."""
+        """Does nothing, because `save_model` has saved them in the checkpoint."""
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """`save_model` has saved it."""
+        """Does nothing, because `save_model` has saved it in the checkpoint."""
 
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: nn.Module | None = None

@@ -26,7 +26,7 @@ _STATISTICS = {
 
 
 class SplitHead:
-    """Stands in for `stock`, which still takes what is not split and what this does not know."""
+    """Replaces TRL's function `stock`, and still calls it for unsplit heads and unknown options."""
 
     def __init__(self, stock: Any) -> None:
         self._stock, self._signature = stock, inspect.signature(stock.forward)

@@ -82,7 +82,7 @@ def _device() -> torch.device:
 
 
 class _Streamer:
-    """Stands for one in the caller."""
+    """Takes the place of the caller's streamer, and forwards the tokens to it."""
 
     def __init__(self, number: int) -> None:
         self.put, self.end = (partial(self._forward, number, name) for name in ("put", "end"))

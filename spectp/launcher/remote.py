@@ -14,7 +14,7 @@ from spectp.launcher.connection import Connection
 from spectp.launcher.parcels import pack
 
 
-class _Lent(NamedTuple):
+class _LocalCopy(NamedTuple):
     """A copy of a record, such as a config, whose changes the ranks get before the next call."""
 
     copy: Any
@@ -29,27 +29,29 @@ class _Session:
     def __init__(self, ranks: int) -> None:
         self.connection = Connection(ranks)
         self._handles = weakref.WeakValueDictionary[int, "Remote"]()
-        self._lent: dict[tuple[int, str], _Lent] = {}  # by its owner's number, and its name there
+        self._local_copies: dict[
+            tuple[int, str], _LocalCopy
+        ] = {}  # by its owner's number, and its name there
 
     def call(self, *call: Any) -> Any:
-        for (owner, name), lent in list(self._lent.items()):
-            if (pickled := self._pickled(lent.copy)) != lent.pickled:
-                self._lent[owner, name] = lent._replace(pickled=pickled)
-                self._send(hosting.update, _Number(owner), name, lent.copy)
+        for (owner, name), local in list(self._local_copies.items()):
+            if (pickled := self._pickled(local.copy)) != local.pickled:
+                self._local_copies[owner, name] = local._replace(pickled=pickled)
+                self._send(hosting.update, _Number(owner), name, local.copy)
         return self._send(*call)
 
     def attribute(self, owner: int, name: str) -> Any:
         value = self.call(hosting.attribute, _Number(owner), name)
         if not hosting.is_record(value):
             return value
-        if (earlier := self._lent.get((owner, name))) and type(earlier.copy) is type(value):
+        if (earlier := self._local_copies.get((owner, name))) and type(earlier.copy) is type(value):
             hosting.copy_into(earlier.copy, value)
             value = earlier.copy
-        self._lent[owner, name] = _Lent(value, self._pickled(value))
+        self._local_copies[owner, name] = _LocalCopy(value, self._pickled(value))
         return value
 
     def release(self, number: int) -> None:
-        if number and not any(owner == number for owner, _ in list(self._lent)):
+        if number and not any(owner == number for owner, _ in list(self._local_copies)):
             self.connection.released.append(number)
 
     def _pickled(self, value: Any) -> bytes:

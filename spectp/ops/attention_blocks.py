@@ -69,7 +69,7 @@ def blocks_of(
 
 
 def _visible(mask: Tensor, keys: int) -> slice | None:
-    """The stretch outside which a window or padding hides every key."""
+    """The range of keys outside which a window or padding hides all of them."""
     if mask.dtype != torch.bool or mask.shape[-1] != keys or not may_look_at(mask):
         return None
     found = mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero()
@@ -145,7 +145,7 @@ def attend_causally(ranges: list[tuple[int, int]], options: Any, *shards: Tensor
 
 
 class InBlocks(torch.autograd.Function):
-    """On bare shards. It keeps only its inputs, and computes each block again in backward."""
+    """Attention on bare shards that saves only its inputs, and recomputes blocks in backward."""
 
     @staticmethod
     def forward(ctx: Any, blocks: Any, layouts: Any, options: Any, *inputs: Any) -> Tensor:

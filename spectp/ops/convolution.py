@@ -27,7 +27,7 @@ def _in_order(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
 
 
 def _with_bias_after(op: OpLike, x: Tensor, weight: Any, bias: Tensor, *rest: Any) -> Tensor:
-    """Added to the sum rather than to one rank's part, its gradient needs no collective."""
+    """Adds the bias to the sum, not to one rank's part, so its gradient needs no collective."""
     result = dispatch.call(op, (x, weight, None, *rest), {})
     bias = shared_input(bias, weight._meta.pg).view(-1, *[1] * (weight.ndim - 2))
     return result + bias.to(result.dtype)

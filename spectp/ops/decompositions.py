@@ -71,7 +71,7 @@ rule_for(torch.nn.functional.logsigmoid)(pointwise)
     aten.smooth_l1_loss_backward,
 )
 def _loss(op: Any, *args: Any) -> Any:
-    """Without its reduction, each is pointwise."""
+    """Splits a loss into its pointwise part and its reduction."""
     at, is_backward = _torch.argument_names(op).index("reduction"), "backward" in op.__name__
     reduction = (*args[at:], _MEAN)[0]
 

@@ -28,7 +28,7 @@ def _rule(op: OpLike, query: Tensor, key: Tensor, *rest: Any) -> Any:
 
 
 def _by_heads(query: Tensor, pg: ProcessGroup) -> Layout:
-    """The first that gives each rank one run of heads. A cut sequence is traded for heads too."""
+    """The first layout that gives each rank one run of heads, by a trade if need be."""
     heads, given = query.shape[1], layout_of(query).unsharded
     kept = Layout.of(split for split in given.without(CP).splits if split.dim == 1)
     traded = [kept.split_evenly(CP, 1, heads, pg.mesh.cp)] if given.on(CP) else []

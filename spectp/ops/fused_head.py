@@ -135,7 +135,7 @@ class _Head:
     def logits_gradient(
         self, logits: Tensor, rows: slice, known: Statistics, grads: Statistics, powers: Any = None
     ) -> Tensor:
-        """That of the products, given those of the statistics. It may overwrite the logits."""
+        """The products' gradient, given the statistics' gradients. It may overwrite the logits."""
         slope, of_shares = self.transform.slope(logits), grads.log_sum[rows, None]
         if powers is not None:
             grad = powers[0].mul_(of_shares * (powers[1] - known.log_sum).exp()[:, None])
@@ -157,7 +157,7 @@ class _Head:
 
 
 class _Gradients:
-    """Those of the input, the weight and the bias, which add up over the chunks in float32."""
+    """The gradients of the input, weight and bias, summed over the chunks in float32."""
 
     def __init__(self, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
         self._x, self._weight, wide = x, weight, accumulating_dtype(x.dtype)
@@ -291,13 +291,13 @@ class FusedHead:
         self._shards = shards
 
     def per_token(self) -> Statistics:
-        """As plain tensors."""
+        """Each token's statistics, as plain tensors."""
         found = _PerToken.apply(self._head, *self._shards)
         own = (one if one is None else from_shard(one, self._by_token, self._pg) for one in found)
         return Statistics(*(one if one is None else full_tensor(one) for one in own))
 
     def weighted_sum(self, factors: Statistics) -> Tensor:
-        """Over all tokens. `factors` are plain, and one whose `log_sum` is 0 is left out."""
+        """The statistics times plain `factors`, summed. A token whose `log_sum` factor is 0 is skipped."""
         pg, by_token = self._pg, self._by_token
         own = Statistics(*(one if one is None else to_shard(one, by_token, pg) for one in factors))
         wanted = [one is not None and needs_grad(one) for one in self._shards]

@@ -163,7 +163,7 @@ def _slice_backward(op: OpLike, grad: Tensor, sizes: Sequence[int], dim: int, *b
         return kernel(grad, resized(grad.shape, dim, sizes[dim]), dim, *bounds)
 
     def along_a_split(grad: Sharded, *_: object) -> Tensor:
-        """Into zeros that are cut like the tensor that the slice came from."""
+        """Writes the gradient into zeros that are cut like the tensor that was sliced."""
         pg, origin, splits = grad._meta.pg, sliced_layout() or Layout(), []
         for split in grad._meta.layout.splits:
             old = origin.on(split.axis)

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 def _cut_along(x: Tensor, dim: Any) -> Cut | None:
-    """If that dim alone is split, in floating point, and every rank has a part of it."""
+    """The cut of `dim`, if `x` holds floats, only that dim is split, and no shard is empty."""
     splits = layout_of(x).splits
     if (
         type(dim) is not int

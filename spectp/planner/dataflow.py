@@ -255,7 +255,7 @@ class Analysis:
         return result
 
     def _combined(self, space: FactorSpace, flows: list[Flow], plain: Flow, name: str) -> Flow:
-        """Any other op: labels that meet are joined."""
+        """Handles any other op, by joining the labels that it combines."""
         attends = space.rule.product or "attention" in name
         if "attention" in name or "softmax" in name:
             self._attending.update(flow.source for flow in flows if flow.source)

@@ -62,7 +62,7 @@ def _reset_array(array: numpy.ndarray, saved: numpy.ndarray) -> None:
         array[...] = saved
 
 
-def _lend_copies_of_iterators(attributes: dict[str, Any]) -> None:
+def _copy_iterators(attributes: dict[str, Any]) -> None:
     """An iterator cannot be rewound, so the trial advances a copy."""
     for name in [name for name, value in attributes.items() if type(value) in _ITERATORS]:
         with suppress(TypeError), warnings.catch_warnings():
@@ -101,7 +101,7 @@ def _save(value: Any, stack: ExitStack, contents: Contents) -> Sequence[Any]:
     if isinstance(attributes := getattr(value, "__dict__", None), dict):
         contents.append((attributes, _items(attributes)))
         found += attributes.values()
-        _lend_copies_of_iterators(attributes)
+        _copy_iterators(attributes)
     return found
 
 

@@ -19,7 +19,7 @@ from spectp.tensor.wrapper import is_lazy, stored
 
 
 class Cost(NamedTuple):
-    """For one rank."""
+    """What a step costs one rank."""
 
     forward_collectives: int
     forward_bytes: int

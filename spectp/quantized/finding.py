@@ -81,7 +81,7 @@ def warn_of_unknown(found: Iterable[Found]) -> None:
 
 
 def inner_tensors(tensor: Tensor) -> Parts:
-    """Those of a wrapper subclass other than a sharded tensor, if it tells them."""
+    """The tensors inside another library's wrapper subclass, if it lists them."""
     if isinstance(tensor, Composite):
         return tensor._parts()
     if (
@@ -94,6 +94,6 @@ def inner_tensors(tensor: Tensor) -> Parts:
 
 
 def stored_tensors(tensors: Iterable[Tensor]) -> list[Any]:
-    """With its parts in place of each of our quantised parameters."""
+    """`tensors`, with each quantised parameter replaced by its parts."""
     groups = (t._parts().values() if isinstance(t, Composite) else [t] for t in tensors)
     return [tensor for group in groups for tensor in group]

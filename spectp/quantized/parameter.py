@@ -71,7 +71,7 @@ class Place:
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        """Of the parts."""
+        """The layout of each part."""
         return {k: part_layout(self.format, k, shape, self.layout) for k, shape in self.shapes}
 
     @cached_property

@@ -22,7 +22,7 @@ from spectp.tensor.wrapper import Sharded, assemble, layout_of, stored, wrap
 
 
 def _library_shard(weight: Any, is_own: bool) -> Tensor | None:
-    """Of all experts, or of this rank's own. None if that is empty, which libraries refuse."""
+    """The library's tensor for all experts, or this rank's. None if it would be empty."""
     place = weight._place
     pg, layout = place.pg, place.layout if is_own else place.layout.unsharded
     ranges = ranges_of(place.format.shape, layout, pg.mesh, pg.rank())

@@ -45,7 +45,7 @@ def fingerprint(generators: list[Accessors] | None = None) -> int:
 
 
 def states(generators: list[Accessors] | None = None) -> list[Any]:
-    """Those of the default generators, unless others are given, in values that pickle quickly."""
+    """The states of the given or default generators, in values that pickle quickly."""
     found = [get() for get, _ in generators or _defaults()]
     return [bytes(memory_of(one)) if isinstance(one, torch.Tensor) else one for one in found]
 
@@ -57,7 +57,7 @@ def set_states(new: list[Any], generators: list[Accessors] | None = None) -> Non
 
 
 def share(axis: Axis, generators: list[Accessors]) -> None:
-    """A tensor group acts as one process, so all get its first rank's state."""
+    """Gives all ranks of `axis` the first one's state, since they act as one process."""
     if axis.size > 1:
         first = axis.broadcast_bytes("the random state", pickle.dumps(states(generators)))
         set_states(pickle.loads(first), generators)

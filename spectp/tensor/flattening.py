@@ -135,7 +135,7 @@ def unflatten(
 
 
 def refuse_aliased_inputs(asked: Sharded, inputs: list[tuple[Any, bool]]) -> None:
-    """torch compares the wrappers' storages, so it would miss that their shards are one memory."""
+    """Raises if a graph writes to overlapping inputs. torch compares only wrappers' storages."""
     if asked is not next((one for one, _ in inputs if isinstance(one, Sharded)), None):
         return  # the first sharded input checks for all
     by_storage = defaultdict(list)
@@ -147,7 +147,7 @@ def refuse_aliased_inputs(asked: Sharded, inputs: list[tuple[Any, bool]]) -> Non
         is_ours = isinstance(first, Sharded) or isinstance(second, Sharded)
         if is_ours and (writes_first or writes_second):
             views = [_torch.example_view(stored(one)) for one in (first, second)]
-            with _torch.no_dispatch_modes():  # Views with gaps are compared on real marks.
+            with _torch.no_dispatch_modes():  # Comparing views with gaps needs real tensors.
                 do_overlap = overlap(*views)
             # A rank that holds nothing of one view raises too, as the ranks that hold it may.
             if do_overlap or bool(views[0].numel()) != bool(views[1].numel()):

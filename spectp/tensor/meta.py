@@ -81,7 +81,7 @@ class Meta:
         return describe(*(changes.get(name, vars(self)[name]) for name in self.__match_args__))
 
     def dense(self, shape: Sequence[int], layout: Layout, order: Order | None = None) -> "Meta":
-        """That of a new tensor on the same group and device."""
+        """The Meta of a new dense tensor on the same group and device."""
         strides = dense_strides(shape, order)
         return self.replace(shape=shape, strides=strides, layout=layout, compute=None, samples=1)
 

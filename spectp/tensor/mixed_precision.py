@@ -69,7 +69,7 @@ class _Cast(torch.autograd.Function):
 
 
 def _compute_dtype(tensor: Tensor) -> torch.dtype | None:
-    """That of a parameter, or of the parameter behind a view."""
+    """The compute dtype of a parameter, or of the parameter behind a view."""
     if not isinstance(tensor, Sharded):
         return None
     source = getattr(tensor, "_source", None)
@@ -121,7 +121,7 @@ class _CastProducts(TorchFunctionMode):
 
 
 def begin_casting(inputs: object, dtype: torch.dtype) -> None:
-    """At the start of a pass. A mode slows every op, so only wide inputs get one."""
+    """Begins a pass. A function mode slows every op, so it is set only if an input is wide."""
     end_casting()  # an interrupted pass may have left its own
     tensors = (leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor))
     if any(tensor.dtype.is_floating_point and tensor.dtype != dtype for tensor in tensors):

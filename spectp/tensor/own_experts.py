@@ -108,7 +108,7 @@ def own_range(shares: Cut, rank: int) -> range:
 
 
 def meta_of_part(meta: Meta) -> Meta:
-    """That of this rank's experts as a tensor of their own, which tensor ranks may still split."""
+    """The Meta of this rank's experts as a tensor of their own, which may still be split."""
     pg, layout = meta.pg, meta.layout
     of_experts = Layout().keeping(EP, layout)
     shape = of_experts.local_shape(meta.shape, pg.mesh, pg.rank())
@@ -156,7 +156,7 @@ def _as_own(tensor: Any) -> Tensor:
 
 
 def _zeros(like: OwnExperts, *leading: int) -> Tensor:
-    """In place of another rank's experts, which only meet rows whose results are not used."""
+    """Zeros in place of another rank's experts, whose results this rank does not use."""
     zero = torch.zeros((), dtype=like.dtype, device=like.device)
     return zero.expand((*leading, *like.shape[1:]))
 

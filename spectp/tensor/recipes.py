@@ -265,7 +265,7 @@ class Views(Recipe):
 
 
 class ViewShortcut(Views):
-    """With no Metas, the op returns its argument."""
+    """A view op that runs above autograd. If it has no Metas, the op returns its argument."""
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         base, metas = args[0], self._metas

@@ -84,7 +84,7 @@ class Request(NamedTuple):
 
     @property
     def urgency(self) -> tuple[int, ...]:
-        """Of EXPERTS: ranks that are behind go first, so that they may catch up with the others."""
+        """Orders EXPERTS requests, so that ranks which are behind go first and can catch up."""
         step = ExpertStep(self.step)
         place = self.layer if self.in_backward else -self.layer
         return step.is_reply, not self.in_backward, place, -step, self.call, self.model

@@ -24,7 +24,7 @@ _CHECKSUMS = struct.Struct("4I3d")
 
 
 def checksums(tensors: Sequence[Tensor | None]) -> list[int | None]:
-    """Of this rank's storage. Those on a device are computed there, and read in one go."""
+    """A checksum of each tensor's shard. Those on a device are computed there, and read at once."""
     found: list[int | None] = [None] * len(tensors)
     on_device: dict[int, Tensor] = {}
     for index, tensor in enumerate(tensors):

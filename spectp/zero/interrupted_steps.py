@@ -76,7 +76,7 @@ def mark_loaded(model: nn.Module) -> None:
 
 
 def steps_taken(model: nn.Module) -> int:
-    """For a save, which must find all ranks at one point between steps."""
+    """Counts the optimizer's steps, so that a save can check that all ranks are at the same one."""
     refuse_half_updated(model)
     own = set(map(id, model.parameters()))
     if any(id(step.parameters[0]) in own and step.has_written() for step in STEPS.running):

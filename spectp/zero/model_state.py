@@ -161,7 +161,7 @@ class ModelState(RootHook):
 
 
 def model_state(module: nn.Module) -> ModelState | None:
-    """That of the model which `module` is, or is the main part of."""
+    """The ModelState of the model which `module` is, or is the main part of."""
     hooks = _torch.forward_hooks(unwrapped(module))
     return next((hook for hook in hooks if isinstance(hook, ModelState) and hook.pg), None)
 

@@ -87,7 +87,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 class ParamState:
-    """It does not keep its parameter alive. Ranks refer to it by `index`."""
+    """The record of one parameter, which it does not keep alive. Ranks refer to it by `index`."""
 
     def __init__(
         self, index: int, parameter: Tensor, pg: ProcessGroup, settings: ZeroSettings

@@ -56,7 +56,7 @@ class Estimate(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """In bytes, on the fullest tensor rank."""
+    """The bytes of the weights on the fullest tensor rank."""
 
     stored: float
     trained: float
@@ -90,7 +90,7 @@ class _Group(NamedTuple):
         )
 
     def share(self, stage: int) -> float:
-        """Of what that stage is the first to shard."""
+        """A rank's share of the state that ZeRO shards from the given stage on."""
         return 1 / self.ranks if self.stage >= stage else 1
 
     @property

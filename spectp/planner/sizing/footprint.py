@@ -63,7 +63,7 @@ class Footprint(NamedTuple):
     kept_by_experts: int  # the bytes that they save for backward
 
     def peak(self, of_gradients: float = 0, of_experts: float = 0) -> int:
-        """With only that share of each gradient kept."""
+        """The peak in bytes, if a rank keeps only the given share of each gradient."""
         moments = self.moments
         return round(max(held + of_gradients * a + of_experts * b for held, a, b in moments))
 

@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 
 
 def weighted_sum(results: Tensor, weights: Tensor | None) -> Tensor:
-    """Of (tokens, k, width), in chunks, since float32 weights make a float32 product."""
+    """Sums (tokens, k, width) over k, in chunks, since float32 weights widen the product."""
     if weights is None:
         return results.squeeze(1)
     step = max(_CHUNK_ELEMENTS // max(results.shape[1:].numel(), 1), 1)

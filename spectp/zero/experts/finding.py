@@ -57,8 +57,8 @@ def _noise(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.rand(shape, generator=generator, dtype=torch.float32).sub_(0.5).mul_(4)
 
 
-def _stand_in(shape: Sequence[int], noise: Callable[..., Tensor]) -> Tensor:
-    """The slices of a 3-D one overlap, so that it takes the memory of a single expert."""
+def _placeholder(shape: Sequence[int], noise: Callable[..., Tensor]) -> Tensor:
+    """A weight for the trial. A 3-D one's slices overlap, so it takes one expert's memory."""
     if len(shape) != 3:
         return noise(*shape).div_(max(shape[1:], default=1) ** 0.5)
     values = noise(shape[0] * _EXPERT_STRIDE + shape[1] * shape[2]).div_(max(shape[1:]) ** 0.5)
@@ -66,7 +66,7 @@ def _stand_in(shape: Sequence[int], noise: Callable[..., Tensor]) -> Tensor:
 
 
 @contextmanager
-def _on_stand_ins(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[None]:
+def _with_placeholders(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[None]:
     """Within the context, `module` trains, on the CPU, and with nothing of ours on it."""
     with restoring(module), torch.autocast("cpu", enabled=False), _torch.compiler_off():
         for sub in module.modules():
@@ -75,9 +75,11 @@ def _on_stand_ins(module: nn.Module, noise: Callable[..., Tensor]) -> Iterator[N
             getattr(vars(sub).get("forward"), "remove_from_module", bool)()
             parameters, buffers = _torch.tensor_tables(sub)
             for key, one in (item for item in parameters.items() if item[1] is not None):
-                parameters[key] = nn.Parameter(_stand_in(one.shape, noise), False)
+                parameters[key] = nn.Parameter(_placeholder(one.shape, noise), False)
             for key, one in (item for item in buffers.items() if item[1] is not None):
-                buffers[key] = _stand_in(one.shape, noise) if one.is_floating_point() else one.cpu()
+                buffers[key] = (
+                    _placeholder(one.shape, noise) if one.is_floating_point() else one.cpu()
+                )
         with torch.inference_mode(False), torch.no_grad():
             yield
 
@@ -130,7 +132,7 @@ def _first_that_holds(
     module: nn.Module, verdicts: Sequence[_Verdict], is_wrapper: bool
 ) -> _Verdict | None:
     noise = partial(_noise, torch.Generator().manual_seed(0))
-    with torch.device("cpu"), _on_stand_ins(module, noise):
+    with torch.device("cpu"), _with_placeholders(module, noise):
         for verdict in verdicts:
             with suppress(Exception):  # the module's own, for arguments that it cannot take
                 if _is_same_on_ranks(module, verdict, noise, is_wrapper):
