@@ -297,7 +297,7 @@ class FusedHead:
         return Statistics(*(one if one is None else full_tensor(one) for one in own))
 
     def weighted_sum(self, factors: Statistics) -> Tensor:
-        """The statistics times plain `factors`, summed. A token whose `log_sum` factor is 0 is skipped."""
+        """The sum of the statistics times plain `factors`. It skips tokens whose `log_sum` is 0."""
         pg, by_token = self._pg, self._by_token
         own = Statistics(*(one if one is None else to_shard(one, by_token, pg) for one in factors))
         wanted = [one is not None and needs_grad(one) for one in self._shards]
