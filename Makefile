@@ -2,23 +2,23 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet "$(TORCH)" --editable
+INSTALL := pip install --quiet --disable-pip-version-check "$(TORCH)" --editable
 
 .PHONY: demo test test-quick lint docs bench sweep soak gpu-check install-check
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) ".[test,lint,docs]"
+	$(BIN)/$(INSTALL) ".[test,lint,docs]"
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.ready
-	$(INSTALL) ".[bench]"
+	$(BIN)/$(INSTALL) ".[bench]"
 	touch $@
 
 # The demo has an environment of its own, because it needs few of the tests' libraries.
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --disable-pip-version-check "$(TORCH)" --editable ".[demo]"
+	.venv-demo/bin/$(INSTALL) ".[demo]"
 	touch $@
 
 # make demo TEXT=book.txt. The name travels in the environment, so the shell never parses it.

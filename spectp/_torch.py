@@ -72,14 +72,14 @@ tracking_versions = partial(_C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInp
 
 
 @contextmanager
-def heeding_signs() -> Iterator[None]:
+def respecting_conj_and_neg() -> Iterator[None]:
     """Makes ops respect a view's conjugate and negative flags, which dispatch turns off."""
     guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
     with guard(keys.Conjugate, False), guard(keys.Negative, False):
         yield
 
 
-def flag_signs(tensor: torch.Tensor, views: Iterable[Op]) -> torch.Tensor:
+def set_conj_and_neg(tensor: torch.Tensor, views: Iterable[Op]) -> torch.Tensor:
     """Flags `tensor` as conjugated or negated, as that chain of view ops would."""
     names = [op_name(op) for op in views]
     for name, set_flag in (("_conj", _C._set_conj), ("_neg_view", _C._set_neg)):
@@ -102,7 +102,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def version_or_zero(tensor: torch.Tensor) -> int:
-    """An inference tensor has no version counter."""
+    """`tensor`'s version, or 0 for an inference tensor, which has no version counter."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -226,6 +226,11 @@ def argument_names(op: Op) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def named_arguments(op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of a call, by their names in `op`'s schema."""
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
 def op_name(op: Op) -> str:
     return op._schema.name.partition("::")[2]
 
@@ -242,7 +247,7 @@ _BINDINGS = {
 
 
 def quickest_call(op: Any) -> Any:
-    """For the commonest operators, torch's functions take the same arguments in half the time."""
+    """The quickest way to call `op`. For the commonest, torch's function takes half the time."""
     return _BINDINGS.get(op) or (op._op if type(op) is Op else op)
 
 
@@ -412,7 +417,10 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def reinsert_hooks(module: torch.nn.Module) -> None:
-    """For after `prepend=True`. In torch 2.11, dynamo's guards count hooks in insertion order."""
+    """Puts the hooks in their running order, in which torch 2.11's compile guards count them.
+
+    Call it after registering a hook with `prepend=True`.
+    """
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         ordered = list(hooks.items())
         hooks.clear()
@@ -485,7 +493,7 @@ def graph_draws_from_python() -> bool:
 
 
 def is_in_bad_fork(device_module: Any) -> bool:
-    """Was this process forked from one that had woken the device's driver?"""
+    """Whether this process was forked from one that had initialised the device's driver."""
     return bool(getattr(device_module, "_is_in_bad_fork", bool)())
 
 
@@ -600,12 +608,17 @@ def define_effect(schema: str, kernel: Any, fake: Any) -> Any:
 
     op = define_op(schema, kernel, traced)
     _ours._register_effectful_op(op.name(), EffectType.ORDERED)
+    if not any("Tensor" in str(argument.type) for argument in op._schema.arguments[1:]):
+        _skip_dispatcher(op, kernel)
     return op
 
 
 @contextmanager
 def _caching_effects() -> Iterator[None]:
-    """torch keeps graphs with effects off its disk, as they might hold objects. Ours hold none."""
+    """Lets torch cache graphs with effects, which it avoids because they may hold objects.
+
+    Ours hold none.
+    """
     with_effects = importlib.import_module("torch._higher_order_ops.effects").with_effects
     before, with_effects._cacheable = with_effects._cacheable, True
     try:
@@ -652,7 +665,7 @@ def define_op(schema: str, kernel: Any, fake: Any) -> Any:
     return getattr(torch.ops.spectp, name).default
 
 
-def skip_dispatcher(op: Op, kernel: Callable[..., torch.Tensor]) -> None:
+def _skip_dispatcher(op: Op, kernel: Callable[..., torch.Tensor]) -> None:
     """Has `op`, whose only tensor is its first argument, call `kernel` directly on a plain one.
 
     A compiled graph would otherwise go from Python to torch's dispatcher and back for each call.
@@ -684,7 +697,7 @@ def define_composite(schema: str, kernel: Callable[..., Any]) -> Any:
 
 
 def native_sum(tensor: torch.Tensor, group: str) -> torch.Tensor:
-    """torch's own collectives for graphs, which Inductor schedules and allocates for."""
+    """An all-reduce by torch's own op for graphs, which Inductor schedules and allocates for."""
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_reduce(tensor, "sum", group))
 

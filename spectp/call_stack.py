@@ -132,7 +132,7 @@ def callers_among(places: Container[tuple[str, str]]) -> Iterator[tuple[tuple[st
 
 
 def any_thread_compiles() -> bool:
-    """torch's own flag would not do, because backward is compiled on first use, outside dynamo."""
+    """Whether a thread is compiling. torch's own flag misses a backward that compiles late."""
     files = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
     frames = (frame for top in sys._current_frames().values() for frame in _outwards(top))
     return any(frame.f_code.co_filename.endswith(files) for frame in frames)

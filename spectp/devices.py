@@ -49,7 +49,7 @@ def own() -> torch.device:
 
 
 def set_for_thread(device: torch.device) -> None:
-    """A new thread starts on device 0, where its first call would make a context of some 500 MB."""
+    """Selects `device` in a new thread, whose first call would take some 500 MB on device 0."""
     _runtime().set_device(device.index)
 
 
@@ -59,7 +59,7 @@ def release_cached_memory() -> None:
 
 
 def is_accelerated(tensor: Tensor) -> bool:
-    """Does it hold data, on another device than the CPU?"""
+    """Whether `tensor` holds data on another device than the CPU."""
     return not (tensor.is_cpu or tensor.is_meta or _torch.is_traced(tensor))
 
 
@@ -90,7 +90,7 @@ def match_module(module: nn.Module) -> None:
 
 
 def identity() -> str | None:
-    """Tells devices apart even where a scheduler shows each rank its own as number 0."""
+    """A unique name for this rank's device, even where each rank sees its own as number 0."""
     if not count():
         return None
     uuid = getattr(_runtime().get_device_properties(own().index), "uuid", own().index)
@@ -111,12 +111,12 @@ def keeping_random_state(module: nn.Module) -> AbstractContextManager[None]:
 
 
 def is_capturing() -> bool:
-    """Is a CUDA graph being recorded? Nothing that the host does now will be replayed."""
+    """Whether a CUDA graph is being recorded. Nothing that the host does now will be replayed."""
     return is_started() and getattr(_runtime(), "is_current_stream_capturing", bool)()
 
 
 def event() -> Any:
-    """Its `query()` tells, without waiting, whether the work queued so far is done."""
+    """Records an event, whose `query()` tells whether the work queued so far is done."""
     (marker := _runtime().Event()).record()
     return marker
 

@@ -68,7 +68,7 @@ class Hold:
             self._handlers[number](number, current_call())
 
 
-def stop_holding_up() -> None:
+def release_overdue_signals() -> None:
     """Releases held signals during a long wait, since another rank's handler may be waiting too."""
     if threading.current_thread() is threading.main_thread():
         for hold in _holds[::-1]:

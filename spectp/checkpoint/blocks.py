@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from spectp.checkpoint.model_state import model_state
+from spectp.checkpoint.flat_state import flat_state
 from spectp.checkpoint.records import is_first_holder
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError, expect
@@ -186,7 +186,7 @@ def build_checkpoints(
         it has its parameter's shape.
     """
     limit, model = parse_size(max_size), unwrapped(model)
-    state = model_state(model).values
+    state = flat_state(model).values
 
     def is_kept(name: str, value: Any) -> bool:
         if not eliminate_replica:

@@ -75,6 +75,7 @@ def _swap_without_links(folder: Path, staging: Path, names: list[Path]) -> None:
 
 
 def _swap(folder: Path, staging: Path) -> None:
+    """Makes `folder` show the new files, by the one rename that the top of this file describes."""
     new = _files_in(staging / _NEW)
     names = sorted(new | _superseded(folder, new))
     for name in names:

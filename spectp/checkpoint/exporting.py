@@ -46,7 +46,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def is_adapted(model: nn.Module) -> bool:
-    """Is it peft's wrapper?"""
+    """Whether `model` is peft's wrapper."""
     return hasattr(type(model), "peft_config")
 
 

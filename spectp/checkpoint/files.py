@@ -55,7 +55,7 @@ class Item(NamedTuple):
 
 
 @contextmanager
-def explaining(doing: str, path: Path) -> Iterator[None]:
+def as_checkpoint_error(doing: str, path: Path) -> Iterator[None]:
     """Turns the system's errors, such as a missing permission, into CheckpointErrors."""
     try:
         yield
@@ -97,7 +97,7 @@ def write_file(
     header = len(text).to_bytes(8, "little") + text
     parts = {}
     bar = progress.bytes_bar("writing", end)
-    with bar, explaining("write", path), open(path, "xb") as file:
+    with bar, as_checkpoint_error("write", path), open(path, "xb") as file:
         file.write(header)
         for item in ordered:
             offset = file.tell()

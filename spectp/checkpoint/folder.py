@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from spectp.checkpoint.files import explaining, sync_folder
+from spectp.checkpoint.files import as_checkpoint_error, sync_folder
 from spectp.checkpoint.locks import try_lock
 from spectp.errors import CheckpointError, version_problem
 from spectp.interruption import signals_held
@@ -59,6 +59,7 @@ def _checksum(contents: Any) -> int:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """The contents of the manifest, once its format, version and checksum have been checked."""
     path = folder / MANIFEST
     try:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
@@ -90,7 +91,7 @@ def reading(folder: Path) -> Iterator[dict[str, Any]]:
         files = contents.get("files") if isinstance(contents, dict) else None
         names = filter(DATA_FILE.fullmatch, files) if isinstance(files, dict) else ()
         with ExitStack() as stack:
-            with explaining("read", folder):
+            with as_checkpoint_error("read", folder):
                 first = folder / min(names, default=MANIFEST)
                 is_held = stack.enter_context(try_lock(first, exclusive=False))
             if is_held or contents == (contents := read_manifest(folder)):
@@ -150,10 +151,10 @@ def _sweep_quietly(folder: Path) -> None:
 @contextmanager
 def replacing(folder: Path) -> Iterator[str]:
     """Yields the new token. Unreferenced files go afterwards, with or without a `commit`."""
-    with explaining("make the folder", folder):
+    with as_checkpoint_error("make the folder", folder):
         folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        with explaining("save to", folder):
+        with as_checkpoint_error("save to", folder):
             _tokens_in_use(folder)  # Refuses another program's manifest before anything is written.
             _sweep(folder)
             stack.callback(_sweep_quietly, folder)
@@ -189,7 +190,7 @@ def commit(folder: Path, token: str, contents: dict[str, Any], serial: int | Non
     text = json.dumps(manifest).encode()
     check_manifest_size(len(text))
     staged, place = folder / f"{_MARKER}{token}", folder.resolve()
-    with explaining("write", folder / MANIFEST):
+    with as_checkpoint_error("write", folder / MANIFEST):
         with open(staged, "wb") as file:
             file.write(text)
             file.flush()

@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from spectp import _torch
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Item, write_file
+from spectp.checkpoint.flat_state import leaves
 from spectp.checkpoint.folder import MANIFEST
-from spectp.checkpoint.model_state import leaves
 from spectp.deferred import tape
 from spectp.deferred.substitution import substituting
 from spectp.deferred.tensors import DeferredTensor, still_building
+from spectp.libraries import derives_from
 from spectp.quantized.parameter import QuantizedParameter
 from spectp.zero.wrapper_module import unwrapped
 
@@ -114,7 +115,7 @@ def showing(model: Any, shown: Callable[[Any], Any]) -> Iterator[None]:
 
 def _for_torchao(model: Any) -> AbstractContextManager[None]:
     weights = (weight for part in parts_of(model) for weight in part.parameters())
-    if not any(base.__module__.startswith("torchao.") for w in weights for base in type(w).__mro__):
+    if not any(derives_from(type(weight), "torchao") for weight in weights):
         return nullcontext()
     from spectp.quantized.torchao_formats import saving_deferred
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from spectp import progress
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Ranges
-from spectp.checkpoint.model_state import (
+from spectp.checkpoint.flat_state import (
     check_codes,
+    flat_state,
     from_first_format,
     match_encodings,
-    model_state,
 )
 from spectp.checkpoint.optimizers import (
     Optimizers,
@@ -41,7 +41,7 @@ from spectp.tensor.classes import ShardedTensor
 from spectp.tensor.unshard import outside_model
 from spectp.tensor.wrapper import assemble, layout_of, order_of
 from spectp.zero.interrupted_steps import STEPS, mark_loaded
-from spectp.zero.optimizer_state import housed_like, state_layout
+from spectp.zero.optimizer_state import offloaded_like, state_layout
 from spectp.zero.wrapper_module import unwrapped
 
 
@@ -72,8 +72,9 @@ class _Load:
         return target
 
     def model(self, model: nn.Module) -> None:
+        """Checks that the saved weights and buffers fit `model`, and queues their copies."""
         materialize_foreign(model)
-        found, saved = model_state(model), dict(self._reader.contents["model"])
+        found, saved = flat_state(model), dict(self._reader.contents["model"])
         state, tensors = found.values, (*model.parameters(), *model.buffers(), *found.parts)
         for one, keys, converted in from_first_format(model, saved, self._reader.read):
             for key in keys:
@@ -141,6 +142,7 @@ class _Load:
     def _optimizer(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, position: int, saved: Any
     ) -> None:
+        """Checks that the saved groups fit `optimizer`, and queues the copies of their state."""
         groups = decode(saved["groups"], self._reader.read)
         pairs = named_groups(model, optimizer, position)
         names = [[name for name, _ in group] for group in pairs]
@@ -187,7 +189,7 @@ class _Load:
         shape = shape_of(ranges_of(record.shape, layout, pg.mesh, pg.rank()))
         local = torch.empty(shape, dtype=record.dtype, device=parameter.device)
         order = order_of(parameter) if parameter.shape == record.shape else None
-        return self._into(key, housed_like(parameter, assemble(local, layout, pg, order)))
+        return self._into(key, offloaded_like(parameter, assemble(local, layout, pg, order)))
 
     def random(self) -> None:
         """Restores the rank's own random state, or on another layout that of its data rank."""

@@ -42,7 +42,7 @@ def _has_ended(pid: int) -> bool:
     return False
 
 
-def _is_in_the_way(own: Path) -> bool:
+def _has_conflict(own: Path) -> bool:
     """Whether another lease conflicts with `own`. Ages are measured by the file server's clock."""
     mine, now, found = _LEASE.fullmatch(own.name), own.stat().st_mtime, False
     assert mine is not None
@@ -73,7 +73,7 @@ def _lease(path: Path, exclusive: bool, leases: Path, stack: ExitStack) -> bool:
     stack.callback(lease.unlink, missing_ok=True)
     stack.callback(released.set)
     threading.Thread(target=_renew, args=(lease, released), daemon=True).start()
-    return not _is_in_the_way(lease)
+    return not _has_conflict(lease)
 
 
 def _lock(descriptor: int, how: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from spectp.checkpoint import blocks, folder
 from spectp.checkpoint.export_folder import staging_directory
-from spectp.checkpoint.files import Item, explaining
+from spectp.checkpoint.files import Item, as_checkpoint_error
 from spectp.checkpoint.library_format import weight_files, write_model, write_weights
 from spectp.checkpoint.optimizers import saved_optimizers
 from spectp.checkpoint.rank_files import (
@@ -110,7 +110,7 @@ def export_saved(
     source, limit = Path(source), blocks.parse_size(max_shard_size)
     if source.resolve() == Path(target).resolve():
         raise CheckpointError("export to another folder than the checkpoint's own")
-    with Reader.of(source) as reader, explaining("export to", Path(target)):
+    with Reader.of(source) as reader, as_checkpoint_error("export to", Path(target)):
         others = [path for path in source.iterdir() if not _TRAINING_FILE.fullmatch(path.name)]
         others = sorted({*others} - {*weight_files(source)})  # they may be another run's
         names = {path.name for path in others}
@@ -238,6 +238,7 @@ def _evened(record: Record, parts: int) -> Layout:
 
 
 def _planned(reader: Reader, plan: Plan) -> dict[str, Layout]:
+    """Each saved tensor's layout under `plan`. Optimizer state follows its parameter."""
     layouts = dict.fromkeys(reader.records, WHOLE)
     for name, entry in plan.items():
         if name in reader.contents.get("quantized", {}):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from spectp.checkpoint import blocks, folder
-from spectp.checkpoint.files import DTYPES, Item, dtype_name, explaining, write_file
+from spectp.checkpoint.files import DTYPES, Item, as_checkpoint_error, dtype_name, write_file
 from spectp.checkpoint.values import decode, encode
 from spectp.comm.raw_memory import memory_of
 
@@ -89,7 +89,7 @@ def write_rank(
         "random": random,
     }
     text, name = json.dumps(index, separators=(",", ":")).encode(), folder.index_file(prefix)
-    with explaining("write", path / name), open(path / name, "xb") as file:
+    with as_checkpoint_error("write", path / name), open(path / name, "xb") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())

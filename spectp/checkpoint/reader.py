@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from spectp.checkpoint import folder as folders
-from spectp.checkpoint.files import CHUNK_BYTES, Overlap, Ranges, explaining, read_into
+from spectp.checkpoint.files import CHUNK_BYTES, Overlap, Ranges, as_checkpoint_error, read_into
 from spectp.checkpoint.rank_files import Index, Piece, decode_random, split_keys
 from spectp.checkpoint.records import Record, RecordDecoder
 from spectp.checkpoint.values import decode
@@ -84,7 +84,10 @@ class Reader:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        with explaining("read", self.folder / name), open(self.folder / name, "rb") as file:
+        with (
+            as_checkpoint_error("read", self.folder / name),
+            open(self.folder / name, "rb") as file,
+        ):
             yield file
 
     def _matches(self, file: BinaryIO, start: int, length: int, expected: int) -> bool:
@@ -139,6 +142,7 @@ class Reader:
         return found
 
     def verify(self, key: str, wanted: Ranges) -> None:
+        """Checks the checksum of every chunk that `copy` would read for the `wanted` ranges."""
         for piece, overlap in self._pieces(key, wanted):
             self.check_header(piece.file)
             spans = (

@@ -27,6 +27,8 @@ def is_first_holder(layout: Layout, mesh: Mesh, rank: int) -> bool:
 
 @dataclass(frozen=True)
 class Record:
+    """A saved tensor's whole shape and dtype, and how its pieces are spread over the ranks."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     layout: Layout = WHOLE

@@ -47,6 +47,7 @@ def group_for(model: nn.Module) -> ProcessGroup:
 
 
 def _write(path: Path, snapshot: Snapshot, everyone: Axis, serial: int) -> None:
+    """A collective. Every rank writes its files, and then the first commits the manifest."""
     is_first, contents = everyone.rank == 0, snapshot.contents
     with ExitStack() as stack:
         with propagate_errors(everyone, "checkpoint: start", CheckpointError):
@@ -137,10 +138,8 @@ def save(
     if interrupting is None:
         finish_running()
     # What was interrupted may hold the usual connections, and be waiting for this rank.
-    everyone, serial = (
-        pg.everyone if interrupting is None else pg.side_axis(Channel.INTERRUPT),
-        next(_serials),
-    )
+    everyone = pg.everyone if interrupting is None else pg.side_axis(Channel.INTERRUPT)
+    serial = next(_serials)
     with nullcontext() if interrupting is None else signals_held(ignored=interrupting):
         if interrupting is not None:
             pg.refuse_waiting_devices()

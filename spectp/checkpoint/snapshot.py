@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from spectp.checkpoint import blocks
 from spectp.checkpoint.files import Item, dtype_name
-from spectp.checkpoint.model_state import model_state
+from spectp.checkpoint.flat_state import flat_state
 from spectp.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
 from spectp.checkpoint.rank_files import FilesByName, encode_random, in_files, split_keys
 from spectp.checkpoint.records import Record, RecordDecoder, encode_records
@@ -57,6 +57,7 @@ def _split_records(table: dict[str, Any], ranks: int) -> dict[str, Record]:
 
 
 def _record(key: str, tensor: Tensor, pg: ProcessGroup) -> Record:
+    """Describes `tensor` for the manifest, or raises if it cannot be saved."""
     if (
         isinstance(tensor, DeferredTensor | LazyView)
         or tensor.is_meta
@@ -92,8 +93,9 @@ def _encode_model(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
 def take_snapshot(
     model: nn.Module, optimizers: Optimizers, extra: object, limit: int | str, pg: ProcessGroup
 ) -> Snapshot:
+    """Lists all that is to be saved. It neither communicates nor copies a tensor."""
     model, tensors = unwrapped(model), dict[str, Tensor]()
-    state, encodings, _ = model_state(model)
+    state, encodings, _ = flat_state(model)
     contents: dict[str, Any] = {"mesh": pg.mesh.as_saved(), "ranks": pg.world_size()}
     contents |= {
         "model": _encode_model(state, tensors),

@@ -25,6 +25,8 @@ _DONE, _BUSY = -1, -2
 
 
 class StreamingGather:
+    """The first rank calls `serve`, and then every rank calls `follow`."""
+
     def __init__(self, models: list[nn.Module], everyone: Axis) -> None:
         found = stored_tensors(t for one in models for t in (*one.parameters(), *one.buffers()))
         self._tensors = list({id(t): t for t in found if isinstance(t, ShardedTensor)}.values())

@@ -80,6 +80,7 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor], depth: int = 
 
 
 def decode(data: Any, tensor: Callable[[str], Any]) -> Any:
+    """The inverse of `encode`. `tensor` reads the tensor that has a given key."""
     if isinstance(data, list):
         return [decode(item, tensor) for item in data]
     if not isinstance(data, dict):

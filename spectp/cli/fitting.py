@@ -19,7 +19,7 @@ from spectp.comm.process_group import ProcessGroup
 from spectp.errors import ShardError, missing_extra
 from spectp.hf.loading import lazy_from_config, quantization_note
 from spectp.planner.make import make_plan
-from spectp.planner.quantized import as_floats, bulks
+from spectp.planner.quantized import as_floats, size_ratios
 from spectp.planner.simulation import lay_out_on_meta
 from spectp.planner.sizing.estimator import Estimate, Estimator
 from spectp.planner.sizing.footprint import ExpertLayers
@@ -72,6 +72,7 @@ def _expert_layers(model: nn.Module) -> ExpertLayers:
 
 @contextmanager
 def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
+    """Builds the model on the meta device, with the adapters and quantisation asked for."""
     model = lazy_from_config(options.model, options.dtype, **quantizing(options.quantize))
     more = sample_layers(model) if samples_layers else {}
     quantized, inputs = list(quantized_weights(model)), _inputs(model, options)
@@ -79,7 +80,7 @@ def _estimator(options: Namespace, samples_layers: bool) -> Iterator[Estimator]:
         raise ShardError("quantised weights cannot be trained: add --lora 16")
     with as_floats(model, quantized):
         named = dict(model.named_parameters())
-        packed = {id(named[k]): bulk for k, bulk in bulks(quantized, named).items()}
+        packed = {id(named[k]): ratio for k, ratio in size_ratios(quantized, named).items()}
         alone = ProcessGroup.simulated(Mesh(1))
         lay_out_on_meta(model, make_plan(model, 1, mode="row"), alone)
         if options.checkpointing and not turn_on_checkpointing(model):
@@ -133,6 +134,7 @@ def _indented(text: str) -> list[str]:
 
 
 def _answer(estimator: Estimator, options: Namespace) -> Result:
+    """Estimates every layout, and describes those that fit or else what would make one fit."""
     layouts = estimator.layouts(_ranks(options), options.tp)
     layouts = [layout for layout in layouts if options.ep in (None, layout.expert)]
     if not layouts:
@@ -208,6 +210,7 @@ def is_asked(options: Namespace) -> bool:
 
 
 def layouts_that_fit(options: Namespace) -> Result:
+    """The entry of this file. It traces a sample of the layers, or if that fails, all of them."""
     options.train |= bool(options.lora or options.checkpointing or options.offload)
     if options.hardware:
         options.kernels = options.kernels or ("cpu" if options.hardware == "cpu" else "gpu")

@@ -41,6 +41,7 @@ def _transformers() -> Any:
 
 
 def plan(options: Namespace) -> Result:
+    """`spectp plan`: prints one plan with its memory and traffic, or else the layouts that fit."""
     _transformers()
     if fitting.is_asked(options):
         return fitting.layouts_that_fit(options)
@@ -155,6 +156,7 @@ def _compile_decoding(model: Any, arguments: dict[str, Any]) -> None:
 
 
 def _generate_on_rank(options: Namespace) -> dict[str, Any]:
+    """Loads the model and continues the prompt. The first rank prints the text as it comes."""
     transformers, model = _transformers(), _load(options)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise ShardError(

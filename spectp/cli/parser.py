@@ -170,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit code. An error is printed as one line."""
     options = _parser().parse_args(arguments)
     try:
         result = options.run(options)

@@ -1,5 +1,6 @@
 """Keeps ranks in step: one rank's error becomes everyone's, and those that differ are named."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -28,6 +29,11 @@ def propagate_errors(axis: Axis, purpose: str, kind: type[Exception]) -> Iterato
 def new_serial(axis: Axis) -> int:
     """A number that is the same on all ranks, and tells one model's collectives from another's."""
     return int.from_bytes(axis.exchange("a new model", next(_serials).to_bytes(4, "big"))[0], "big")
+
+
+def serial_of_copy(serial: int, number: int) -> int:
+    """The serial of a model's `number`-th deep copy. All ranks find it without communication."""
+    return zlib.crc32(number.to_bytes(4, "big"), serial)
 
 
 def mismatched_ranks(axis: Axis, values: Sequence[object]) -> str:

@@ -141,7 +141,6 @@ _sum_in_graph = _torch.define_effect(
     _run_sum_in_graph,
     lambda x, group, axis: x.new_empty(x.shape),
 )
-_torch.skip_dispatcher(_sum_in_graph, _run_sum_in_graph)
 _in_graph = _torch.define_effect(
     "collective(Tensor x, str kind, str group, str axis, SymInt[] shape, SymInt[] numbers) "
     "-> Tensor",

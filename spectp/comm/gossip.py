@@ -90,6 +90,7 @@ class Gossip:
                     self._peers[rank].sendall(f"{line}\n".encode())
 
     def _listen(self) -> None:
+        """The thread that reads the neighbours' messages, and passes them on."""
         selector = selectors.DefaultSelector()
         for rank, peer in self._peers.items():
             selector.register(peer, selectors.EVENT_READ, rank)

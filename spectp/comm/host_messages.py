@@ -24,6 +24,8 @@ _Job = tuple[Callable[[], list[bytes]], Future[list[bytes]]]
 
 
 class HostMessages:
+    """Runs all-gathers of bytes on a gloo group, each in a thread that the caller can poll."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._idle = group, list[queue.SimpleQueue[_Job]]()
 

@@ -51,6 +51,7 @@ class CollectiveOrder:
         self._lock: dict[None, list[int]] = {}
 
     def run(self, doing: object, collective: Callable[..., T], *args: Any) -> T:
+        """Calls `collective(*args)`. `doing` describes it, for an error's message."""
         mine = [thread := get_ident()]
         if (holder := self._lock.setdefault(None, mine)) is not mine:
             self._watchdog.give_up(_INTERRUPTED if holder in (mine, []) else _THREADS, doing)

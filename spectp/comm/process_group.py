@@ -10,7 +10,7 @@ from spectp import _torch, devices, settings
 from spectp.comm.axis import Axis
 from spectp.comm.device_mesh import read_device_mesh
 from spectp.comm.torch_transport import Channel, TorchTransport
-from spectp.comm.watchdog import is_held_up
+from spectp.comm.watchdog import lags_behind
 from spectp.comm.world import World
 from spectp.errors import CANNOT_SAVE_HERE, RankError, ShardError
 from spectp.spec.mesh import CP, DP, EP, EXPERT_AXES, GRID, TP, Mesh, Role, role_of
@@ -214,8 +214,8 @@ class ProcessGroup:
             return
         watchdog, axis = self._world.watchdog, self.side_axis(Channel.INTERRUPT)
         found = axis.exchange_json("an interruption", dict(watchdog.awaited))
-        holds_one_up = any(is_held_up(one, watchdog.entered) for one in found)
-        if axis.union("an interruption", [holds_one_up])[0]:
+        is_behind = any(lags_behind(one, watchdog.entered) for one in found)
+        if axis.union("an interruption", [is_behind])[0]:
             raise RankError(CANNOT_SAVE_HERE)
 
     def rank(self) -> int:
@@ -309,7 +309,7 @@ class ProcessGroup:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessGroup.on_mesh, (self.mesh, self._transport)
+        return ProcessGroup.on_mesh, (self.mesh, self._transport, self._timeout or None)
 
     def __repr__(self) -> str:
         mesh = self.mesh

@@ -24,14 +24,14 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
-def may_look_at(tensor: torch.Tensor) -> bool:
+def is_host_readable(tensor: torch.Tensor) -> bool:
     """Whether the host can read `tensor` without waiting for a device, and it is not fake."""
     return tensor.is_cpu and not _torch.is_traced(tensor)
 
 
 def has_changed(tensor: torch.Tensor, seen: torch.Tensor | None) -> bool:
     """Finds the writes that bump no version: through `.data`, numpy or a fused kernel."""
-    if seen is None or not may_look_at(tensor) or not tensor.numel():
+    if seen is None or not is_host_readable(tensor) or not tensor.numel():
         return False
     with _torch.no_dispatch_modes():
         now, then = packed(tensor.to(seen.dtype)), packed(seen)

@@ -19,6 +19,8 @@ _RETRY_SECONDS = 0.002
 
 
 class Rendezvous(NamedTuple):
+    """What a rank knows once all have arrived."""
+
     store: dist.Store  # a part that no earlier job has written to
     address: str  # at which the other ranks reach this one
     # Why the devices cannot talk to each other directly, or None if they can.
@@ -33,12 +35,12 @@ class Rendezvous(NamedTuple):
         return f"cpu:gloo,{kind}:{direct}" if is_usable else "gloo"
 
 
-def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """torchrun keeps its store over a restart, with the dead ranks' addresses in it.
+def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of `store` that no earlier job has written to.
 
-    Its count of restarts may differ between hosts, so the first rank makes up a prefix, which goes
-    down a binary tree. A parent sends it to the name that its child has just made up, until the
-    child has answered.
+    torchrun keeps its store over a restart, with the dead ranks' addresses in it, and its count of
+    restarts may differ between hosts. So the first rank makes up a prefix, which goes down a binary
+    tree. A parent sends it to the name that its child has just made up, until the child answers.
     """
     prefix = name = secrets.token_hex(8)
     if rank:
@@ -70,7 +72,7 @@ def _report_device(store: dist.Store, rank: int) -> None:
 
 def meet(store: dist.Store, rank: int, size: int) -> Rendezvous:
     """A barrier of `size` ranks."""
-    store = unused_part(store, rank, size)
+    store = fresh_store(store, rank, size)
     if rank == 0:
         store.set("first host", socket.gethostname())
     route = network.route_to(os.environ.get("MASTER_ADDR") or store.get("first host").decode())

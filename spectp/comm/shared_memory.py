@@ -32,7 +32,7 @@ from spectp.comm.transport import (
     mismatch,
 )
 from spectp.comm.watchdog import POLL_SECONDS, Watchdog
-from spectp.interruption import stop_holding_up
+from spectp.interruption import release_overdue_signals
 
 SLOT_BYTES = 1 << 20  # larger payloads go in pieces, which stay in the cache
 _HEADER_BYTES = CALL_BYTES + MESSAGE_BYTES
@@ -43,6 +43,8 @@ _TWO_PHASE_BYTES = 1 << 16
 
 
 class SharedMemory:
+    """A `Transport`. Each of its collectives has ended by the time that it returns."""
+
     name = "shared memory"
     asynchronous = False
 
@@ -89,6 +91,10 @@ class SharedMemory:
             return [slot[: torch.Size(shape).numel()].view(shape) for slot in slots]
 
     def _round(self, call: Call, message: bytes = b"", mine: bytes = b"") -> None:
+        """Signals the peers, waits for their signals, and checks that all make the same `call`.
+
+        `message` goes along in the header. `mine` is the encoded call, if the caller has that.
+        """
         memory, headers = self._memory, self._headers[self._rounds & 1]
         mine = mine or encoded(call)
         start = headers[self._me]
@@ -108,6 +114,7 @@ class SharedMemory:
                 raise mismatch(self._ranks, [memory[at : at + CALL_BYTES] for at in headers])
 
     def _wait(self, semaphore: ctypes.c_void_p, rank: int, call: Call) -> None:
+        """Waits for a slow `rank`: first by yielding the core, and then asleep."""
         start = time.monotonic()
         while time.monotonic() < start + self._awake:
             if not self._take(semaphore):
@@ -117,12 +124,12 @@ class SharedMemory:
         self._watchdog.note_wait(self._name, self._rounds, call)
         while True:
             # Checked before waiting, because a rank may signal and then exit.
-            hopeless = self._watchdog.has_news([rank])
+            has_failed = self._watchdog.has_failure([rank])
             if segment.wait_for(semaphore, POLL_SECONDS):
                 return
-            if hopeless:
-                self._watchdog.raise_news(call)
-            stop_holding_up()
+            if has_failed:
+                self._watchdog.raise_failure(call)
+            release_overdue_signals()
             if time.monotonic() > deadline:
                 self._watchdog.check_stall(self._name, self._ranks, self._timeout, call, True)
                 deadline = time.monotonic() + self._timeout

@@ -32,6 +32,8 @@ def _copy_back(targets: Sequence[Tensor], hosts: Sequence[Tensor]) -> Wait:
 
 
 class Staged:
+    """A `Transport` that copies a device's tensors to the host, and uses `inner` there."""
+
     asynchronous = False
 
     def __init__(self, inner: Transport, cause: str) -> None:

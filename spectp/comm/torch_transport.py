@@ -38,7 +38,7 @@ from spectp.comm.transport import (
     mismatch,
 )
 from spectp.comm.watchdog import POLL_SECONDS, Watchdog
-from spectp.interruption import stop_holding_up
+from spectp.interruption import release_overdue_signals
 from spectp.settings import debugging
 
 _NATIVE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -82,6 +82,8 @@ def _then(wait: Wait, afterwards: Wait) -> Wait:
 
 
 class TorchTransport:
+    """A `Transport` over one torch group. Its collectives run beside the computation."""
+
     name = "torch"
     asynchronous = True
 
@@ -106,12 +108,13 @@ class TorchTransport:
     def _enter(self, call: Call) -> int:
         """Returns the collective's number."""
         # After an alarm the ranks are out of step for good, and gloo would abort the process.
-        if self._watchdog.has_news(()):
-            self._watchdog.raise_news(call)
+        if self._watchdog.has_failure(()):
+            self._watchdog.raise_failure(call)
         self._watchdog.entered[self._name] = number = self._watchdog.entered[self._name] + 1
         return number
 
     def _start(self, call: Call, collective: Any, *buffers: Any, **options: Any) -> Wait:
+        """Starts one of torch.distributed's collectives, and returns the way to wait for it."""
         assert self.group is not None
         if not buffers[0].is_cpu:
             self._before_device_call(call, collective)
@@ -154,16 +157,16 @@ class TorchTransport:
 
         Only a message is `patient` with a compiling rank: a tensor meets gloo's own timeout.
         """
-        watchdog, deadline, news_since = self._watchdog, time.monotonic() + self._timeout, None
+        watchdog, deadline, failed_since = self._watchdog, time.monotonic() + self._timeout, None
         while not poll():
-            stop_holding_up()
+            release_overdue_signals()
             now = time.monotonic()
             if self._channel in (Channel.MAIN, Channel.AGREED):
                 watchdog.note_wait(self._name, number, call)
-            if watchdog.has_news(self._ranks):
-                news_since = news_since or now  # what a rank sent before it left may yet arrive
-                if now - news_since > _GRACE_SECONDS:
-                    watchdog.raise_news(call)
+            if watchdog.has_failure(self._ranks):
+                failed_since = failed_since or now  # what a rank sent before it left may yet arrive
+                if now - failed_since > _GRACE_SECONDS:
+                    watchdog.raise_failure(call)
             elif now > deadline:
                 watchdog.check_stall(self._name, self._ranks, self._timeout, call, patient)
                 deadline = time.monotonic() + self._timeout
@@ -175,8 +178,8 @@ class TorchTransport:
             return result()
         except RuntimeError:
             time.sleep(POLL_SECONDS)  # gloo may see a connection close before the watchdog does.
-            if watchdog.has_news(self._ranks):
-                watchdog.raise_news(call)
+            if watchdog.has_failure(self._ranks):
+                watchdog.raise_failure(call)
             raise
 
     def _compare(self, call: Call, tensor: Tensor) -> None:
@@ -214,6 +217,7 @@ class TorchTransport:
         return None
 
     def reduce_scatter(self, call: Call, pieces: Sequence[Tensor], out: Tensor) -> Wait:
+        """Uses a reduce for a single receiver, NCCL's reduce-scatter, or else an all-to-all."""
         receivers = [rank for rank, piece in enumerate(pieces) if piece.numel()]
         if len(receivers) == 1 and backend_adds(out):
             self._compare(call, out)  # SUMMA's step: no rank should have to hold everyone's block

@@ -14,7 +14,7 @@ from spectp.comm.ordering import CollectiveOrder
 from spectp.errors import MismatchError, different_calls
 
 Wait = Callable[[], object]
-PreparedSum = Callable[[torch.Tensor, bool], torch.Tensor]  # may it overwrite the tensor?
+PreparedSum = Callable[[torch.Tensor, bool], torch.Tensor]  # the flag lets it overwrite
 REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,

@@ -41,23 +41,22 @@ class _Expected(NamedTuple):
     since: float
 
 
-def is_held_up(awaited: Mapping[str, int], entered: Mapping[str, int]) -> bool:
+def lags_behind(awaited: Mapping[str, int], entered: Mapping[str, int]) -> bool:
     """Whether one rank's `awaited` has a collective that another's `entered` lacks."""
     return any(entered.get(name, number) < number for name, number in awaited.items())
 
 
 class Watchdog:
+    """One rank's knowledge of the others. Transports consult it whenever a wait is long."""
+
     def __init__(self, met: Rendezvous, ranks: Sequence[int]) -> None:
         self.rank = dist.get_rank()
         self.entered: dict[str, int] = {}  # collectives begun, by connection
         # Likewise, the last that the device or its backward thread waits for. Until that has
         # ended, this rank can neither read from the device nor, in backward, handle a signal.
         self.awaited: dict[str, int] = {}
-        self._waiting = (
-            "",
-            0,
-            "",
-        )  # the last slow collective: its connection, number and description
+        # The last slow collective: its connection, its number and its description.
+        self._waiting = "", 0, ""
         self._expected: dict[str, _Expected] = {}
         self._excused: tuple[str, int] | None = None  # the collective that a compiling rank delays
         self._gone: dict[int, None] = {}  # in the order in which they went
@@ -69,11 +68,11 @@ class Watchdog:
         self._gossip = Gossip(met, ranks, self.rank, self._receive)
         self._gossip.start()
 
-    def has_news(self, ranks: Sequence[int]) -> bool:
+    def has_failure(self, ranks: Sequence[int]) -> bool:
         """Whether waiting is pointless: one of `ranks` has died, or a rank raised an alarm."""
         return self._alarm is not None or any(rank in self._gone for rank in ranks)
 
-    def raise_news(self, doing: object) -> NoReturn:
+    def raise_failure(self, doing: object) -> NoReturn:
         if self._alarm is not None:
             self.give_up(self._alarm, doing)
         self.give_up(
@@ -117,7 +116,7 @@ class Watchdog:
         if patient and (compiling or excused == collective):
             return
         others, awaited = [rank for rank in ranks if rank != self.rank], dict([collective])
-        behind = [rank for rank, one in answers.items() if is_held_up(awaited, one["entered"])]
+        behind = [rank for rank, one in answers.items() if lags_behind(awaited, one["entered"])]
         silent = [rank for rank in others if self._silent.get(rank, 0) > start - _ANSWER_SECONDS]
         state = "is still compiling" if compiling else "stalled"
         self.give_up(
@@ -132,14 +131,14 @@ class Watchdog:
         connection, number, doing = self._waiting
         for rank, answer in self._answers_since().items():
             theirs, their_number, their_doing = answer["waiting"]
-            is_behind = is_held_up({connection: number}, answer["entered"])
-            if is_behind and is_held_up({theirs: their_number}, self.entered):
+            is_behind = lags_behind({connection: number}, answer["entered"])
+            if is_behind and lags_behind({theirs: their_number}, self.entered):
                 self.give_up(different_calls({self.rank: doing, rank: their_doing}), doing)
         self._ask(connection)  # to be read on the next call
 
     def check_can_interrupt(self, connection: str, doing: object) -> None:
         """In a signal handler: raises if a rank that is missing waits for the interrupted code."""
-        if any(is_held_up(one["awaited"], self.entered) for one in self._answers_since().values()):
+        if any(lags_behind(one["awaited"], self.entered) for one in self._answers_since().values()):
             self.give_up(CANNOT_SAVE_HERE, doing)
         self._ask(connection)
 
@@ -160,7 +159,7 @@ class Watchdog:
 
     def _answer(self, tick: int, connection: str, number: int, finds_silent: bool) -> None:
         is_compiling = call_stack.any_thread_compiles()
-        if is_compiling or is_held_up({connection: number}, self.entered):
+        if is_compiling or lags_behind({connection: number}, self.entered):
             counts = {"entered": dict(self.entered), "awaited": dict(self.awaited)}
             answer = {"rank": self.rank, "waiting": self._waiting, "compiling": is_compiling}
             self._gossip.broadcast(answer | counts | {"tick": tick})
@@ -185,6 +184,7 @@ class Watchdog:
         self._expected[connection] = _Expected(ranks, seconds, doing, *place)
 
     def _watch_device(self) -> None:
+        """The thread that compares call logs, and ends the process if its device is stuck."""
         last_change: dict[str, tuple[int, float | None]] = {}  # None once it has been reported
         while True:
             time.sleep(POLL_SECONDS)
@@ -213,7 +213,7 @@ class Watchdog:
     def _check_device(self, connection: str, expected: _Expected) -> None:
         """Queries the device only after a timeout or an alarm, as a query breaks graph capture."""
         ranks, seconds, doing, device, event, since = expected
-        if event is None or not (time.monotonic() > since + seconds or self.has_news(ranks)):
+        if event is None or not (time.monotonic() > since + seconds or self.has_failure(ranks)):
             return
         devices.set_for_thread(device)
         deadline = time.monotonic() + _DEVICE_GRACE_SECONDS
@@ -224,8 +224,8 @@ class Watchdog:
                 self._expected[connection] = expected._replace(event=None)
             return
         try:
-            if self.has_news(ranks):
-                self.raise_news(doing)
+            if self.has_failure(ranks):
+                self.raise_failure(doing)
             self.check_stall(connection, ranks, seconds, doing, patient=False)
         except RankError as error:
             print(f"spectp.RankError: {error}", file=sys.stderr, flush=True)

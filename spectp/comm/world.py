@@ -63,6 +63,7 @@ class World:
             self._connect(default)
 
     def _connect(self, default: dist.ProcessGroup) -> None:
+        """A collective. Chooses the backend, and starts the watchdog and the hosts' messages."""
         network.raise_file_limit()
         name = f"spectp {zlib.crc32(repr(self._members).encode())}"
         store = dist.PrefixStore(name, default.get_group_store())
@@ -91,7 +92,7 @@ class World:
         self._spin = share_cores(place, neighbours, may_pin=not devices.count()) >= 1
 
     def _before_exit(self) -> None:
-        if self.watchdog.has_news(()):
+        if self.watchdog.has_failure(()):
             # Freeing a group would wait for the collectives that a dead rank has left unfinished.
             for link in self._links.values():
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(link.group))

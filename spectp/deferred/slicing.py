@@ -62,6 +62,7 @@ def _read_joined(reads: list[Read], sizes: list[int], dim: int, ranges: Ranges) 
 
 
 def _reader_of_result(node: Node, like: Tensor) -> Read | None:
+    """Reads parts of `node`'s result, if it only reads a file, casts, copies or concatenates."""
     args, kwargs = node.arguments
     if isinstance(node.op, SliceReader):
         return node.op.read

@@ -51,6 +51,8 @@ class Slot:
 
 @dataclass(eq=False)
 class Node:
+    """One recorded op."""
+
     op: Callable[..., Any]
     arguments: Any  # (args, kwargs), with Slots for lazy tensors
     reads: list[Cell]
@@ -148,6 +150,7 @@ def evaluate_all(slots: list[Slot]) -> list[torch.Tensor]:
 
 
 def _replay(nodes: list[Node], keep: set[Cell]) -> dict[Cell, torch.Tensor]:
+    """Runs `nodes` in order. Each cell's memory is freed after its last use, unless in `keep`."""
     memories: dict[Cell, torch.Tensor] = {}
     last_use = {slot.cell: node for node in nodes for slot in node.slots}
 

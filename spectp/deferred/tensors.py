@@ -25,6 +25,8 @@ _NOT_YET = (
 
 
 class DeferredTensor(torch.Tensor):
+    """A tensor without data. `slot` says where on the tape its value comes from."""
+
     __torch_function__ = _torch.disabled_torch_function
     slot: Slot
 
@@ -188,6 +190,7 @@ def _run_now(op: _torch.Op, args: Args, kwargs: Kwargs, generator: torch.Generat
 
 
 def _record(op: _torch.Op, args: Args, kwargs: Kwargs, building: bool) -> Any:
+    """Puts an op on the tape, and returns deferred results. One that cannot wait runs now."""
     tensors, written = tensor_arguments(args, kwargs), written_tensors(op, args, kwargs)
     lazies = [tensor for tensor in tensors if isinstance(tensor, DeferredTensor)]
     device = torch.device(
@@ -248,6 +251,7 @@ def _append(
     generator: torch.Generator | None,
     is_weight: bool,
 ) -> Any:
+    """Adds the node for an op that is no view. `shapes` is its result on meta tensors."""
     written, name = written_tensors(op, args, kwargs), _torch.op_name(op)
     read = [t for t in tensor_arguments(args, kwargs) if isinstance(t, DeferredTensor)]
     replaces = []

@@ -26,6 +26,7 @@ def taking_over(theirs: Any, ours: ParallelConfig) -> Iterator[ParallelConfig]:
 
 
 def _merged(theirs: Any, ours: ParallelConfig) -> ParallelConfig:
+    """`ours`, with the degrees of `theirs`. Its `dp_shard_size` stands for ZeRO-3."""
     if not isinstance(theirs, ParallelismConfig):
         raise ShardError(f"parallelism_config must be a ParallelismConfig, not {theirs!r}")
     if theirs.total_size != (ranks := int(launch_variables().get("WORLD_SIZE", 1))):

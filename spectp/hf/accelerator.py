@@ -171,6 +171,7 @@ class Accelerator(SavingState):
         return data_ranks.sizes_of(torch.initial_seed(), data_ranks.barrier(self.pg))[0]
 
     def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
+        """Shards `loader` as accelerate would, but over the data ranks and not all processes."""
         is_stream = isinstance(loader.dataset, IterableDataset)
         if is_stream and self.dispatch_batches is not False and pg.world_size() > 1:
             return stream_loader(
@@ -250,13 +251,9 @@ class Accelerator(SavingState):
             one = full_tensor(one)
             if not -one.ndim <= dim < one.ndim:
                 return one
-            lack = (
-                max(data_ranks.sizes_of(one.shape[dim], data_ranks.barrier(self.pg)))
-                - one.shape[dim]
-            )
-            widths = [0, 0] * (one.ndim - 1 - dim % one.ndim) + (
-                [lack, 0] if pad_first else [0, lack]
-            )
+            lengths = data_ranks.sizes_of(one.shape[dim], data_ranks.barrier(self.pg))
+            lack, later_dims = max(lengths) - one.shape[dim], one.ndim - 1 - dim % one.ndim
+            widths = [0, 0] * later_dims + ([lack, 0] if pad_first else [0, lack])
             return nn.functional.pad(one, widths, value=pad_index) if lack else one
 
         return recursively_apply(pad, tensor, error_on_other_type=True)

@@ -64,6 +64,8 @@ def _sharded(state: object) -> dict[Any, ShardedTensor]:
 
 
 class SavingState(accelerate.Accelerator):
+    """The part of `Accelerator` that saves and loads."""
+
     @property
     def pg(self) -> ProcessGroup:
         raise NotImplementedError

@@ -20,8 +20,8 @@ class ShardedLoader(DataLoader[Any]):
     Its other attributes are those of `whole`, the loader of one process.
     """
 
-    def __init__(self, whole: Any, infos: Any, accelerator: "TrainerAccelerator") -> None:
-        vars(self).update(_whole=whole, _batches=infos, _accelerator=accelerator, samples_seen=0)
+    def __init__(self, whole: Any, pairs: Any, accelerator: "TrainerAccelerator") -> None:
+        vars(self).update(_whole=whole, _batches=pairs, _accelerator=accelerator, samples_seen=0)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_whole" not in vars(self):
@@ -48,12 +48,15 @@ class ShardedLoader(DataLoader[Any]):
 
 
 class TrainerAccelerator(Accelerator):
+    """Gathers only the rows that count, and scales the loss by `loss_weight` in backward."""
+
     batch_info: BatchInfo | None = None  # of the batch that is being worked on
     loss_weight = 1.0
     is_making_training_loader = False
     pads = False  # for a trainer that finds its rows in gathered ones by the rank's index
 
     def _prepared_loader(self, loader: DataLoader[Any], pg: ProcessGroup, moves: bool) -> Any:
+        """Prepares the loader of one process, and then shares its batches out."""
         if getattr(loader.worker_init_fn, "func", None) is seed_worker:
             workers, rank = loader.num_workers, pg.dp_local_rank()
             loader.worker_init_fn = partial(seed_worker, num_workers=workers, rank=rank)
@@ -65,11 +68,11 @@ class TrainerAccelerator(Accelerator):
             use_seedable_sampler=self.use_seedable_sampler,
             data_seed=self._data_seed(),
         )
-        infos = sharded_loader(
+        pairs = sharded_loader(
             whole.base_dataloader, pg, is_training=self.is_making_training_loader, pads=self.pads
         )
-        infos = alone(infos, self.device, put_on_device=moves, non_blocking=self.non_blocking)
-        return ShardedLoader(whole, infos, self)
+        pairs = alone(pairs, self.device, put_on_device=moves, non_blocking=self.non_blocking)
+        return ShardedLoader(whole, pairs, self)
 
     def _own_count(self, for_metrics: bool) -> int | None:
         if self.batch_info is None or self.batch_info.is_full:

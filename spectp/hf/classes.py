@@ -23,6 +23,7 @@ def hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_json(name: str, file: str, options: dict[str, Any]) -> dict[str, Any] | None:
+    """A JSON file of a folder or of a model on the hub. None if it has no such file."""
     hub, path = hub_options(options), Path(name, options.get("subfolder") or "", file)
     if not os.path.isdir(name):
         with missing_extra("transformers"):
@@ -75,6 +76,7 @@ def class_of(name: str, options: dict[str, Any]) -> Any:
 
 
 def _of_transformers(config: dict[str, Any], options: dict[str, Any]) -> Any:
+    """The class that the config's `architectures` name, or the Auto class for their task."""
     with missing_extra("transformers"):
         import transformers
     if not (names := config.get("architectures")):

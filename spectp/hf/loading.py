@@ -24,6 +24,7 @@ from spectp.deferred.tensors import deferred, still_building
 from spectp.errors import CheckpointError, ShardError, expect
 from spectp.hf.classes import class_of, hub_options
 from spectp.hf.patches import deferring_weights, without_allocator_warmup
+from spectp.libraries import derives_from
 from spectp.quantized.finding import LIBRARIES
 from spectp.runtime.init_module import default_group, init_module
 from spectp.spec.layout import Ranges
@@ -36,6 +37,8 @@ _INCOMPATIBLE_OPTIONS = (
 
 
 class _Saved(SliceReader):
+    """Reads one tensor of a spectp checkpoint, or a part of it."""
+
     def __init__(self, reader: Reader, key: str) -> None:
         self._reader, self._key = reader, key
 
@@ -51,10 +54,6 @@ class _Saved(SliceReader):
         return deferred(self, like, torch.device("cpu"))
 
 
-def _is_of(kind: Any, library: str) -> bool:
-    return any(base.__module__.startswith(f"{library}.") for base in kind.__mro__)
-
-
 def _concrete(kind: Any, config: Any, trusts: bool) -> Any:
     if issubclass(kind, nn.Module):
         return kind
@@ -63,7 +62,7 @@ def _concrete(kind: Any, config: Any, trusts: bool) -> Any:
 
 
 def _can_plan(method: Any) -> bool:
-    """Other methods' loaders need a GPU or packages of their own, so those count as floats."""
+    """Whether a quantisation method's loader runs here. Most need a GPU or further packages."""
     return method in LIBRARIES and find_spec(method) is not None
 
 
@@ -71,7 +70,7 @@ def quantization_note(name: str) -> list[str]:
     """A line that says so, if the model is stored in a quantised form that a plan cannot count."""
     import transformers
 
-    if _is_of(class_of(name, {}), "diffusers"):
+    if derives_from(class_of(name, {}), "diffusers"):
         return []
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     saved = getattr(config, "quantization_config", None)
@@ -83,7 +82,7 @@ def quantization_note(name: str) -> list[str]:
 def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = None) -> Any:
     """The architecture as a lazy model, or a pipeline's denoiser. Only configs are read."""
     kind, options = class_of(name, {}), {}
-    if _is_of(kind, "diffusers"):
+    if derives_from(kind, "diffusers"):
         if quantization_config is not None:
             raise ShardError("only a transformers model can be planned as quantised")
         if not issubclass(kind, nn.Module):
@@ -110,6 +109,7 @@ def lazy_from_config(name: str, dtype: Any = None, quantization_config: Any = No
 
 
 def _from_checkpoint(reader: Reader, name: str, kind: Any, options: dict[str, Any]) -> Any:
+    """Has transformers load a model from a checkpoint's weights, given as deferred tensors."""
     import transformers
 
     trusts, reports = options.pop("trust_remote_code"), options.pop("output_loading_info", False)
@@ -159,7 +159,7 @@ def lazy_pretrained(name: str, kind: Any = None, **options: Any) -> Iterator[Any
     if is_checkpoint and "config" not in options and not (folder / "config.json").exists():
         raise CheckpointError(f"{name!r} is a checkpoint with no config.json: pass config= too")
     kind = kind or class_of(name, options)
-    if not _is_of(kind, "diffusers"):
+    if not derives_from(kind, "diffusers"):
         options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # None would ask
     if is_checkpoint:
         with Reader.of(folder) as reader:

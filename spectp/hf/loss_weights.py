@@ -46,13 +46,8 @@ def loss_weights(
         main = batch.get(main_input) if isinstance(batch, Mapping) else None
         is_sized = isinstance(main, Tensor) and main.ndim and main.numel()
         shape = [len(main), main.numel() // len(main)] if is_sized else []  # type: ignore[arg-type,union-attr]
-        mine.append(
-            (
-                _targets(batch, batch_info, shifts_labels),
-                batch_info.samples if batch_info else 1,
-                shape,
-            )
-        )
+        rows = batch_info.samples if batch_info else 1
+        mine.append((_targets(batch, batch_info, shifts_labels), rows, shape))
     found = []
     by_batch = zip(*axis.exchange_json("the sizes of batches", mine), strict=True)
     for (_, batch_info), of_ranks in zip(pairs, by_batch, strict=True):

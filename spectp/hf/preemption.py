@@ -14,6 +14,8 @@ from spectp.runtime.stop_signals import StopSignals, any_rank
 
 
 class _SaveAndStop(transformers.TrainerCallback):
+    """After each step, asks whether any rank has had the signal."""
+
     def __init__(self, is_asked: Callable[[], bool]) -> None:
         self._is_asked = is_asked
 

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache, partial
-from itertools import repeat
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +37,8 @@ T = TypeVar("T", bound=type)
 
 
 class _Beneath(Checkpointing):
+    """Sets the model up, and replaces the stock Trainer's accelerator with ours."""
+
     accelerator: TrainerAccelerator
     _parallelizer: Parallelizer
 
@@ -80,14 +81,14 @@ class _Beneath(Checkpointing):
         return int(self._train_batch_size * steps * self.pg.dp_world_size())
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """For bitsandbytes' optimizers, the stock method needs a distinct address for each
-        embedding.
-        """
+        """For bitsandbytes' optimizers, the stock method tells embeddings apart by address."""
         with patches.with_addresses(self.model):
             return super().create_optimizer(*args, **kwargs)
 
 
 class _Around:
+    """Takes the parallel arguments, and weighs each data rank's loss around the class's steps."""
+
     def __init__(
         self: Any,
         *args: Any,
@@ -143,10 +144,12 @@ class _Around:
             self.accelerator.is_making_training_loader = False
 
     def get_batch_samples(self: Any, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        """Takes a step's batches, works out their weights, and counts the targets of all ranks."""
         infos: list[Any] = []
 
         def noting_infos() -> Iterator[Any]:
-            while (batch := next(epoch_iterator, infos)) is not infos:
+            end = object()
+            while (batch := next(epoch_iterator, end)) is not end:
                 infos.append(self.accelerator.batch_info)
                 yield batch
 
@@ -157,14 +160,13 @@ class _Around:
         self._loss_weights.clear()
         if axis.size == 1:
             return batches, items
-        pairs = list(
-            zip(batches, infos if len(infos) == len(batches) else repeat(None), strict=False)
-        )
+        # A subclass that makes batches of its own leaves them without a BatchInfo.
+        known = infos if len(infos) == len(batches) else [None] * len(batches)
+        pairs = list(zip(batches, known, strict=True))
         main_input = getattr(self.model, "main_input_name", "input_ids")
         self._loss_weights += loss_weights(pairs, axis, self._loss_shifts_labels, main_input)
-        if len(
-            real := [batch for batch, batch_info in pairs if not batch_info or batch_info.samples]
-        ) < len(batches):
+        real = [batch for batch, batch_info in pairs if not batch_info or batch_info.samples]
+        if len(real) < len(batches):
             items = self._get_num_items_in_batch(real, device)
         counts = axis.exchange_json("targets", None if items is None else float(items))
         found = [count for count in counts if count is not None]
@@ -173,6 +175,7 @@ class _Around:
     def training_step(
         self: Any, model: nn.Module, inputs: object, num_items_in_batch: Any = None
     ) -> Tensor:
+        """Runs the class's own step, with the loss weighed by this rank's share of the batch."""
         self._loss_weight = share = self._loss_weights.popleft() if self._loss_weights else None
         if share is None:
             return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
@@ -200,9 +203,8 @@ class _Around:
         return found
 
     def _track_num_input_tokens(self: Any, inputs: object) -> None:
-        self.accelerator.batch_info = (
-            self._loss_weight and self._loss_weight.batch_info
-        )  # a dummy batch's tokens do not count
+        """Tells the accelerator about the batch, so that a dummy batch's tokens do not count."""
+        self.accelerator.batch_info = self._loss_weight and self._loss_weight.batch_info
         try:
             super()._track_num_input_tokens(inputs)  # type: ignore[misc]
         finally:
@@ -229,7 +231,7 @@ class _Around:
 
 
 def _check_overrides(*classes: type) -> None:
-    """Every method of these classes overrides one. After a rename, it would never be called."""
+    """Raises if transformers has renamed a method that we override, which would never be called."""
     methods = (name for kind in classes for name, one in vars(kind).items() if callable(one))
     if missing := [name for name in methods if not hasattr(transformers.Trainer, name)]:
         raise ShardError(

@@ -32,6 +32,7 @@ class SplitHead:
         self._stock, self._signature = stock, inspect.signature(stock.forward)
 
     def apply(self, *args: Any) -> tuple[Tensor | None, ...]:
+        """Takes and returns what the `apply` of TRL's function does."""
         bound = self._signature.bind(None, *args)
         bound.apply_defaults()
         if list(given := bound.arguments) != _ARGUMENTS:

@@ -27,6 +27,8 @@ def _is_streamer(value: Any) -> bool:
 
 
 class Connection:
+    """Owns the ranks behind a handle. They end when it is closed or collected."""
+
     def __init__(self, count: int) -> None:
         self._ranks, self._lock = LocalRanks(count, None), threading.RLock()
         self._ranks.start(can_fork(), imports_script=False)
@@ -80,6 +82,7 @@ class Connection:
         return unpack(first.result, [one.tensor() for one in raw], handle_of)
 
     def _run(self, function: Any, *args: Any, streamers: Any = None) -> list[Any]:
+        """Calls `function(*args)` on every rank, and returns the results or raises the error."""
         ranks = self._ranks
         if not ranks.is_running:
             raise RankError(f"the model is gone, since {self._end}. Call spectp.remote again")

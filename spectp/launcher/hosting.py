@@ -114,6 +114,7 @@ def _stop_here(*_: object) -> None:
 
 
 def run(request: Request) -> Reply:
+    """Runs one call. Sharded tensors in its result wait for `gather`, and modules stay here."""
     objects, kept = _hosted.objects, list[Any]()
     for number in request.released:
         objects.pop(number, None)
@@ -166,6 +167,7 @@ def check_in_step() -> None:
 
 
 def load(build: Callable[..., Any], args: tuple[Any, ...], stop_file: str) -> Kept:
+    """Builds the model, splits it unless it is split already, and moves it to the rank's GPU."""
     _hosted.stop_file = stop_file
     signal.signal(STOP_SIGNAL, _stop_here)
     parts = parts_of(model := build(*args))

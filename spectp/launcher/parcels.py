@@ -19,6 +19,8 @@ from spectp.tensor.wrapper import Composite
 
 
 class RawTensor(NamedTuple):
+    """A dense tensor as bytes, which pickle without torch's shared memory."""
+
     data: bytearray
     dtype: torch.dtype
     shape: tuple[int, ...]

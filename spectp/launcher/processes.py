@@ -86,6 +86,7 @@ class LocalRanks:
         return [rank for rank in range(self.count) if rank not in self.outcomes]
 
     def start(self, forks: bool, job: Job | None = None, imports_script: bool = True) -> None:
+        """Starts the processes. Forked ones inherit `job`, so it need not be picklable."""
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         threads = self._threads if not forks or _release_threads() else 1
         self._folder, self._owner = tempfile.TemporaryDirectory(prefix="spectp-"), os.getpid()

@@ -26,12 +26,13 @@ class _Number(int):
 
 
 class _Session:
+    """What all handles on one set of ranks share."""
+
     def __init__(self, ranks: int) -> None:
         self.connection = Connection(ranks)
         self._handles = weakref.WeakValueDictionary[int, "Remote"]()
-        self._local_copies: dict[
-            tuple[int, str], _LocalCopy
-        ] = {}  # by its owner's number, and its name there
+        # Each is listed under its owner's number and its attribute's name.
+        self._local_copies: dict[tuple[int, str], _LocalCopy] = {}
 
     def call(self, *call: Any) -> Any:
         for (owner, name), local in list(self._local_copies.items()):

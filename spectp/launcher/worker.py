@@ -44,6 +44,7 @@ def _exit_with(parent: int, folder: str) -> None:
 
 
 def _outcome_of(job: Job | bytes) -> bytes:
+    """Runs a job, and returns its pickled Outcome, whatever it raises."""
     try:
         function, args = pickle.loads(job) if isinstance(job, bytes) else job
         result = function(*args)

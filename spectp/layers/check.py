@@ -50,6 +50,7 @@ def _in_words(dim: int | None) -> str:
 
 
 def _check_specs(module: nn.Module, pg: ProcessGroup | None, names: dict[int, str]) -> None:
+    """Raises unless the splits of `module`'s own parameters fit one of its modes."""
     own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
     def describe(sub: nn.Module) -> str:
@@ -91,6 +92,7 @@ def _check_specs(module: nn.Module, pg: ProcessGroup | None, names: dict[int, st
 
 
 def _check_replicas(parameters: dict[str, nn.Parameter], pg: ProcessGroup) -> None:
+    """A collective. Raises unless all ranks that hold the same shard have the same bytes."""
     everyone = pg.everyone
     sums = everyone.exchange_json(
         "check_module", [checksum(local_tensor(p)) for p in parameters.values()]

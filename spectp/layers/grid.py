@@ -27,6 +27,8 @@ _BLOCKS = {ROW: 1, COL: 0}  # of a weight [out, in]
 
 
 class _OnGrid(nn.Module):
+    """What the layers share: their group, and the ways to cut parameters and inputs."""
+
     pg: ProcessGroup
 
     def _use_grid(self, pg: ProcessGroup | None) -> None:
@@ -183,7 +185,8 @@ class Embedding(_OnGrid, nn.Embedding):
             The new layer.
         """
         options = (module.padding_idx, module.max_norm, module.norm_type, module.scale_grad_by_freq)
-        return cls._like(module, module.num_embeddings, module.embedding_dim, *options, pg=pg)
+        sizes = module.num_embeddings, module.embedding_dim
+        return cls._like(module, *sizes, *options, sparse=module.sparse, pg=pg)
 
 
 class VocabParallelEmbedding(Embedding):
@@ -345,7 +348,7 @@ class VocabParallelClassifier(_OnGrid, nn.Linear):
                 module.in_features, module.out_features, weight, module.bias is not None, pg=pg
             )
         layer._take_from({"bias": module.bias, "weight": module.weight if weight is None else None})
-        return layer
+        return layer.train(module.training)
 
 
 class Classifier(VocabParallelClassifier):

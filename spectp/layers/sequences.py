@@ -73,6 +73,8 @@ def _after_forward(module: nn.Module, args: tuple[Any, ...], output: object) -> 
 
 
 class _Cutter:
+    """A forward pre-hook that cuts a layer's input along the sequence, if its width fits."""
+
     def __init__(self, pg: ProcessGroup, widths: frozenset[int], may_write: bool) -> None:
         self._pg, self._widths, self._may_write = pg, widths, may_write
         self._group = pg.key

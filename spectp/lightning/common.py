@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from spectp.comm.agreement import propagate_errors
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import CheckpointError, ShardError
+from spectp.libraries import derives_from
 from spectp.runtime import data_ranks
 from spectp.runtime.guards import finish_checks
 from spectp.runtime.parallelize import ParallelConfig, Parallelizer
@@ -20,6 +21,8 @@ _AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class OnMesh:
+    """Makes a strategy's collectives span the data ranks, so a tensor group is one process."""
+
     checkpoint_io: Any
     root_device: torch.device
 
@@ -62,9 +65,7 @@ class OnMesh:
         autocast_dtype = _AUTOCAST_DTYPES.get(precision)
         self._parallelizer.parallelize(module, self.root_device, autocast_dtype)
         for metric in module.modules() if self.pg.replica.size > 1 else ():
-            is_metric = any(
-                kind.__module__ == "torchmetrics.metric" for kind in type(metric).__mro__
-            )
+            is_metric = derives_from(type(metric), "torchmetrics.metric")
             # The default group would count each sample once for every tensor rank.
             if is_metric and metric.process_group is None:
                 metric.process_group = self.pg.dp_process_group()

@@ -51,7 +51,7 @@ class Strategy(OnMesh, DDPStrategy):
 
     @property
     def is_distributed(self) -> bool:
-        """Does a loader need a DistributedSampler? With one data rank, it keeps its own order."""
+        """Whether a loader needs a DistributedSampler. With one data rank, it keeps its order."""
         return not self._has_ranks or self.pg.dp_world_size() > 1
 
     _has_ranks = False

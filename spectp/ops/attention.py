@@ -19,6 +19,7 @@ _attend = F.scaled_dot_product_attention
 
 @rule_for(_attend)
 def _attention(op: OpLike, *args: Any, **kwargs: Any) -> Any:
+    """Answers as `_rule` does, with a special case for dropout during CUDA graph capture."""
     answer = _rule(op, *args, **kwargs)
     drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
     is_split = any(isinstance(tensor, Sharded) for tensor in tensor_arguments(args, kwargs))
@@ -47,6 +48,7 @@ def _rule(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """Splits by batch and heads. `context_parallel.py` takes over if the sequence is split."""
     if not query.ndim == key.ndim == value.ndim >= 3:
         return None
     if enable_gqa and context_parallel.would_share_keys(layout_of(query), query, key):

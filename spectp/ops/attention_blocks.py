@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spectp import _torch
-from spectp.comm.raw_memory import may_look_at
+from spectp.comm.raw_memory import is_host_readable
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import CP
-from spectp.tensor.recipes import without_autocast
+from spectp.tensor.autocast import without_autocast
 from spectp.tensor.redistribute import convert
 
 _attend: Any = F.scaled_dot_product_attention
@@ -28,6 +28,8 @@ _DOCUMENTS = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Any]]
 
 
 class _Block(NamedTuple):
+    """Some of this rank's queries, and the keys and the part of the mask that they need."""
+
     start: int  # in the whole sequence
     rows: slice  # among this rank's queries
     keys: slice = slice(None)  # that they can see
@@ -70,7 +72,7 @@ def blocks_of(
 
 def _visible(mask: Tensor, keys: int) -> slice | None:
     """The range of keys outside which a window or padding hides all of them."""
-    if mask.dtype != torch.bool or mask.shape[-1] != keys or not may_look_at(mask):
+    if mask.dtype != torch.bool or mask.shape[-1] != keys or not is_host_readable(mask):
         return None
     found = mask.view(torch.uint8).amax(tuple(range(mask.ndim - 1))).nonzero()
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else None
@@ -89,6 +91,7 @@ def _documents(ranges: list[tuple[int, int]], keys: int, mask: Tensor) -> Any:
 
 
 def _find_documents(ranges: list[tuple[int, int]], mask: Tensor) -> list[_Block] | None:
+    """`_documents`, without its cache. None if `mask` has any other pattern."""
     blocks, positions = list(_rows(ranges)), torch.arange(mask.shape[-1], device=mask.device)
     firsts = []  # the first key of each query, or -1 if it does not see all from there to itself
     for block in blocks:

@@ -37,7 +37,8 @@ _SHARED = set(
 
 
 def _rule(heads: int, op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip(_torch.argument_names(op), args, strict=False)) | kwargs
+    """Splits every argument that has heads along them. `heads` is that dim of the query."""
+    named = _torch.named_arguments(op, args, kwargs)
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     query, key = (tensors.get(long, tensors.get(long[0])) for long in ("query", "key"))
     is_unusual = any(map(named.get, _UNUSUAL)) or any(named.get("grad_input_mask", ())[3:])

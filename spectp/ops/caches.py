@@ -33,6 +33,7 @@ def _is_unshared(buffer: Tensor, value: Sharded) -> bool:
 
 
 def _splitting_first(op: OpLike, buffer: Tensor, value: Any, indexed: set[int]) -> Any:
+    """A write that first splits a plain key/value cache like `value`. None for other buffers."""
     if isinstance(buffer, Sharded) or not isinstance(value, Sharded):
         return None
     layout = value._meta.layout

@@ -85,7 +85,7 @@ def finish(
     return result if bias is None else result + bias.to(result.dtype)
 
 
-def as_its_weight_asks(op: OpLike, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
+def with_compute_spec(op: OpLike, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any:
     """Runs a product as its split weight's ComputeSpec says. With no rule it goes through ATen."""
     tensors = tensor_arguments(args, kwargs)
     if (weight := find_weight(*tensors)) is None or not are_model_parallel(tensors):

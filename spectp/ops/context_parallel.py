@@ -21,9 +21,9 @@ from spectp.spec.cut import Cut, even_sizes
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import CP
 from spectp.tensor import dispatch
+from spectp.tensor.autocast import computing_dtype, without_autocast
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import redistribute
-from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.wrapper import Sharded, group_of, layout_of, order_of
 
 _attend: Any = F.scaled_dot_product_attention
@@ -72,7 +72,7 @@ def _like(layout: Layout, query: Tensor, other: Tensor) -> Layout:
 
 
 def would_share_keys(layout: Layout, query: Tensor, key: Tensor) -> bool:
-    """With the query in `layout`, would some key head be needed on several ranks?"""
+    """Whether, with the query in `layout`, some key head would be needed on several ranks."""
     if key.shape[-3] <= 1 or query.shape[-3] % key.shape[-3]:
         return False
     cuts = [split.cut for split in layout.splits if split.dim == query.ndim - 3]
@@ -108,6 +108,8 @@ def _by_keys(
     scale: float | None = None,
     **__: object,
 ) -> Tensor:
+    """Attention in separate ops, so that only the softmax's statistics and the result travel."""
+
     def product(x: Tensor, matrices: Tensor) -> Tensor:
         """The heads that share a key head become more rows."""
         rows = x.reshape(*x.shape[:-3], matrices.shape[-3], -1, x.shape[-1])
@@ -115,7 +117,7 @@ def _by_keys(
         return found.reshape(*x.shape[:-1], -1)
 
     dtype, wide = computing_dtype(query), torch.promote_types(query.dtype, torch.float32)
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query):
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         scores = product(query.to(wide) * scale, key.to(wide).transpose(-1, -2))
         if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -140,6 +142,7 @@ def _by_queries(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
+    """Attention of each rank's own queries on the gathered keys and values."""
     pg, rows = group_of(query), query.ndim - 2
     given = _by_batch_and_heads(query).keeping(CP, layout_of(query))
     is_eager = not (query._meta.is_traced or _torch.in_forward_ad())

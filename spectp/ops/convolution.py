@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.ops.compute_spec import as_its_weight_asks, find_weight
+from spectp.ops.compute_spec import find_weight, with_compute_spec
 from spectp.spec.cut import Cut
 from spectp.spec.layout import Split
 from spectp.spec.mesh import CP
@@ -40,6 +40,7 @@ def _some_groups(op: OpLike, *args: Any, **kwargs: Any) -> Tensor:
 
 @rule_for(F.conv1d, F.conv2d, F.conv3d)
 def _convolution(op: OpLike, *args: Any, **kwargs: Any) -> Any:
+    """An ordinary convolution is split like a product, and a grouped one by whole groups."""
     if len(args) < len(_DEFAULTS) and any(map(layout_of, tensor_arguments(args, kwargs))):
         return lambda *args, **kwargs: dispatch.call(op, _in_order(args, kwargs), {})
     x, weight, bias, *_, groups = _in_order(args, kwargs)
@@ -56,7 +57,7 @@ def _convolution(op: OpLike, *args: Any, **kwargs: Any) -> Any:
         inputs = [["b", "g", *space], ["g", None, *space], ["g"]][:count]
         local = partial(_some_groups, op)
         rule = Rule(inputs, inputs[:1], product=True, groups={"g": groups}, local=local)
-    answer = as_its_weight_asks(op, rule, args, kwargs)
+    answer = with_compute_spec(op, rule, args, kwargs)
     split = layout_of(x).on(CP)
     if groups == 1 or x.ndim != 3 or split is None or split.dim == 0:
         return answer
@@ -67,7 +68,11 @@ def _convolution(op: OpLike, *args: Any, **kwargs: Any) -> Any:
 
 
 def _along_sequence_again(result: Tensor, x: Any) -> Tensor:
-    """Models split the channels into queries, keys and values, which would leave ranks idle."""
+    """Cuts a depthwise convolution's result along the sequence, as its input `x` was.
+
+    Models then divide the channels into queries, keys and values, so a cut by channels would leave
+    ranks idle.
+    """
     pg, split, length = x._meta.pg, x._meta.layout.on(CP), result.shape[2]
     if not _torch.statically_known_true(length >= pg.mesh.cp):
         return result
@@ -86,4 +91,4 @@ def _transposed(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     inputs: Any = [["b", "in", *space], ["in", "out", *space], ["out"]][:count]
     rule = Rule(inputs, [["b", "out", *space]], addend=2 if count > 2 else None, product=True)
     fits = rule.fits([tensor.shape for tensor in tensor_arguments(args, kwargs)])
-    return as_its_weight_asks(op, rule, args, kwargs) if fits else None
+    return with_compute_spec(op, rule, args, kwargs) if fits else None

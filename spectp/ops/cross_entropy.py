@@ -9,7 +9,7 @@ from torch import Tensor
 from spectp import _torch
 from spectp.comm.collectives import Along, collective
 from spectp.comm.pieces import resized
-from spectp.comm.raw_memory import may_look_at
+from spectp.comm.raw_memory import is_host_readable
 from spectp.ops.embedding import local_positions
 from spectp.ops.fused_head import FusedHead, Statistics
 from spectp.ops.reductions import accumulating_dtype
@@ -17,6 +17,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout
 from spectp.tensor import backends, dispatch
 from spectp.tensor.arguments import OpLike, tensor_arguments
+from spectp.tensor.autocast import is_autocasting
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.rules import rule_for
@@ -44,7 +45,7 @@ class _ShardStatistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_sum: Tensor, grad_picked: Tensor) -> tuple[Tensor, None]:
         logits, positions = ctx.saved_tensors
-        if may_look_at(logits) and not ctx.masked.any():
+        if is_host_readable(logits) and not ctx.masked.any():
             shares = torch.softmax(logits, 1, out=backends.out_for(logits.shape, logits))
         else:
             shares = logits.masked_fill(ctx.masked, 0).softmax(1)
@@ -135,15 +136,14 @@ def _checked_targets(target: Tensor, ignore_index: int, classes: int) -> tuple[T
     """The whole targets, with 0 in place of those that are ignored, and which those are."""
     ignored = (target := full_tensor(target)) == ignore_index
     target = target.masked_fill(ignored, 0)
-    if may_look_at(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
+    if is_host_readable(target) and (wrong := target[(target < 0) | (target >= classes)]).numel():
         raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
     return target.masked_fill(target < 0, classes), ignored  # elsewhere, the lookup's check fires
 
 
 def _in_result_dtype(losses: Tensor, input: Tensor) -> Tensor:
-    device = input.device.type
-    widened = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return losses if widened else losses.to(input.dtype)
+    """Under autocast a loss is float32. Otherwise it has the dtype of `input`."""
+    return losses if is_autocasting(input) else losses.to(input.dtype)
 
 
 def _linear_rule(

@@ -46,6 +46,7 @@ def local_positions(meta: Meta, dim: int) -> Tensor:
 def _lookup(
     ids: Tensor, weight: Sharded, padding_idx: int | None, scale_grad_by_freq: bool
 ) -> Tensor:
+    """Looks up the rows that this rank has, with zeros for the others. The sum is the result."""
     meta = weight._meta
     pg, layout, (rows, _) = meta.pg, meta.layout.summed.unsharded, meta.shape
     # Every rank looks every id up here, so one that is out of range raises on all of them.

@@ -65,6 +65,7 @@ def _register(op: OpLike, description: str, answer_for: Callable[[Any], Any]) ->
 
 
 def _register_handler(op: OpLike, handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `handler` the answer for `op`. If it calls `op` itself, the earlier rule applies."""
     running, unnamed = threading.local(), partial(handler)  # torch's names say what an op writes
 
     def answer_for(key: Any) -> Any:

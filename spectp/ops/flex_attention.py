@@ -41,6 +41,7 @@ def _by_heads(query: Tensor, pg: ProcessGroup) -> Layout:
 def _on_own_heads(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, *rest: Any
 ) -> Any:
+    """Calls the kernel on this rank's heads, with the user's functions renumbered to match."""
     pg, heads = group_of(*tensor_arguments((query, key, value, mask, *rest), {})), query.shape[1]
     layout = _by_heads(query, pg)
     first = layout.ranges(1, heads, pg.mesh, pg.rank())[0][0]

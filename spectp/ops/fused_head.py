@@ -18,15 +18,15 @@ from torch.autograd.function import once_differentiable
 
 from spectp.comm.collectives import Along, transfer
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.raw_memory import may_look_at
+from spectp.comm.raw_memory import is_host_readable
 from spectp.ops.reductions import accumulating_dtype
 from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout, Split, count_before
 from spectp.spec.mesh import CP, TP
 from spectp.tensor import backends
+from spectp.tensor.autocast import computing_dtype, without_autocast
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor, needs_grad
-from spectp.tensor.recipes import computing_dtype, without_autocast
 from spectp.tensor.wrapper import group_of, layout_of
 
 _CHUNK_ELEMENTS, _LEAST_ROWS = 1 << 24, 128  # fewer rows would not keep a product busy
@@ -112,6 +112,7 @@ class _Head:
         return self._combined(own), powers, shift
 
     def _combined(self, own: dict[str, Tensor]) -> Statistics:
+        """A collective. Merges each tensor rank's statistics over its own classes."""
         stacked = torch.stack(list(own.values()))[None]
         for axis, _, cut in self.by_class.splits:
             by_rank = Cut.even(cut.parts, cut.parts)
@@ -174,7 +175,7 @@ class _Gradients:
             of_x[rows] = narrow @ self._weight
         if of_weight is not None and x.dtype == grad.dtype:
             of_weight.addmm_(grad.t(), x)
-        elif of_weight is not None and may_look_at(x):  # the CPU has no faster half precision
+        elif of_weight is not None and is_host_readable(x):  # the CPU has no faster half precision
             of_weight.addmm_(grad.t(), x.to(grad.dtype))
         elif of_weight is not None:
             of_weight.add_(narrow.t() @ x)
@@ -199,6 +200,8 @@ def _cast(head: _Head, operands: Sequence[Tensor | None]) -> list[Any]:
 
 
 class _PerToken(torch.autograd.Function):
+    """Forward: each token's statistics. Backward: computes the logits again, chunk by chunk."""
+
     @staticmethod
     def forward(ctx: Any, head: _Head, *operands: Tensor | None) -> Any:
         found = _scan(head, _cast(head, operands), None, ())[0]

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectp import _torch
-from spectp.comm.raw_memory import may_look_at
-from spectp.ops.compute_spec import as_its_weight_asks, find_weight, finish
+from spectp.comm.raw_memory import is_host_readable
+from spectp.ops.compute_spec import find_weight, finish, with_compute_spec
 from spectp.ops.patterns import pattern_rule
 from spectp.spec.layout import WHOLE
 from spectp.spec.mesh import CP
 from spectp.tensor import backends
 from spectp.tensor.arguments import Args, Kwargs, OpLike, tensor_arguments
+from spectp.tensor.autocast import without_autocast
 from spectp.tensor.bare_shards import to_shards
 from spectp.tensor.recipes import OnShards
 from spectp.tensor.rules import RULES, Entry, Level, rule_for
@@ -34,11 +35,13 @@ def _multiply(x: Tensor, weights: Tensor, offs: Tensor, *_: object, **kwargs: An
     inner, outer = _padding(x, *weights.shape[1:])
     if not inner and not outer:
         return _torch.grouped_mm(x.contiguous(), weights, offs, **kwargs)
-    if not may_look_at(x):  # Splitting the rows at `offs` would make the host wait for the device.
+    if not is_host_readable(
+        x
+    ):  # Splitting the rows at `offs` would make the host wait for the device.
         padded = F.pad(x, (0, inner)), F.pad(weights, (0, outer, 0, inner))
         return _torch.grouped_mm(*padded, offs, **kwargs)[:, : weights.shape[-1]]
     *groups, unused = x.tensor_split(offs.tolist())
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         products = [rows @ weight for rows, weight in zip(groups, weights.unbind(), strict=True)]
     return torch.cat([*products, unused.new_zeros(len(unused), weights.shape[-1])])
 
@@ -48,7 +51,7 @@ def _outer_products(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
     shape = len(offs), left.shape[1], right.shape[1]
     if left.is_meta:
         return (left.t() @ right).expand(shape).clone(memory_format=torch.contiguous_format)
-    if not may_look_at(left):
+    if not is_host_readable(left):
         pairs = zip((left, right), _padding(left, *shape[1:]), strict=True)
         left, right = (F.pad(one, (0, n)) if n else one.contiguous() for one, n in pairs)
         return _torch.grouped_mm(left.t(), right, offs)[:, : shape[1], : shape[2]]
@@ -115,10 +118,11 @@ class _Grouped(OnShards):
 
 @rule_for(_torch.grouped_mm)
 def _grouped(op: OpLike, *args: Any, **kwargs: Any) -> Any:
+    """Splits by the matrices' rows or columns, and by tokens too if context ranks share those."""
     tensors = tensor_arguments(args, kwargs)
     rule = _GROUPED(op, *args, **kwargs) if kwargs.get("out_dtype") is None else None
     if rule is None or len(args) < 2 or not rule.fits([tensor.shape for tensor in tensors]):
-        return as_its_weight_asks(op, None, args, kwargs)
+        return with_compute_spec(op, None, args, kwargs)
     rule.local, owned = _multiply if op is _torch.grouped_mm else None, None
     of_rows = [split for split in layout_of(args[0]).splits if split.dim == 0]
     if [split.axis for split in of_rows] == [CP]:
@@ -128,7 +132,7 @@ def _grouped(op: OpLike, *args: Any, **kwargs: Any) -> Any:
     meshes = {tensor._meta.pg.mesh for tensor in tensors if isinstance(tensor, Sharded)}
     is_eager = not any(_torch.is_traced(stored(tensor)) for tensor in tensors)
     if len(meshes) != 1 or not is_eager or args[0].dtype != args[1].dtype:
-        return as_its_weight_asks(op, rule, args, kwargs)
+        return with_compute_spec(op, rule, args, kwargs)
     recipe = _Grouped(op, rule, tensors, None, False)
     recipe.owned, weight = owned, find_weight(*tensors)
     if weight is None:

@@ -27,8 +27,9 @@ from spectp.spec.mesh import ROW, TP
 from spectp.spec.specs import ComputePattern, ComputeSpec
 from spectp.tensor import backends, dispatch, float16, overlap
 from spectp.tensor.arguments import Args, Kwargs, OpLike
+from spectp.tensor.autocast import computing_dtype
 from spectp.tensor.boundaries import full_tensor, needs_grad, redistribute, reduce_partial
-from spectp.tensor.recipes import OnShards, computing_dtype
+from spectp.tensor.recipes import OnShards
 from spectp.tensor.redistribute import shard_of
 from spectp.tensor.rules import Dims, Rule, rule_for, users_rule_aten
 from spectp.tensor.shared_input import shared_input
@@ -45,6 +46,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @rule_for(F.linear)
 def _rule(op: OpLike, *args: Any, **kwargs: Any) -> Any:
+    """Picks `_Layer` if nothing has to move, and else `_in_steps`. None if nothing is split."""
     if kwargs:
         return lambda input, weight, bias=None: linear(input, weight, bias)
     x, weight, *bias = operands = [operand for operand in args if operand is not None]
@@ -70,6 +72,8 @@ def _rule(op: OpLike, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Layer(OnShards):
+    """A linear layer whose operands already have the layouts that its product needs."""
+
     def __init__(self, rule: Rule, operands: Sequence[Any]) -> None:
         super().__init__(F.linear, rule, operands, written=None, is_aten=False)
         self.result_layout = self.solution.outputs[0].summed
@@ -238,6 +242,7 @@ def _float16_gradients(
 
 
 def _in_steps(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    """The general case: moves the input to fit the weight, and multiplies by dispatching."""
     if find_weight(weight) is None:
         return dispatch.through_aten(F.linear, (x, weight, bias), {})
     meta = weight._meta

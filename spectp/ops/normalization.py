@@ -71,6 +71,8 @@ def _by_token(op: OpLike, input: Tensor, normalized_shape: Sequence[int], **kwar
 
 @rule_for(aten.native_layer_norm)
 def _layer_norm(op: OpLike, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
+    """Runs torch's kernel on the shards, unless the normalised dims are split."""
+
     def over_split(
         x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Any:
@@ -103,6 +105,7 @@ def _layer_norm_gradients(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, the weight and the bias, in ops that have rules."""
     dims, grad = normalized_dims(x, shape), widened(grad)
     unit = (widened(x) - mean) * rstd
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.ops.compute_spec import as_its_weight_asks, find_weight
+from spectp.ops.compute_spec import find_weight, with_compute_spec
 from spectp.ops.linear import linear
 from spectp.ops.patterns import broadcast_dims, pattern_rule
 from spectp.tensor.arguments import OpLike
@@ -58,4 +58,4 @@ def _matmul(op: OpLike, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for(torch.mm, torch.bmm, torch.einsum)
 def _other_product(op: OpLike, *args: Any, **kwargs: Any) -> Any:
-    return as_its_weight_asks(op, None, args, kwargs)
+    return with_compute_spec(op, None, args, kwargs)

@@ -106,6 +106,7 @@ def _norm(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Any:
+    """Over a split dim, the norm is the norm of the ranks' own norms."""
     rule = replace(reduction("sum", op, tensor, dim, keepdim), linear=False)
     if not reduces_a_split(tensor, dim):
         return rule

@@ -40,7 +40,7 @@ _ALIGNMENT = 8  # the convolution's kernel for channels that come last needs a m
 
 
 def _rule(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip(_torch.argument_names(op), args, strict=False)) | kwargs
+    named = _torch.named_arguments(op, args, kwargs)
     tensors = {name.rstrip("_"): one for name, one in named.items() if isinstance(one, Tensor)}
     first, shared = next(iter(tensors.values())), [tensors[n] for n in "BC" if n in tensors]
     if tensors.keys() - _CHANNELS or any(one.ndim != 4 or one.shape[1] != 1 for one in shared):
@@ -70,6 +70,8 @@ def _by_channels(x: Tensor, pg: ProcessGroup) -> Layout:
 def _on_own_channels(
     op: _torch.Op, pg: ProcessGroup, layout: Layout, names: list[str], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Calls the kernel on this rank's channels. `names` are those of its tensor arguments."""
+
     def layout_for(name: str) -> Layout:
         dim = _CHANNELS[name]
         return WHOLE if dim is None else Layout.of(one._replace(dim=dim) for one in layout.splits)

@@ -81,6 +81,7 @@ def _instance_norm(
 
 @rule_for(F.batch_norm)
 def _batch_norm(op: OpLike, input: Tensor, *running: Any, training: bool, **kwargs: Any) -> Any:
+    """Splits by channels. Running statistics that are whole are updated from the ranks' parts."""
     by_channel = Layout.of(s._replace(dim=0) for s in layout_of(input).splits if s.dim == 1)
 
     def with_own_statistics(x: Sharded, *whole: Tensor, **kwargs: Any) -> Tensor:

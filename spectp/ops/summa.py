@@ -18,10 +18,10 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import Layout, Split
 from spectp.spec.mesh import COL, CP, DEPTH, ROW
 from spectp.tensor.arguments import OpLike
+from spectp.tensor.autocast import computing_dtype
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.float16 import partial_mm
-from spectp.tensor.recipes import computing_dtype
 from spectp.tensor.wrapper import Sharded, layout_of
 
 
@@ -74,6 +74,8 @@ def _atb(a: Tensor, c: Tensor, grid: _Grid) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
+    """Forward: one of the three products. Backward: the other two."""
+
     @staticmethod
     def forward(ctx: Any, product: OpLike, left: Tensor, right: Tensor, grid: _Grid) -> Tensor:
         ctx.product, ctx.grid = product, grid

@@ -112,6 +112,7 @@ def _slice(
 
 @rule_for(shortcuts=[Tensor.__getitem__])
 def _basic_index(op: OpLike, tensor: Tensor, index: Any) -> View | None:
+    """Describes indexing by integers, slices, None and `...` as one view."""
     items = list(index) if type(index) is tuple else [index]
     parts = [(i.start, i.stop, i.step) if type(i) is slice else (i,) for i in items]
     if not all(part is None or part is ... or type(part) is int for one in parts for part in one):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.comm.raw_memory import may_look_at
+from spectp.comm.raw_memory import is_host_readable
 from spectp.ops.embedding import local_positions
 from spectp.ops.indexing import along
 from spectp.ops.reductions import accumulating_dtype, reduces_a_split, reduction, widened
@@ -71,7 +71,7 @@ def _extreme(op: OpLike, x: Tensor, dim: Any = None, keepdim: bool = False) -> A
 @rule_for(
     aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
 )
-def _spread(op: OpLike, x: Tensor, dims: Any = None, keepdim: bool = False, **_: object) -> Any:
+def _variance(op: OpLike, x: Tensor, dims: Any = None, keepdim: bool = False, **_: object) -> Any:
     def in_two_passes(x: Tensor, *_: object, correction: Any = None, **__: object) -> Any:
         wide = widened(x)
         mean = wide.mean(dims, keepdim=True)
@@ -85,6 +85,7 @@ def _spread(op: OpLike, x: Tensor, dims: Any = None, keepdim: bool = False, **_:
 
 
 def _pick(x: Any, dim: int, index: Tensor, **_: Any) -> Tensor:
+    """`gather` along the split dim: each rank picks what it has, and the results are summed."""
     layout, pg, index = x._meta.layout, x._meta.pg, full_tensor(index)
     # Every rank looks every index up, so one that is out of range raises on all of them.
     places = local_positions(x._meta, dim % x.ndim).gather(0, index.flatten()).view(index.shape)
@@ -94,10 +95,8 @@ def _pick(x: Any, dim: int, index: Tensor, **_: Any) -> Tensor:
 
 @rule_for(aten.gather.default, torch.gather, Tensor.gather)
 def _gather(op: OpLike, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    dim, index = (
-        {**dict(zip(("dim", "index"), args, strict=False)), **kwargs}.get(k)
-        for k in ("dim", "index")
-    )
+    named = dict(zip(("dim", "index"), args, strict=False)) | kwargs
+    dim, index = named.get("dim"), named.get("index")
     if _cut_along(x, dim) and getattr(index, "ndim", 0) == x.ndim and not kwargs.get("sparse_grad"):
         return _pick
     return along(op, x, *args, **kwargs) if op is aten.gather.default else None
@@ -128,7 +127,7 @@ def _topk(op: Any, x: Any, k: int, dim: int = -1, largest: bool = True, sorted: 
         return values.narrow(dim, 0, k).contiguous(), places.gather(dim, order.narrow(dim, 0, k))
 
     cut = _cut_along(x, dim)
-    is_across = cut and sorted and 0 < k < min(cut.sizes) // 2 and may_look_at(x._local)
+    is_across = cut and sorted and 0 < k < min(cut.sizes) // 2 and is_host_readable(x._local)
     return of_each_rank_s_best if is_across else along(op, x, dim)
 
 
@@ -136,10 +135,8 @@ def _running_sum(x: Sharded, dim: int) -> Tensor:
     layout, pg = x._meta.layout, x._meta.pg
     own = to_shard(x, layout, pg).cumsum(dim, dtype=accumulating_dtype(x.dtype))
     totals = full_tensor(from_shard(own.narrow(dim, -1, 1), _evenly(x, 1), pg)).cumsum(dim)
-    first, before = (
-        torch.zeros_like(own.narrow(dim, 0, 1)),
-        totals.narrow(dim, 0, totals.shape[dim] - 1),
-    )
+    first = torch.zeros_like(own.narrow(dim, 0, 1))
+    before = totals.narrow(dim, 0, totals.shape[dim] - 1)
     before = to_shard(torch.cat([first, before], dim), _evenly(x, 1), pg)
     return from_shard((own + before).to(x.dtype), layout, pg)
 

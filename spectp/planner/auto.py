@@ -13,7 +13,7 @@ from spectp.planner.dataflow import Analysis, ParamDim, analyse
 from spectp.planner.draft import Decision, Draft
 from spectp.planner.exploring import Exploration, build_of, explore
 from spectp.planner.plan import UNREACHED
-from spectp.planner.quantized import block_sizes, bulks
+from spectp.planner.quantized import block_sizes, size_ratios
 from spectp.planner.trace import Trace
 from spectp.quantized.finding import Found
 from spectp.spec.layout import Layout, Split
@@ -27,6 +27,7 @@ _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 def plan_by_dataflow(
     draft: Draft, example_inputs: object, on_grid: bool, quiet: bool, quantized: list[Found]
 ) -> None:
+    """Traces the model, finds its regions, and enters a decision for each parameter in `draft`."""
     sizes = [p.numel() for p in draft.parameters.values() if p.ndim > 1]
     least = int(median_low(sizes or [0]) * _WORTHWHILE)
     parts = draft.mesh.side if on_grid else draft.mesh.tp
@@ -38,7 +39,7 @@ def plan_by_dataflow(
     )
     with torch.device("cpu"):
         analysis = analyse(found.trace, shapes, parts)
-        packed = bulks(quantized, draft.parameters)
+        packed = size_ratios(quantized, draft.parameters)
         choices = choose_cuts(analysis, least, block_sizes(quantized), packed)
     traced = sum(p.numel() for name, p in draft.parameters.items() if name in found.traced)
     if found.problem and 2 * traced < sum(sizes) and not quiet:

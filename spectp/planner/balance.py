@@ -60,7 +60,8 @@ def _unit_groups(region: _Region, analysis: Analysis) -> Iterator[_UnitGroup]:
             yield _UnitGroup(alike, region.load * share, is_fine, region.rotates)
 
 
-def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_Region]:
+def _regions(analysis: Analysis, least: int, size_ratios: dict[str, float]) -> list[_Region]:
+    """Joins tied sources into regions. Returns those of at least `least` elements."""
     leader = {source: source for source in analysis.sources}
 
     def find(source: ParamDim) -> ParamDim:
@@ -89,7 +90,7 @@ def _regions(analysis: Analysis, least: int, bulks: dict[str, float]) -> list[_R
         region.units = units[units != WHOLE_UNIT]
         names = {key.name for key in (*region.sources, *(f.follower for f in region.constraints))}
         region.size = sum(prod(analysis.shapes[name]) for name in names)
-        region.load = sum(prod(analysis.shapes[n]) * bulks.get(n, 1) for n in sorted(names))
+        region.load = sum(prod(analysis.shapes[n]) * size_ratios.get(n, 1) for n in sorted(names))
     return [region for region in regions.values() if region.size >= least and len(region.units) > 1]
 
 
@@ -148,12 +149,12 @@ def _join_blocks(analysis: Analysis, blocks: dict[ParamDim, int]) -> None:
 
 
 def choose_cuts(
-    analysis: Analysis, least: int, blocks: dict[ParamDim, int], bulks: dict[str, float]
+    analysis: Analysis, least: int, blocks: dict[ParamDim, int], size_ratios: dict[str, float]
 ) -> dict[str, Choice]:
     """The cut of every parameter in a region of at least `least` elements."""
     if blocks:
         _join_blocks(analysis, blocks)
-    regions, parts = _regions(analysis, least, bulks), analysis.parts
+    regions, parts = _regions(analysis, least, size_ratios), analysis.parts
     choices: dict[str, Choice] = {}
     groups = [list(_unit_groups(region, analysis)) for region in regions]
     counts = iter(_assign([group for some in groups for group in some], parts))

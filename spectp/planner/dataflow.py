@@ -76,6 +76,7 @@ class Analysis:
     _causes: dict[ParamDim, str] = field(default_factory=dict)
 
     def read(self, trace: Trace) -> None:
+        """Follows the labels through every event, and then notes the sources that have failed."""
         for event in trace.events:
             if event.is_idle:
                 continue
@@ -101,7 +102,7 @@ class Analysis:
     def _cut_along_one_dim(self, units: Tensor) -> None:
         """Joins units that lie in a grid, such as heads in groups, into its rows or its columns.
 
-        Units are dealt in order. Unless that gives each rank whole rows, the view would gather.
+        Units are assigned in order. Unless that gives each rank whole rows, the view would gather.
         """
         counts = {dim: units.unique(dim=dim).shape[dim] for dim in varying(units)}
         if len(counts) < 2 or counts[min(counts)] % self.parts == 0 or WHOLE_UNIT in units:
@@ -110,6 +111,7 @@ class Analysis:
         self.units.join(units, first_along(units, [dim for dim in counts if dim != evenest]))
 
     def _flow(self, value: Value, trace: Trace) -> Flow:
+        """What is known of `value` now. A parameter's flow is made when it is first used."""
         if value.id in trace.parameters and value.id not in self._flows:
             name, ndim = trace.parameters[value.id], len(value.shape)
             self.reached.add(name)
@@ -136,6 +138,7 @@ class Analysis:
         return replace(flow, labels=None, source=None)
 
     def _through(self, event: Event, flows: list[Flow]) -> Sequence[Flow]:
+        """The flows of an event's outputs, given those of its inputs."""
         name, rule = event.name, event.rule
         plain = Flow(learned=True, closings=max(flow.closings for flow in flows))
         if not event.outputs or name.startswith(_NEEDS_ONLY_SHAPE) or event.op is F.cross_entropy:
@@ -179,6 +182,7 @@ class Analysis:
         self.ties += [(sources[0], other) for other in sources[1:] if other != sources[0]]
 
     def _by_rule(self, event: Event, rule: Rule, flows: list[Flow], plain: Flow) -> list[Flow]:
+        """`_through`, for an op whose Rule relates the dims of its operands."""
         name = event.name or getattr(event.op, "__name__", "an op")
         space = FactorSpace(rule, event)
         sources = {flow.source.name for flow in flows if flow.source and flow.labels is not None}
@@ -277,7 +281,7 @@ class Analysis:
             return self._unlabelled(space, flows, plain, name)
         result = replace(labelled[0], closings=plain.closings, indices={})
         for other in labelled[1:]:
-            result = self._barrier(result, other, attends)
+            result = self._merged(result, other, attends)
         if result.labels is not None and set(varying(result.labels)) <= set(space.summed):
             return replace(plain, normalized=True)
         result = self._join_along(result, space.summed, f"{name} needs its output whole")
@@ -285,6 +289,7 @@ class Analysis:
         return replace(result, normalized=not attends and any(flow.normalized for flow in flows))
 
     def _unlabelled(self, space: FactorSpace, flows: list[Flow], plain: Flow, name: str) -> Flow:
+        """The flow out of an op that no region reaches. It may still count as a weight."""
         picks = name in ("index", "index_select") and len(space.event.outputs[0].shape) > 2
         learned = [flow for flow in flows if flow.learned]
         indices = {key: value for flow in learned for key, value in flow.indices.items()}
@@ -308,7 +313,8 @@ class Analysis:
         joined = others if len(others) < len(dims) else space.summed
         return self._join_along(flow, joined, f"{name} needs its output whole")
 
-    def _barrier(self, finer: Flow, other: Flow, attends: bool) -> Flow:
+    def _merged(self, finer: Flow, other: Flow, attends: bool) -> Flow:
+        """Joins the units of two flows that an op combines. `finer` has at least as many."""
         if (
             finer.labels is None
             or other.labels is None
@@ -349,9 +355,7 @@ class Analysis:
         return flows
 
     def _without_modulations(self, event: Event, flows: list[Flow]) -> list[Flow]:
-        """Gathers a per-feature scale or shift, rather than splitting the whole tensor that it acts
-        on.
-        """
+        """Gathers a scale or shift of the features, so that the tensor it acts on stays whole."""
         full = event.outputs[0].shape
         pairs = list(zip(flows, event.inputs, strict=True))
         if not any(

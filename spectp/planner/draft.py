@@ -24,6 +24,8 @@ class Decision(NamedTuple):
 
 
 class Draft:
+    """A `Decision` for each parameter. Later ones replace earlier ones, until `finish`."""
+
     def __init__(self, module: nn.Module, mesh: Mesh, recursive: bool) -> None:
         self.module, self.mesh = module, mesh
         self.modules = (

@@ -30,6 +30,8 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
 
 
 class _Explorer:
+    """Runs a model under a tracer, and then each part whose matrices no run has reached."""
+
     def __init__(self, root: nn.Module, tracer: Tracer) -> None:
         self._tracer, self.runs = tracer, list[tuple[nn.Module, Any]]()
         self._names = {id(parameter): name for name, parameter in root.named_parameters()}

@@ -135,6 +135,7 @@ def _compute_spec(
 
 
 def _fitted(plan: Plan, draft: Draft, compute: ComputeSpec | None) -> Plan:
+    """Checks that a given plan fits the model. `compute`, if given, replaces its ComputeSpecs."""
     again = "make a plan for this model and group with spectp.make_plan"
     if plan.tp_degree != draft.mesh.tp:
         raise ShardError(

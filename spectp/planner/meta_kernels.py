@@ -40,6 +40,7 @@ class KnownValues(_torch.TorchDispatchMode):
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs `op` on meta tensors, and on their known values too if it makes a small index."""
         tensors = tensor_arguments(args, kwargs)
         is_known = all(tensor in self._values or not tensor.is_meta for tensor in tensors)
         if is_known and _READ_VALUES.intersection(op.tags) and any(t.is_meta for t in tensors):

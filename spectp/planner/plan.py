@@ -200,6 +200,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(name: str, data: Any) -> PlanEntry:
+    """Reads and checks one parameter's entry in a plan's file."""
     keys = [one.name for one in fields(PlanEntry)]
     if not isinstance(data, dict) or not {"shape", "itemsize", "spec"} <= data.keys() <= set(keys):
         raise ShardError(

@@ -103,6 +103,8 @@ def _clashes(call: Any) -> Iterator[tuple[int, int]]:
 
 
 class _Search:
+    """Tries guesses on one module, and keeps each change with which its forward gets further."""
+
     def __init__(self, tracer: Tracer, module: nn.Module, is_part: bool) -> None:
         self._tracer, self._module, self._is_part = tracer, module, is_part
         self._forms, self._primes = _forms_of(module), dict[str, int]()
@@ -126,6 +128,7 @@ class _Search:
         return torch.tensor(form, device=self._like.device) if isinstance(form, list) else form
 
     def _try(self, guess: _Guess) -> dict[str, Any] | _Failure:
+        """Runs the module on a guess. Returns the inputs if that works, and else how it failed."""
         given = ((name, form) for name, form in guess.forms.items() if form is not _ABSENT)
         inputs = {name: self._made(name, form, guess.widths) for name, form in given}
         self._tries += 1
@@ -187,6 +190,7 @@ class _Search:
         return guess, outcome
 
     def run(self) -> dict[str, Any] | None:
+        """The inputs on which the module runs, or None if none were found within the limit."""
         guess, outcome = self._solve_widths(_Guess({n: f[0] for n, f in self._forms.items()}, {}))
         while isinstance(outcome, _Failure):
             self._seen.add((outcome.progress, outcome.place))

@@ -61,13 +61,14 @@ def block_sizes(found: Sequence[Found]) -> dict[ParamDim, int]:
     }
 
 
-def bulks(found: Sequence[Found], parameters: Mapping[str, Tensor]) -> dict[str, float]:
+def size_ratios(found: Sequence[Found], parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Each quantised weight's bytes, as a fraction of its float placeholder's."""
     floats = {name: max(placeholder.nbytes, 1) for name, placeholder in parameters.items()}
     return {one.name: _stored_bytes(one) / floats[one.name] for one in found if one.name in floats}
 
 
 def fitted_to_blocks(plan: Plan, found: Sequence[Found]) -> Plan:
+    """Changes the entries that would cut through a quantised block, and corrects their sizes."""
     entries = dict(plan)
     for turn, one in enumerate(one for one in found if one.name in plan):
         entry = plan[one.name]

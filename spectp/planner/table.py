@@ -37,6 +37,7 @@ def plan_table(plan: Any) -> str:
 
 
 def _rows(plan: Any) -> Iterator[tuple[str, ...]]:
+    """One row for all the parameters that differ only in their layers' numbers."""
     folded: dict[tuple[Any, ...], list[str]] = {}
     for name, entry in plan.items():
         pattern = ".".join("*" if part.isdecimal() else part for part in name.split("."))

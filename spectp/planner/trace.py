@@ -40,6 +40,8 @@ class Value(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One op of a trace, with what the registry says of its dims."""
+
     op: Any
     inputs: list[Value]
     outputs: list[Value]
@@ -72,6 +74,8 @@ def _relation(op: Any, args: Args, kwargs: Kwargs, level: Level | None = None) -
 
 
 class _Recorder(_torch.TorchDispatchMode):
+    """A dispatch mode that adds each ATen op to the trace."""
+
     def __init__(self) -> None:
         super().__init__()
         self.trace, self.paused = Trace(), False
@@ -119,6 +123,7 @@ class _Recorder(_torch.TorchDispatchMode):
         return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.dtype)
 
     def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs `op`. If a placeholder takes part, the result is made up from its shape."""
         written = written_tensors(op, args, kwargs) if isinstance(op, _torch.Op) else []
         for tensor in written:
             if (owner := self.protected.pop(_torch.storage_id(tensor), None)) is not None:
@@ -163,6 +168,7 @@ class _Composites(TorchFunctionMode):
             raise
 
     def _record(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Records a function that has a rule of its own as one event, and hides its ATen ops."""
         recorder = self._recorder
         if function is _FUSED_LOSS:  # torch's chunked op would hide the linear layer
             kwargs = kwargs | {"options": None}

@@ -39,6 +39,8 @@ def _forward(weight: Tensor) -> Tensor:
 
 
 class FourBitStack(FourBit, of=Bnb4bitParametrization):
+    """`FourBit` with a leading dim of experts."""
+
     _parameter_class = None
     dims = {"codes": (0, 1, 2), "absmax": (0, 1, 2)}  # type: ignore[dict-item]  # noqa: RUF012
 

@@ -177,6 +177,7 @@ class FourBit(QuantizedFormat, of=bnb.nn.Params4bit):
         return parts["nested_map"][codes.int()] * runs + parts["offset"]
 
     def state(self, parts: Parts, ranges: Ranges) -> Any:
+        """The library's `QuantState` for the shard that covers `ranges`."""
         state = partial(
             functional.QuantState,
             shape=torch.Size(shape_of(ranges)),

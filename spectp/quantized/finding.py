@@ -19,6 +19,8 @@ LIBRARIES = {"torchao": ["torchao_formats"], "bitsandbytes": ["bnb_formats", "bn
 
 
 class Found(NamedTuple):
+    """A quantised weight, and where in the model it is."""
+
     name: str
     module: nn.Module
     weight: Any

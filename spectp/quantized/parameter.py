@@ -115,6 +115,8 @@ def _unflatten(cls: type, inner: Parts, context: Any, shape: Sequence[int], stri
 
 
 class QuantizedParameter(Composite, SpecParameter):
+    """Products run on its shard. Any other op gets the library's tensor, around sharded parts."""
+
     _place: Place
     _held: Parts  # shared with its aliases
     _compute_dtype: torch.dtype | None = None

@@ -32,6 +32,7 @@ class _Frozen(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None, is_inference: bool = False) -> Tensor:
+    """Moves `x` to fit the weight's cut, multiplies, and sums if the input dim is the one cut."""
     place, format, last = weight._place, weight._place.format, x.ndim - 1
     if x.shape[-1:] != format.shape[1:]:
         raise RuntimeError(f"shapes {tuple(x.shape)} and {format.shape[::-1]} cannot be multiplied")

@@ -35,6 +35,8 @@ def _library_shard(weight: Any, is_own: bool) -> Tensor | None:
 
 
 class _Dequantized(unshard.Unsharded):
+    """The source of a lazy view of floats. With `is_own`, it has only this rank's experts."""
+
     def __init__(self, weight: Any, meta: Meta, is_own: bool) -> None:
         self._weight, self._meta, self._is_own = weight, meta, is_own
         self.dtype, self.compute_dtype = meta.dtype, weight._compute_dtype
@@ -58,6 +60,7 @@ class _Dequantized(unshard.Unsharded):
 
 
 def as_operand(weight: Any) -> Tensor:
+    """What a model's op gets in place of a quantised stack."""
     place, format = weight._place, weight._place.format
     split = place.layout.on(EP) if own_experts.computing else None
     dtype = (unshard.in_model() and weight._compute_dtype) or format._float_dtype(weight)

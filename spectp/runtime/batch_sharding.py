@@ -34,6 +34,8 @@ class BatchInfo(NamedTuple):
 
 
 class _BatchSharder:
+    """Decides which of one process's batches each data rank gets, and pads them if asked to."""
+
     def __init__(
         self, loader: DataLoader[Any], pg: ProcessGroup, pads: bool, size: int | None
     ) -> None:
@@ -114,6 +116,8 @@ def _lazily(items: Iterable[Any]) -> Iterator[Any]:
 
 
 class _Batches(Dataset[Any]):
+    """A dataset whose items are collated batches, each with its BatchInfo."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None

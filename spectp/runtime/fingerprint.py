@@ -74,6 +74,8 @@ def _tensor_parts(tensor: Tensor, is_sampled: bool) -> Iterator[Tensor | bytes]:
 
 
 class _Reader:
+    """Walks through a value, and yields the bytes and tensors that its checksum covers."""
+
     def __init__(self) -> None:
         self._open: set[int] = set()  # the containers around the present value
         self._steps = 0  # taken inside objects
@@ -95,6 +97,7 @@ class _Reader:
             self._open.remove(id(value))
 
     def _inside(self, value: Any, level: int, objects: int, only_arrays: bool) -> Iterator[Any]:
+        """The parts of a container, a generator, an array or any other object."""
         if objects and self._steps > _MOST_PARTS:
             return
         if isinstance(value, Mapping):

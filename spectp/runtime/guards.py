@@ -1,7 +1,6 @@
 """The hooks on a sharded model's root: they check that ranks agree, and hand back plain results."""
 
 import struct
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from spectp import _torch, call_stack, devices
-from spectp.comm.agreement import mismatched_ranks, new_serial
+from spectp.comm.agreement import mismatched_ranks, new_serial, serial_of_copy
 from spectp.comm.axis import Axis
 from spectp.comm.late_checksums import LateChecksums
 from spectp.comm.ordering import passes
@@ -33,7 +32,7 @@ from spectp.zero.new_parameters import (
     mark_guarded,
 )
 from spectp.zero.placing import make_equal
-from spectp.zero.root_hook import RootHook, entrances
+from spectp.zero.root_hook import RootHook, entry_modules
 
 
 class _Start(NamedTuple):
@@ -59,6 +58,8 @@ _LATE_INPUTS = defaultdict[ProcessGroup, LateChecksums](LateChecksums)
 
 
 class _Guard(RootHook):
+    """Checks before each forward pass that the ranks of a replica are about to do the same."""
+
     has_compiled_draws = False  # dynamo draws them before its graph, and so the guard, can run
 
     def __init__(self, model: nn.Module | None, pg: ProcessGroup, serial: int) -> None:
@@ -71,13 +72,14 @@ class _Guard(RootHook):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Guard":
         self._copies += 1
-        serial = zlib.crc32(bytes(self._copies), self._serial)
+        serial = serial_of_copy(self._serial, self._copies)
         return _Guard(memo.get(id(self.model())), self._pg, serial)
 
     def traced_inputs(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         return traceable_parts((args, kwargs))
 
     def begin(self, inputs: object, has_gradients: bool, *, is_compiled: bool) -> None:
+        """A collective. Exchanges a `_Start`, which is all that it costs if the ranks agree."""
         is_outermost = not passes if is_compiled else passes.enter(call_stack.module_call())
         if not is_outermost or _torch.in_backward() or _torch.under_functorch():
             return
@@ -138,6 +140,7 @@ def finish_checks(pg: ProcessGroup, everyone: Axis) -> None:
 def _reconcile(
     model: nn.Module | None, inputs: object, starts: list[_Start], pg: ProcessGroup
 ) -> None:
+    """Raises if the ranks' passes differ, or else makes their random states and weights equal."""
     axis = pg.replica
 
     def differing(field: str) -> str:
@@ -168,7 +171,7 @@ def _reconcile(
     if others := differing("other_random"):
         # Ranks may be seeded apart to load different samples, so they agree only for the pass.
         if not any(start.is_compiled for start in starts):
-            passes.at_end = random_state.borrow_python_and_numpy(axis)
+            passes.at_end = random_state.share_for_one_pass(axis)
         elif _Guard.has_compiled_draws:
             raise RankError(
                 f"a compiled graph draws from Python's random, and {others} and {first} are seeded "
@@ -234,6 +237,7 @@ def remove_hooks(module: nn.Module) -> None:
 
 
 def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
+    """Replaces any earlier hooks of ours. `guards` says whether to check on the ranks too."""
     for sub in module.modules():
         remove_hooks(sub)
     if pg.replica.size == 1:
@@ -246,5 +250,5 @@ def install_hooks(module: nn.Module, pg: ProcessGroup, guards: bool) -> None:
         random_state.share_all(pg.replica, module.modules())
         mark_guarded(module.parameters())
         _Guard(module, pg, new_serial(pg.replica)).install(module)
-        for guarded in entrances(module):
+        for guarded in entry_modules(module):
             guarded.register_forward_hook(_leave, always_call=True)

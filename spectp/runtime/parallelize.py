@@ -147,6 +147,7 @@ class Parallelizer:
         self.follow(model)
         pg, settings = self.commit(), self.config.zero_settings()
         is_first = pg.mesh.ep > 1 and not Engine.of(pg).coordinator.has_experts
+        needs_engine = pg.mesh.size > pg.mesh.tp or settings.casts_or_offloads
         with requiring_experts([model] if is_first else [], pg):
             if group_of_tensors(model.parameters()) is None:
                 inputs = getattr(model, "example_input_array", None)
@@ -158,9 +159,7 @@ class Parallelizer:
                     compute_dtype=settings.compute_dtype,
                     offload=settings.offload,
                 )
-            elif (pg.mesh.size > pg.mesh.tp or settings.concerns_one_rank) and not self._is_set_up(
-                model
-            ):
+            elif needs_engine and not self._is_set_up(model):
                 set_up_data_axes(model, pg, settings)
         if device is not None:
             if device.type == devices.kind():

@@ -69,18 +69,18 @@ def share_all(axis: Axis, modules: Iterable[nn.Module] = ()) -> None:
     share(axis, [*_defaults(), *filter(None, held)])
 
 
-def borrow_python_and_numpy(axis: Axis) -> Callable[[], None]:
+def share_for_one_pass(axis: Axis) -> Callable[[], None]:
     """Shares those streams until the result is called. One that was equal already just goes on."""
     generators = of_python_and_numpy()
     own = [(one, states([one]), fingerprint([one])) for one in generators]
     share(axis, generators)
     apart = [(one, state) for one, state, before in own if fingerprint([one]) != before]
 
-    def give_back() -> None:
+    def restore_own() -> None:
         for generator, state in apart:
             set_states(state, [generator])
 
-    return give_back
+    return restore_own
 
 
 def capture() -> dict[str, Any]:

@@ -27,6 +27,8 @@ def _agreeing(kind: Any, pg: ProcessGroup) -> Any:
 
 
 class _Lister:
+    """Replaces the model's method that lists its stopping criteria, to make them collective."""
+
     def __init__(self, model: nn.Module, pg: ProcessGroup) -> None:
         self._model, self._pg = weakref.ref(model), pg
 

@@ -32,6 +32,8 @@ def _packed(step: list[Any] | None) -> bytes:
 
 
 class _Dispatched(IterableDataset[Any]):
+    """Yields this rank's batch of each step that the first rank reads from `steps`."""
+
     def __init__(self, steps: DataLoader[Any], pg: ProcessGroup) -> None:
         self._steps, self._pg = steps, pg
 

@@ -76,6 +76,8 @@ def _distance(actual: torch.Tensor | None, expected: torch.Tensor | None, floor:
 
 
 def _distances(sharded: nn.Module, plain: nn.Module, inputs: object) -> Iterator[tuple[str, float]]:
+    """Runs both models. Yields each output's and gradient's distance, in the order computed."""
+
     def describe(name: str) -> str:
         return f"{name or 'the model'!r} ({type(plain.get_submodule(name)).__name__})"
 

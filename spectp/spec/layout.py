@@ -36,14 +36,17 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """At most one split an axis. Along the `partial` axes, the value is the sum over the ranks."""
+    """A tensor's splits, at most one for each axis.
+
+    Along the `partial` axes, the value is the sum of what the ranks hold.
+    """
 
     splits: tuple[Split, ...] = ()
     partial: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, splits: Iterable[Split], partial: Iterable[str] = ()) -> "Layout":
-        """Equal layouts are mostly one object, which makes comparing them quick."""
+        """Makes a layout. Equal ones are mostly the same object, so comparing them is quick."""
         fields = tuple(sorted(splits, key=lambda split: split.axis)), frozenset(partial)
         try:
             return _interned(*fields) if any(fields) else WHOLE
@@ -94,7 +97,7 @@ class Layout:
         return LOCAL if self.zero_split.axis == DP else DP_REPLICATE
 
     def data_axes(self, mesh: Mesh) -> DataAxes:
-        """Over which a parameter with this layout is stored, and its gradient reduced."""
+        """The axes over which a parameter with this layout is stored, and its gradient reduced."""
         return EXPERT_AXES if self.on(EP) else mesh.data_axes
 
     @cached_property

@@ -62,7 +62,7 @@ EXPERT_AXES = DataAxes(EP_SHARD, DP_REPLICATE, EP_COPIES)
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered from 0. `members` gives their global ranks, if the world has others."""
+    """The degree of each axis. `members` lists the global ranks, if the world has others too."""
 
     tp: int
     dp: int = 1
@@ -153,7 +153,7 @@ class Mesh:
         return [self.peers(axis, first) for first in firsts]
 
     def independent(self, first: str, second: str) -> bool:
-        """Can one tensor be split along both axes?"""
+        """Whether one tensor can be split along both axes."""
         (low, size), (high, _) = sorted((self.span(first), self.span(second)))
         return first != second and high % (low * size) == 0
 
@@ -170,6 +170,7 @@ class Mesh:
 
 @lru_cache(maxsize=1024)
 def _span(mesh: Mesh, axis: str) -> tuple[int, int]:
+    """`Mesh.span`: the distance between neighbouring ranks of `axis`, and their number."""
     replica, shards = mesh.tp * mesh.cp, mesh.dp // mesh.dp_replicate
     spans = {TP: (1, mesh.tp), DP: (replica, mesh.dp), CP: (mesh.tp, mesh.cp)}
     if mesh.depth:

@@ -52,13 +52,13 @@ def map_tensors(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tup
 
 
 def function_name(function: Any) -> str:
-    """Without an operator's overload. Of a property's getter, the property's."""
+    """The name of a function, of an operator without its overload, or of a getter's property."""
     name = getattr(function, "__name__", "")
     return str(function.__self__.__name__ if name == "__get__" else name).partition(".")[0]
 
 
 def writes_in_place(function: OpLike) -> bool:
-    """By torch's naming convention."""
+    """Whether `function` writes to its first argument, going by torch's naming convention."""
     name = getattr(function, "__name__", "").partition(".")[0]
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
@@ -71,5 +71,5 @@ def written_tensors(op: OpLike, args: Args, kwargs: Kwargs) -> list[Any]:
 
 
 def quietly_written(name: str, args: Args) -> list[Any]:
-    """Batch norms update their running statistics without saying so."""
+    """A batch norm's running statistics, which it updates although its schema does not say so."""
     return tensors_in(args[3:5]) if "batch_norm" in name and "backward" not in name else []

@@ -24,7 +24,7 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 
 
 def gradient_layout(tensor: torch.Tensor) -> Layout:
-    """Data ranks each have a gradient of their own, until `spectp.zero` averages them."""
+    """The layout of `tensor`'s gradient. Each data rank has its own, until ZeRO averages them."""
     return layout_of(tensor).summed.unsharded
 
 
@@ -178,7 +178,7 @@ class _LeafHook:
 
 
 def hook_leaf(leaf: torch.Tensor, pg: ProcessGroup) -> None:
-    """Ours goes first, so that the user's hooks never see a partial sum."""
+    """Installs `_LeafHook` before the user's hooks, so that they never see a partial sum."""
     hooks = _torch.gradient_hooks(leaf)
     if not isinstance(next(iter(hooks.values()), None), _LeafHook):
         others = dict(hooks)

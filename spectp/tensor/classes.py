@@ -310,6 +310,8 @@ def _refuse(what: str) -> Any:
 
 
 class ShardedTensor(Sharded, SpecTensor):
+    """A SpecTensor that is really split. Every op on it goes through `dispatch.py`."""
+
     @classmethod
     @_torch.hidden_from_compiler
     def __torch_function__(
@@ -346,7 +348,7 @@ class ShardedTensor(Sharded, SpecTensor):
     requires_grad = property(_torch.requires_grad, requires_grad_)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The wrapper's own is empty. The compiler only tells tensors apart by it."""
+        """Raises, except for the compiler, which only tells tensors apart by the empty storage."""
         if not _torch.compiler_is_running():
             raise ShardError(_exposure("Its storage"))
         flattening.refuse_aliased_inputs(self, call_stack.inputs_checked_for_aliases())
@@ -382,6 +384,8 @@ class ShardedTensor(Sharded, SpecTensor):
 
 
 class ShardedParameter(ShardedTensor, SpecParameter):
+    """A SpecParameter that is really split, or whose ops the data-parallel engine must see."""
+
     grad = _torch.own_property("grad", on_set=data_operands.mark_gradient)
 
     @property

@@ -87,7 +87,10 @@ _SLICING = {*methods("__getitem__ narrow tensor_split"), torch.narrow, torch.ten
 
 @_torch.hidden_from_compiler
 def call(function: OpLike, args: Args, kwargs: Kwargs, native: OpLike | None = None) -> Any:
-    """Above autograd. `native` is what torch would have run, if that is not `function` itself."""
+    """Runs a torch function above autograd.
+
+    `native` is what torch would have run, if that is not `function` itself.
+    """
     entry = RULES.get(function)
     is_recorded = is_grad_enabled() or _torch.any_autocast() or _torch.is_transformed()
     level = entry[1] if entry else _ATEN
@@ -128,7 +131,10 @@ def call(function: OpLike, args: Args, kwargs: Kwargs, native: OpLike | None = N
 
 
 def call_with_others(function: OpLike, others: set[type], args: Args, kwargs: Kwargs) -> Any:
-    """Another library's wrapper subclass knows the function, but perhaps not its ATen ops."""
+    """Runs a function that also has another library's tensor class among its arguments.
+
+    Such a class knows the function, but perhaps not its ATen ops, so it gets whole tensors.
+    """
     if any(issubclass(kind, Composite | own_experts.OwnExperts) for kind in others):
         return NotImplemented
     if _first_operand(function) != 0 or not any(map(_torch.dispatches, others)):
@@ -140,7 +146,7 @@ def call_with_others(function: OpLike, others: set[type], args: Args, kwargs: Kw
 
 @_torch.hidden_from_compiler
 def run(op: _torch.Op, args: Args, kwargs: Kwargs) -> Any:
-    """Below autograd."""
+    """Runs an ATen op below autograd."""
     recipe, shards, named = find(_aten_recipe, op, args, kwargs)
     if torch.is_inference_mode_enabled() and op.is_view and not _torch.is_inference(args[0]):
         # The view of a normal tensor is normal, or the two could not share a version counter.
@@ -184,13 +190,13 @@ def _with_shared_inputs(
 
 
 def are_model_parallel(tensors: list[Tensor]) -> bool:
-    """Are some of `tensors` split along the tensor axes of one mesh, and of no other mesh?"""
+    """Whether some of `tensors` are split over tensor or context ranks, all on one mesh."""
     meshes = {t._meta.pg.mesh for t in tensors if isinstance(t, Sharded)}
     return len(meshes) == 1 and any(layout_of(tensor).is_model_parallel for tensor in tensors)
 
 
 def holds_its_value(tensor: Tensor) -> bool:
-    """Is it plain, or is its shard there to be used as it is?"""
+    """Whether `tensor` is plain, or has a shard that needs no gathering or summing first."""
     if not isinstance(tensor, Sharded):
         return tensor.layout is torch.strided and _torch.is_ordinary(tensor)
     return not (
@@ -232,6 +238,7 @@ def recipe_from(
 
 
 def _function_recipe(function: OpLike, args: Args, kwargs: Kwargs) -> Recipe | None:
+    """Makes the recipe for a function above autograd. None leaves the function to torch."""
     answer, level = RULES[function]
     if kwargs.get("out") is not None and function not in USER_RULES:
         return None
@@ -252,6 +259,7 @@ def _function_recipe(function: OpLike, args: Args, kwargs: Kwargs) -> Recipe | N
 
 
 def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
+    """Makes the recipe for an ATen op. The cases that no rule describes come first."""
     tensors = tensor_arguments(args, kwargs)
     if "c10d" in op.namespace:
         raise ShardError(
@@ -275,6 +283,7 @@ def _aten_recipe(op: _torch.Op, args: Args, kwargs: Kwargs) -> Recipe:
 def registered_recipe(
     op: Any, args: Args, kwargs: Kwargs, lookup: Callable[[OpLike], Entry | None] = entry_for
 ) -> Recipe:
+    """The recipe from `op`'s rule. Without one, a view becomes lazy and any other op gathers."""
     entry = lookup(op)
     recipe = entry and recipe_from(entry.answer(op, *args, **kwargs), op, args, kwargs, _ATEN)
     otherwise = special_ops.defer_view if special_ops.is_view(op) else run_gathered

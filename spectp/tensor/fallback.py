@@ -88,10 +88,11 @@ def gathering_for(op: object, tensors: Iterable[torch.Tensor] = ()) -> Iterator[
 
 
 def run_gathered(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `op` on whole tensors, and writes those that it has changed back to their shards."""
     tensors = tensor_arguments(args, kwargs)
     sharded = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Sharded)}
     origins = {key: source_and_chain(tensor) for key, tensor in sharded.items()}
-    with _torch.no_torch_function(), _torch.heeding_signs():
+    with _torch.no_torch_function(), _torch.respecting_conj_and_neg():
         with gathering_for(op, sharded.values()):
             roots = {key: gathered(source.read()) for key, (source, _) in origins.items()}
         values = {key: follow(roots[key], chain) for key, (_, chain) in origins.items()}

@@ -84,6 +84,7 @@ _compiling = partial(progress.clock, "compiling")
 
 
 def flatten(tensor: Any) -> tuple[list[str], tuple[Any, ...]]:
+    """`__tensor_flatten__`: the name of the inner tensor, and the values that describe the rest."""
     meta = tensor._meta
     is_final = meta.is_traced and _torch.is_functionalized(stored(tensor))
     description = _described(meta, is_final) if meta.is_traced else _remembered(meta, False)
@@ -114,6 +115,7 @@ _remembered_meta = lru_cache(maxsize=4096)(_meta_from)  # for each result of eac
 def unflatten(
     cls: type, inner: dict[str, Any], context: Any, shape: Sequence[int], strides: Sequence[int]
 ) -> Any:
+    """`__tensor_unflatten__`: the inverse of `flatten`, for real tensors and for traced ones."""
     (data,), (description, dtype, *view) = inner.values(), context
     pg, traced = GROUPS[description[0]], _torch.is_traced(stored(data))
     fields = pg, tuple(shape), tuple(strides), dtype if view else data.dtype, data.device, traced
@@ -159,7 +161,7 @@ def refuse_aliased_inputs(asked: Sharded, inputs: list[tuple[Any, bool]]) -> Non
 
 
 def _coercible(grad: torch.Tensor) -> torch.Tensor:
-    """A sharded result may get a plain gradient. torch can only convert one of our classes."""
+    """`grad` as one of our classes, the only kind that torch can convert for a sharded result."""
     return grad if isinstance(grad, Sharded) else grad.as_subclass(CLASSES["SpecTensor"])
 
 

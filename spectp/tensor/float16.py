@@ -7,17 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spectp.comm.raw_memory import may_look_at
+from spectp.comm.raw_memory import is_host_readable
 from spectp.tensor.arguments import Args, Kwargs, OpLike, map_tensors, tensor_arguments
+from spectp.tensor.autocast import computing_dtype, without_autocast
 
 aten = torch.ops.aten
+
+
+def is_float16_product(operands: list[Tensor]) -> bool:
+    """Whether a product of `operands` computes in float16, by their dtypes or by autocast."""
+    dtypes = [computing_dtype(operand) for operand in operands if operand.is_floating_point()]
+    return dtypes[:2] == [torch.float16] * 2
 
 
 def partial_mm(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for matrices, in float32 if they are float16."""
     if a.dtype != torch.float16:
         return a @ b
-    with torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         if a.is_cuda:  # it keeps the tensor cores, and copies no weight
             return torch.mm(a, b, out_dtype=torch.float32)
         return torch.mm(a.float(), b.float())
@@ -31,7 +38,7 @@ def partial_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 def partial_product(op: OpLike, kernel: OpLike, args: Args, kwargs: Kwargs) -> Tensor:
     """The product `op` of float16 shards, in float32. `kernel` is what would run it in float16."""
     # Trying float16 first is faster than copying a weight, where the host need not wait to look.
-    is_on_host = may_look_at(tensor_arguments(args, kwargs)[0])
+    is_on_host = is_host_readable(tensor_arguments(args, kwargs)[0])
     if is_on_host and (result := kernel(*args, **kwargs).float()).sum().isfinite():
         return result
     if op is F.linear and not kwargs:

@@ -6,6 +6,7 @@ device, and a split parameter then inspects the stack to see who is calling.
 
 from spectp import call_stack
 from spectp.errors import ShardError
+from spectp.libraries import derives_from
 
 _DDP = "DistributedDataParallel", "data ranks in init_module's pg=, or spectp.zero.data_parallel"
 _FSDP = "FSDP", "init_module(model, zero_stage=3), or spectp.zero.ShardedModel"
@@ -30,6 +31,6 @@ _INCOMPATIBLE = {
 def refuse_incompatible_wrappers() -> None:
     for place, owner in call_stack.callers_among(_INCOMPATIBLE):
         strategy = getattr(owner, "__dict__", {}).get("_strategy", owner)  # Fabric holds ours here.
-        if not any(kind.__module__.startswith("spectp.") for kind in type(strategy).__mro__):
+        if not derives_from(type(strategy), "spectp"):
             incompatible, ours = _INCOMPATIBLE[place]
             raise ShardError(f"{incompatible} cannot take a model that is split: use {ours}")

@@ -63,7 +63,7 @@ class Source:
 def lazy(source: Source, chain: tuple[Link, ...], meta: Meta) -> Any:
     view = wrap(None, meta.replace(is_lazy=True), CLASSES["LazyView"])
     view._source, view._chain = source, chain
-    return _torch.flag_signs(view, (link.op for link in chain))
+    return _torch.set_conj_and_neg(view, (link.op for link in chain))
 
 
 def source_and_chain(tensor: Any) -> tuple[Source, tuple[Link, ...]]:

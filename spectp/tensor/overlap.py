@@ -42,6 +42,8 @@ def is_worthwhile(tensor: Tensor, pg: ProcessGroup) -> bool:
 
 
 class _Wait(torch.autograd.Function):
+    """Forward: nothing. Backward: waits for the all-reduces that the next node has started."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, waits: list[Wait]) -> Tensor:
         ctx.waits = waits

@@ -194,6 +194,7 @@ def _reshaped(function: OpLike, tensor: OwnExperts, args: Args) -> OwnExperts:
 
 
 def _on_parts(function: OpLike, first: OwnExperts, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a function that treats each expert by itself on this rank's experts alone."""
     own, rows = first.own, len(first) // first.count
 
     def part_of(tensor: Tensor) -> Tensor:

@@ -140,8 +140,8 @@ def _class_for(tensor: torch.Tensor, prefix: str = "Spec") -> Any:
     return CLASSES[prefix + ("Parameter" if isinstance(tensor, nn.Parameter) else "Tensor")]
 
 
-def _housed(tensor: torch.Tensor, local: torch.Tensor, meta: Meta) -> torch.Tensor:
-    """`local`, where `tensor` keeps its shard."""
+def _pinned_if_offloaded(tensor: torch.Tensor, local: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """`local`, in pinned host memory if `tensor` keeps its shard there."""
     may_offload = meta.is_on_device and meta.layout.is_data_parallel
     return pinned(local) if may_offload and getattr(tensor, "_offloads", False) else local
 
@@ -158,7 +158,8 @@ def install(
     requires_grad, local, state = tensor.requires_grad, in_order(local, order), vars(tensor)
     if pg is not None and stored_layout(layout, pg):
         meta = meta_for(local, stored_layout(layout, pg), pg, order, compute)
-        contents = wrap(_housed(tensor, local, meta), meta, _class_for(tensor, "Sharded"))
+        local = _pinned_if_offloaded(tensor, local, meta)
+        contents = wrap(local, meta, _class_for(tensor, "Sharded"))
     else:
         contents = _torch.make_subclass(_class_for(tensor), local)
     with _torch.no_torch_function():
@@ -192,7 +193,8 @@ def set_data(tensor: Any, value: torch.Tensor) -> None:
             moved: Any = boundaries.redistribute(value, stored_layout(layout, pg), pg)
             local = in_order(moved._local, moved._meta.order)
             meta = meta_for(local, stored_layout(layout, pg), pg, moved._meta.order, compute)
-            local = _housed(tensor, local, meta := meta.replace(device=moved._meta.device))
+            meta = meta.replace(device=moved._meta.device)
+            local = _pinned_if_offloaded(tensor, local, meta)
             _torch.set_data(tensor, wrap(local, meta))
             tensor._meta, tensor._local = meta, local
 

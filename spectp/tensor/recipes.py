@@ -24,6 +24,7 @@ from spectp.tensor.arguments import (
     tensor_arguments,
     with_tensors,
 )
+from spectp.tensor.autocast import computing_dtype, without_autocast
 from spectp.tensor.bare_shards import from_shard, to_shards
 from spectp.tensor.boundaries import reduce_partial
 from spectp.tensor.data_operands import optimizer_steps
@@ -62,8 +63,18 @@ def _keeps_partials() -> bool:
     return KEEP_PARTIALS.get() or (_torch.in_backward() and not torch.is_grad_enabled())
 
 
+def _has_no_share(shard_shape: Sequence[int], tensor: Tensor) -> bool:
+    """Whether a split leaves this rank nothing of a dim that is not empty."""
+    sizes = zip(shard_shape, tensor.shape, strict=True)
+    return any(_torch.guard_or_false(own == 0) and whole > 0 for own, whole in sizes)
+
+
 class OnShards(Recipe):
-    """Brings the inputs to the layouts that solve a Rule, and calls the op on the shards."""
+    """Brings the inputs to the layouts that solve a Rule, and calls the op on the shards.
+
+    `written` is the position among `tensors` of the one that the op writes to. `is_aten` is true
+    below autograd, where only `run` is called.
+    """
 
     def __init__(
         self, op: OpLike, rule: Rule, tensors: Sequence[Any], written: int | None, is_aten: bool
@@ -76,31 +87,34 @@ class OnShards(Recipe):
                 unshard.unsharded_view(t) if unshard.is_zero_sharded(t) else t for t in tensors
             ]
         self.solution = solution = solve(rule, tensors, written, self.pg)
+
+        # For each input, the layout that it must move to, or None if it has that already.
         pairs = list(zip(tensors, solution.inputs, strict=True))
         self.moves = [None if layout_of(t) == layout else layout for t, layout in pairs]
+        self.stays = self.moves.count(None) == len(pairs)
         self._gathers = any(layout_of(t).splits not in ((), new.splits) for t, new in pairs)
+        self._may_gather = rule.product and written is None and not self.is_traced
         shapes = [layout.local_shape(t.shape, self.pg.mesh, self.pg.rank()) for t, layout in pairs]
-        self.is_idle = not is_aten and any(
-            any(_torch.guard_or_false(own == 0) and whole > 0 for own, whole in zip(shape, t.shape))  # noqa: B905
-            for shape, t in zip(shapes, tensors, strict=True)
-        )
+        self.is_idle = not is_aten and any(map(_has_no_share, shapes, tensors))
+
         # Optimizers multiply in half precision (Muon), and must round once, as one process does.
         is_half = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         is_product = is_aten and rule.product and not any(meta.compute for meta in metas)
-        self._may_gather = rule.product and written is None and not self.is_traced
         self._widens = is_half and is_product and bool(solution.summed)
         self._sums_products = rule.product and bool(solution.summed) and written is None
         self._may_overflow = self._sums_products and all(t.dtype == torch.float16 for t in tensors)
-        self.stays = self.moves.count(None) == len(pairs)
         self._is_direct = self.stays and solution.adds and not (self._widens or self._may_overflow)
+
         # Autocast's copy of a weight keeps the weight's ComputeSpec.
         self._compute = metas[0].compute if op is torch.ops.aten._to_copy.default else None
-        self._samples = next(
-            (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1)), 1
-        )
+        batch_sizes = (m.samples for m in metas if not _torch.guard_or_false(m.samples == 1))
+        self._samples = next(batch_sizes, 1)
+        # For each result, reduced or not: its shard's dtype, shape and strides, and its Meta.
         self._results: dict[tuple[int, bool], tuple[object, Meta]] = {}
-        # Most ops move nothing and sum nothing. From their second call on, this is their result.
+        # Most ops move nothing and sum nothing. From their second call on, `run` finds their only
+        # entry of `_results` here, and skips all other checks.
         self._usual: tuple[object, Meta] | None = None
+
         # The backends have kernels only for the CPU, and would take an offloaded shard for theirs.
         shards = [stored(t) for t in tensors if self.stays and not metas[0].is_on_device]
         shape = self._shard_shape(shapes)
@@ -114,6 +128,7 @@ class OnShards(Recipe):
         return [1 if factor is None else sizes.get(factor, 1) for factor in self.rule.outputs[0]]
 
     def run(self, args: Args, kwargs: Kwargs, shards: Any, named: Kwargs) -> Any:
+        """Runs the op outside autograd: moves the inputs, calls the kernel, wraps the results."""
         if self._usual is not None and not (self._may_gather and optimizer_steps.frames):
             local, (seen, meta) = self.function(*shards, **named), self._usual
             is_as_before = seen == (local.dtype, local.shape, local.stride())
@@ -161,6 +176,7 @@ class OnShards(Recipe):
         return gathering_for(self.op, (tensor for tensor, move in pairs if move is not None))
 
     def _moved(self, tensors: list[Tensor]) -> list[Tensor]:
+        """This rank's shard of each input, under the layout that the solution asks for."""
         rule, shards = self.rule, []
         with self._noting_gathers(tuple(tensors), {}):
             for tensor, move in zip(tensors, self.moves, strict=True):
@@ -175,6 +191,7 @@ class OnShards(Recipe):
         return shards
 
     def _finish(self, local: Tensor, index: int = 0, may_stay_partial: bool = True) -> Tensor:
+        """Reduces a result that is a partial sum, unless it may stay one, and wraps it."""
         axes, reduce = self.solution.summed, self.rule.reduce
         reduced = bool(axes) and not (
             may_stay_partial and self.is_aten and reduce == "sum" and _keeps_partials()
@@ -198,16 +215,16 @@ class OnShards(Recipe):
         return wrap(local, meta)
 
     def record(self, args: Args, kwargs: Kwargs) -> Any:
-        """Autograd sees the call on bare shards, so that its backward runs on them too."""
+        """Runs the op under autograd, on bare shards, so that its backward runs on them too."""
         rule, solution, pg = self.rule, self.solution, self.pg
         with self._noting_gathers(args, kwargs):
             shards = to_shards(tensor_arguments(args, kwargs), solution.gradients, pg)
         if rule.addend is not None and not solution.adds:
             addend = shards[rule.addend]
             shards[rule.addend] = torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)
-        if self._sums_products and len(rule.outputs) == 1 and _multiplies_in_float16(shards):
+        if self._sums_products and len(rule.outputs) == 1 and float16.is_float16_product(shards):
             shards = [s.half().float() if s.is_floating_point() else s for s in shards]
-            with torch.autocast(shards[0].device.type, enabled=False):
+            with without_autocast(shards[0]):
                 local = self._call(rule.local or self.op, args, kwargs, shards)
             return reduce_partial(from_shard(local, solution.outputs[0], pg, rule.order)).half()
         result = self._call(self.function, args, kwargs, shards)
@@ -268,6 +285,7 @@ class ViewShortcut(Views):
     """A view op that runs above autograd. If it has no Metas, the op returns its argument."""
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        """Makes the view without telling torch. `link_view` does that later, if it is needed."""
         base, metas = args[0], self._metas
         if not metas:
             return base
@@ -283,22 +301,3 @@ class ViewShortcut(Views):
         for view in (views := tuple(map(wrap, local, metas))):
             view._viewed = viewed
         return views
-
-
-def _multiplies_in_float16(operands: list[Tensor]) -> bool:
-    dtypes = [computing_dtype(operand) for operand in operands if operand.is_floating_point()]
-    return dtypes[:2] == [torch.float16] * 2
-
-
-def computing_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a product would use `tensor`, given autocast."""
-    device = tensor.device.type
-    lowered = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if lowered and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
-
-
-def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
-    """For products on `tensor`'s device. The meta device has no autocast to switch off."""
-    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)

@@ -17,15 +17,15 @@ from spectp.tensor.wrapper import Sharded, assemble, is_lazy, order_of, stored
 def convert(local: torch.Tensor, old: Layout, new: Layout, pg: ProcessGroup) -> torch.Tensor:
     """This rank's shard under `new`, given its shard under `old`. It may alias `local`."""
     if old is not new and old != new:
-        for name, along in (_route.__wrapped__ if _torch.is_traced(local) else _route)(
-            old, new, pg
-        ):
+        route = _route.__wrapped__ if _torch.is_traced(local) else _route  # sizes may be symbolic
+        for name, along in route(old, new, pg):
             local = collective(name, local, along)
     return local
 
 
 @lru_cache(maxsize=4096)
 def _route(old: Layout, new: Layout, pg: ProcessGroup) -> list[tuple[str, Along]]:
+    """The collectives that lead from `old` to `new`, with one for each axis that changes."""
     route = []
     mesh, rank = pg.mesh, pg.rank()
     in_the_way = [

@@ -15,7 +15,7 @@ import torch
 
 from spectp import _torch, devices
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.raw_memory import has_changed, may_look_at
+from spectp.comm.raw_memory import has_changed, is_host_readable
 from spectp.comm.transport import Wait
 from spectp.spec.layout import Layout
 from spectp.spec.mesh import TP
@@ -103,7 +103,7 @@ def shared_shard(tensor: Sharded, layout: Layout, pg: ProcessGroup) -> torch.Ten
     # In backward the node owns the copies, since the input may be alive on some ranks only.
     owner = node if _torch.in_backward() else node.uses()
     if not owner.copies or owner.copies[0] != key or has_changed(tensor._local, owner.copies[2]):
-        seen = tensor._local.clone() if may_look_at(tensor._local) else None
+        seen = tensor._local.clone() if is_host_readable(tensor._local) else None
         owner.copies[:] = key, shard_of(tensor, layout, pg), seen, devices.stream_of(tensor._local)
     devices.take_over(owner.copies[1:2], owner.copies[3])
     return owner.copies[1]

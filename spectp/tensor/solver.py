@@ -19,11 +19,13 @@ from spectp.tensor.wrapper import Sharded, layout_of
 
 @dataclass
 class Solution:
+    """The layouts in which an op's inputs and outputs are, while it runs on the shards."""
+
     inputs: list[Layout]
     outputs: list[Layout]
     axes: frozenset[str] = frozenset()  # along which the ranks do different work
     summed: tuple[str, ...] = ()  # along which the op leaves partial results
-    adds: bool = True  # is this the rank that adds the addend?
+    adds: bool = True  # whether this is the rank that adds the addend
 
     @cached_property
     def gradients(self) -> list[Layout]:
@@ -43,29 +45,15 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
     if rule.joins is not None and (joined := _joined(tensors, rule.joins)) is not None:
         return joined
     sizes = _factor_sizes(rule, tensors)
-    kept = layouts[0].partial if rule.linear and written in (None, 0) else frozenset()
-    kept = kept.intersection(*(layout.partial for layout in layouts))
-    # A tied weight's gradient adds a whole term to a partial one, and is reduced once, later.
-    if rule.linear and written is None and not any(layout.on(CP) for layout in layouts):
-        kept |= {CP} & frozenset().union(*(layout.partial for layout in layouts))
+    kept = _kept_partials(rule, layouts, written)
+
     chosen: dict[str, tuple[Hashable, Cut]] = {}
     for axis in sorted({split.axis for layout in layouts for split in layout.splits}):
         if not all(pg.mesh.independent(axis, other) for other in (*chosen, *kept)):
             continue
-        offers = []
-        for index in range(len(tensors)) if written is None else [written]:
-            split = layouts[index].on(axis)
-            factor = None if split is None else rule.inputs[index][split.dim]
-            if split is not None and factor in sizes:
-                is_grouped = factor in (rule.groups or ()) and sizes[factor]
-                cut = (
-                    split.cut.coarsened(split.cut.size // sizes[factor])
-                    if is_grouped
-                    else split.cut
-                )
-                recut = any(factor == other for other, _ in chosen.values())
-                if cut is not None and not (rule.needs_data and (recut or 0 in cut.sizes)):
-                    offers.append((factor, cut))
+        places = range(len(tensors)) if written is None else [written]
+        found = [_offer(rule, rule.inputs[i], layouts[i].on(axis), sizes, chosen) for i in places]
+        offers = list(filter(None, found))
         if offers and offers.count(offers[0]) == len(offers):
             chosen[axis] = offers[0]
         elif offers:
@@ -91,6 +79,35 @@ def solve(rule: Rule, tensors: Sequence[Tensor], written: int | None, pg: Proces
     outputs = [layout(dims, kept.union(summed), int(rule.product)) for dims in rule.outputs]
     adds = rule.addend is None or all(pg.coordinate(a) == chosen[a][1].fullest for a in summed)
     return Solution(inputs, outputs, frozenset(chosen), summed, adds)
+
+
+def _kept_partials(rule: Rule, layouts: Sequence[Layout], written: int | None) -> frozenset[str]:
+    """The axes along which partial sums pass through a linear op without being reduced."""
+    if not rule.linear or written not in (None, 0):
+        return frozenset()
+    kept = frozenset.intersection(*(layout.partial for layout in layouts))
+    # A tied weight's gradient adds a whole term to a partial one, and is reduced once, later.
+    if written is None and not any(layout.on(CP) for layout in layouts):
+        kept |= {CP} & frozenset().union(*(layout.partial for layout in layouts))
+    return kept
+
+
+def _offer(
+    rule: Rule,
+    dims: Dims,
+    split: Split | None,
+    sizes: dict[Hashable, int],
+    chosen: dict[str, tuple[Hashable, Cut]],
+) -> tuple[Hashable, Cut] | None:
+    """The factor and cut under which an input could keep its `split`, if the op allows that."""
+    if split is None or (factor := dims[split.dim]) not in sizes:
+        return None
+    is_grouped = factor in (rule.groups or ()) and sizes[factor]
+    cut = split.cut.coarsened(split.cut.size // sizes[factor]) if is_grouped else split.cut
+    is_cut_twice = any(factor == other for other, _ in chosen.values())
+    if cut is None or (rule.needs_data and (is_cut_twice or 0 in cut.sizes)):
+        return None
+    return factor, cut
 
 
 def trades(layout: Layout, shape: Sequence[int]) -> Iterator[Split]:
@@ -144,6 +161,7 @@ def _is_summed(rule: Rule, factor: Hashable) -> bool:
 def _cost(
     rule: Rule, tensors: Sequence[Tensor], axis: str, factor: Hashable, cut: Cut
 ) -> tuple[bool, bool, int]:
+    """The sort key of a choice. Moving a weight is worst, then a partial sum, then more data."""
     moves_weight, moved = False, 0
     for dims, tensor in zip(rule.inputs, tensors, strict=True):
         split = layout_of(tensor).on(axis)

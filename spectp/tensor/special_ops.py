@@ -66,6 +66,7 @@ def change_view(op: _torch.Op, tensor: torch.Tensor, /, *args: Any, **kwargs: An
 
 
 def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op that has a lazy view among its arguments, after computing that view."""
     if is_view(op):
         return defer_view(op, *args, **kwargs)
     if any(map(is_lazy, written_tensors(op, args, kwargs))):
@@ -83,13 +84,16 @@ def run_on_lazy_views(op: _torch.Op, /, *args: Any, **kwargs: Any) -> Any:
             values = list(map(resolve_lazy, tensors))
     args, kwargs = with_tensors(args, kwargs, values)
     is_plain = all(type(t) is torch.Tensor and t.layout is torch.strided for t in values)
-    with _torch.heeding_signs():
+    with _torch.respecting_conj_and_neg():
         return (backends.kernel_for(op, (), None) if is_plain else op)(*args, **kwargs)
 
 
 def call_with_out(function: OpLike, args: Args, kwargs: Kwargs) -> Any:
-    """Above autograd. On wrappers, many of torch's functions lose what they write to `out`, or ask
-    what it aliases. So one that has no rule, and would gather anyway, gets whole tensors."""
+    """Runs a function that has an `out=` argument, above autograd.
+
+    On wrappers, many of torch's functions lose what they write to `out`, or ask what it aliases. So
+    one that has no rule, and would gather anyway, gets whole tensors.
+    """
     name = function.__name__.partition(".")[0]
     forms = _torch.overloads(getattr(aten, name, None))
     with _torch.no_torch_function():

@@ -76,6 +76,8 @@ def layout_for(rule: View | Reshape, meta: Meta, results: Any, solved: Solved | 
 
 
 class _Traded(Source):
+    """The source of views that read from a copy of their base, which is cut as `layout` says."""
+
     def __init__(self, tensor: Sharded, layout: Layout) -> None:
         super().__init__(tensor)
         self._layout = layout

@@ -46,6 +46,7 @@ def outside_model() -> Iterator[None]:
 
 
 def must_unshard(op: _torch.Op, tensors: list[Tensor], written: list[Tensor]) -> bool:
+    """Whether `op` needs its ZeRO-sharded operands whole, or can work on their shards."""
     if any(map(is_zero_sharded, written)):
         return in_model()
     if _torch.op_name(op).startswith("_foreach") and not in_model():

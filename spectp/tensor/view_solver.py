@@ -86,9 +86,8 @@ def _reshape(meta: Meta, like: Tensor) -> Solved | None:
 def _reshaped(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | None:
     """`split` after a reshape, if an element's owner still depends on a single dim."""
     cut, inner = split.cut, prod(old[split.dim + 1 :])
-    if guard_or_false(
-        prod(old) == 0
-    ):  # nothing to tell by: only a dim that keeps its place from the end
+    if guard_or_false(prod(old) == 0):
+        # An empty tensor has no elements to follow, so only an unchanged tail keeps its split.
         dim = split.dim + len(new) - len(old)
         same = dim >= 0 and tuple(new[dim:]) == tuple(old[split.dim :])
         return split._replace(dim=dim) if same else None

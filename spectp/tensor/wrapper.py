@@ -27,6 +27,8 @@ class ParamSource(Protocol):
 
 
 class Sharded(torch.Tensor):
+    """The base of all split tensors. `_local` is this rank's shard, and `_meta` describes it."""
+
     _meta: Meta
     _local: torch.Tensor
     _viewed: "Sharded | None" = None  # see `link_view`

@@ -21,7 +21,7 @@ from spectp.comm.axis import Axis
 from spectp.comm.buckets import buckets
 from spectp.comm.pieces import take
 from spectp.comm.process_group import ProcessGroup
-from spectp.comm.raw_memory import has_changed, may_look_at
+from spectp.comm.raw_memory import has_changed, is_host_readable
 from spectp.comm.torch_transport import Channel
 from spectp.tensor import unshard
 from spectp.tensor.offload import kept_on_device, shard_on_device
@@ -100,7 +100,10 @@ class BucketSlot:
 
 
 class ParamAllGather:
-    """`serial` names the model in requests, and is the same on all ranks."""
+    """Owns one model's buckets and their gathered copies.
+
+    `serial` names the model in requests, and is the same on all ranks.
+    """
 
     def __init__(self, engine: Engine, settings: ZeroSettings, serial: int) -> None:
         self._engine, self._settings, self._serial = engine, settings, serial
@@ -142,7 +145,11 @@ class ParamAllGather:
         return _DTYPES.index(wanted) if is_cast and is_narrower and wanted in _DTYPES else 0
 
     def read(self, number: int, position: int, dtype: torch.dtype) -> Tensor | None:
-        """None for a view from before `serve`, and outside a pass, where nothing may be kept."""
+        """One parameter, gathered and in `dtype`, from the bucket `number`.
+
+        The result is None for a view from before `serve`, and outside a pass, where nothing may be
+        kept.
+        """
         if number not in self.buckets or not (unshard.forward or _torch.in_backward()):
             return None
         bucket = self.buckets[number]
@@ -163,13 +170,14 @@ class ParamAllGather:
         parameter, share = bucket.parameters[position], bucket.shares[position]
         if gathered.versions[position] != _version(parameter):
             return False
-        if parameter._meta.is_on_device or not may_look_at(parameter._local):
+        if parameter._meta.is_on_device or not is_host_readable(parameter._local):
             return True
         rank = self._pg.coordinate(bucket.axis)
         own = take(gathered.wait()[position], share.dim, share.cut, rank)
         return not has_changed(parameter._local, own)
 
     def _fetch(self, key: tuple[int, int], position: int) -> Tensor:
+        """Takes a parameter from a gathered copy of its bucket, or else requests a new copy."""
         in_backward, bucket = _torch.in_backward(), self.buckets[key[0]]
         if in_backward and self._backward_task != _torch.graph_task():
             self._backward_task = _torch.graph_task()

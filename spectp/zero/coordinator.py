@@ -55,6 +55,8 @@ class ExpertStep(enum.IntEnum):
 
 
 class Request(NamedTuple):
+    """What one rank needs from the others. Its packed form is the rank's vote."""
+
     kind: int
     in_backward: bool
     # Which weights are needed, in which dtype, and whether a write has made their copy stale.
@@ -110,6 +112,8 @@ class ExpertSource(Protocol):
 
 
 class GradientSource(Protocol):
+    """What the coordinator needs of the `Reducer`."""
+
     missed_trace: bool
     has_reduced: bool
     failed_in_replay: bool
@@ -122,6 +126,8 @@ class GradientSource(Protocol):
 
 
 class Coordinator:
+    """Orders all the data ranks' collectives within a pass. One engine has one."""
+
     gradients: GradientSource  # set by the engine
 
     def __init__(self, pg: ProcessGroup) -> None:
@@ -187,6 +193,7 @@ class Coordinator:
         return None
 
     def _vote(self, mine: Request) -> list[Request]:
+        """A collective. Sends this rank's request, and returns every rank's."""
         gradients = self.gradients
         mine = mine._replace(
             has_gradients=mine.kind == RequestKind.END_OF_BACKWARD and gradients.has_gradients(),
@@ -203,6 +210,7 @@ class Coordinator:
         return votes
 
     def _serve_weights(self, mine: Request, votes: list[Request]) -> Gathering | None:
+        """Gathers each bucket that any rank has asked for. Returns this rank's own, if it asked."""
         was_written, own = any(vote.was_written for vote in votes), None
         if was_written and len({(vote.kind, *vote.weights) for vote in votes}) > 1:
             raise RankError(
@@ -247,6 +255,10 @@ class Coordinator:
         return False
 
     def _vote_until_met(self, mine: Request) -> tuple[Gathering | None, list[Request]]:
+        """Votes, and does what the votes ask for, until `mine` is met as the table above says.
+
+        Returns the gathered weights, if those were requested, and the last votes.
+        """
         kind = RequestKind
         while True:
             votes = self._vote(mine)

@@ -87,10 +87,9 @@ class GradientChecksums:
         self._late.wait()
 
     def pack(self, states: Sequence[ParamState]) -> bytes:
-        sums, on_device = (
-            dict.fromkeys(_COPY_AXES, 0),
-            {axis: list[Tensor]() for axis in _COPY_AXES},
-        )
+        """This rank's message about the gradients of `states`, for `differ` to compare."""
+        sums = dict.fromkeys(_COPY_AXES, 0)
+        on_device = {axis: list[Tensor]() for axis in _COPY_AXES}
         for state in states if self._pg.mesh.dp > 1 else ():
             if (grad := state.grad) is None or state.is_unreduced():
                 continue

@@ -52,6 +52,8 @@ def syncing(settings: Iterable[ZeroSettings], sync: Sync) -> Iterator[None]:
 
 
 class Engine:
+    """Reduces the gradients of all the parameters that it manages. `Engine.of` finds it."""
+
     # torch's optimizer hooks are global, and find the engines here.
     _of_groups: ClassVar[dict[ProcessGroup, "Engine"]] = {}
 
@@ -187,7 +189,7 @@ class Engine:
                 state.refuse_leftover()
         unreduced = [state for state in states if state.is_unreduced()]
         if self._voters.size == 1:  # a rank's own gradient is the mean, and only takes its layout
-            for state in (one for one in unreduced if one.settings.concerns_one_rank):
+            for state in (one for one in unreduced if one.settings.casts_or_offloads):
                 if (grad := state.grad) is not None and not grad.is_sparse:
                     state.set_mean(state.own_gradient(), is_shard=False)
             unreduced = []

@@ -12,6 +12,8 @@ from torch import nn
 
 
 class _Generate:
+    """Stands in for a model's `generate`, and calls `wait` before it returns."""
+
     def __init__(self, model: nn.Module, wait: Callable[[], None]) -> None:
         self._model, self._wait = weakref.ref(model), wait
 

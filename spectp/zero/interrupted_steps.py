@@ -25,6 +25,8 @@ class RunningStep(Protocol):
 
 
 class StepTracker:
+    """Knows the steps that are running, and the parameters that one has left half updated."""
+
     def __init__(self) -> None:
         self.running: list[RunningStep] = []
         self._half_updated = WeakIdKeyDictionary()  # for each parameter, what was interrupted

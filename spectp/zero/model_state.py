@@ -1,7 +1,6 @@
 """The engine's hooks on a model. They take in new parameters, and mark its forward passes."""
 
 import sys
-import zlib
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from spectp import _torch, call_stack
+from spectp.comm.agreement import serial_of_copy
 from spectp.comm.process_group import ProcessGroup
 from spectp.deferred.context import adopt_all
 from spectp.quantized.parameter import QuantizedParameter
@@ -26,7 +26,7 @@ from spectp.zero.new_parameters import agreed_new_parameters, has_new_parameters
 from spectp.zero.outside_parameters import adopt_from_inputs, is_unmanaged
 from spectp.zero.param_state import Sync, ZeroSettings, is_sharded
 from spectp.zero.partition import splittable
-from spectp.zero.root_hook import RootHook, entrances
+from spectp.zero.root_hook import RootHook, entry_modules
 from spectp.zero.storage import adopt_parameters
 from spectp.zero.wrapper_module import is_wrapper, unwrapped
 
@@ -47,7 +47,7 @@ class ModelState(RootHook):
         if (model := memo.get(id(self.model()))) is None:
             return self
         self._copies += 1
-        serial = zlib.crc32(bytes(self._copies), self._serial)
+        serial = serial_of_copy(self._serial, self._copies)
         clone = ModelState(model, self.pg, replace(self.settings, sync=Sync.FULL), serial)
         clone.is_container = self.is_container
         return clone
@@ -57,6 +57,7 @@ class ModelState(RootHook):
         return ModelState, (None, None, ZeroSettings(), 0)
 
     def install(self, model: nn.Module) -> None:
+        """Registers the hooks. A model whose ops gather or cast gets those around each pass too."""
         super().install(model)
         if self.pg.mesh.dp > 1:
             model.register_forward_pre_hook(self._look_at_inputs, with_kwargs=True)
@@ -65,11 +66,11 @@ class ModelState(RootHook):
             return
         model.register_forward_pre_hook(self._begin_pass, with_kwargs=True)
         model.register_forward_hook(self._end_pass, always_call=True)
-        parts = (part for main in entrances(model) for part in main.children())
+        parts = (part for main in entry_modules(model) for part in main.children())
         for part in dict.fromkeys(p for p in parts if next(p.parameters(), None) is not None):
             part.register_forward_pre_hook(self._begin_part, with_kwargs=True)
             part.register_forward_hook(self._end_part, always_call=True)
-        for module in entrances(model):
+        for module in entry_modules(model):
             wait_after_generating(module, self._end_generation)
 
     def serve(self, model: nn.Module) -> None:

@@ -20,7 +20,7 @@ def state_layout(parameter: Tensor) -> Layout:
     return state.share.layout if state is not None and state.share else layout_of(parameter)
 
 
-def housed_like(parameter: Tensor, value: Tensor) -> Tensor:
+def offloaded_like(parameter: Tensor, value: Tensor) -> Tensor:
     """`value`, offloaded if `parameter` is and it can be."""
     can_offload = layout_of(value).is_data_parallel and not is_lazy(value)
     if is_offloaded(parameter) and isinstance(value, Sharded) and can_offload:
@@ -40,7 +40,7 @@ def _shard_entries(parameter: Tensor, entries: dict[str, Any]) -> None:
             if is_dense and layout_of(value) != layout:
                 shard = owning(shard_of(value, layout, pg), value)
                 value = assemble(shard, layout, pg, order_of(parameter))
-        entries[key] = housed_like(parameter, value)
+        entries[key] = offloaded_like(parameter, value)
 
 
 @torch.no_grad()

@@ -65,6 +65,8 @@ def _random_state(parameter: Tensor) -> Tensor:
 
 
 class _Step:
+    """One call of an optimizer's `step`. `prepare` runs before it, and `finish` after it."""
+
     def __init__(self, optimizer: Optimizer, pg: ProcessGroup, call: Call) -> None:
         self.optimizer, self.parameters, self.call = optimizer, parameters_of(optimizer), call
         self.is_in_closure = False
@@ -82,6 +84,7 @@ class _Step:
         return self._has_written or self._write_count() != self._versions
 
     def prepare(self) -> None:
+        """Reduces what is left of the gradients, and turns whole parameters into their shards."""
         self._states = sync_gradients(self.parameters, self._pg)
         shard_optimizer_state(self.optimizer)
         with torch.no_grad():
@@ -95,7 +98,7 @@ class _Step:
         optimizer_steps.enter(self.call)
 
     def finish(self, is_last: bool) -> None:
-        """Before a closure, the optimizer has often written nothing yet."""
+        """Undoes `prepare`, and gathers the updates. `is_last` is false before a closure runs."""
         optimizer_steps.leave(self.call)
         whole_matrices.forget()
         self._has_written = self.has_written()
@@ -163,6 +166,7 @@ def _steps() -> list[_Step]:
 
 @_torch.hidden_from_compiler
 def _begin(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """torch's hook before any optimizer's step. It leaves other libraries' optimizers alone."""
     parameters = parameters_of(optimizer)
     managed = next(filter(None, map(Engine.state_of, parameters)), None)
     if (pg := managed.pg if managed else group_of_tensors(parameters)) is None:

@@ -68,10 +68,10 @@ class ZeroSettings:
     @property
     def intercepts(self) -> bool:
         """Whether ops get the parameters through views that gather or cast them."""
-        return self.stage == 3 or self.concerns_one_rank or self.has_experts
+        return self.stage == 3 or self.casts_or_offloads or self.has_experts
 
     @property
-    def concerns_one_rank(self) -> bool:
+    def casts_or_offloads(self) -> bool:
         """Whether the engine has work to do even without other data ranks."""
         return self.compute_dtype is not None or self.offload
 

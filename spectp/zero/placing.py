@@ -51,7 +51,7 @@ def make_equal(tensor: torch.Tensor, pg: ProcessGroup, axis: Axis) -> None:
             axis.broadcast_(tensor.data)
 
 
-def _rehouse(tensor: torch.Tensor, is_loading: bool) -> None:
+def _finish_shard(tensor: torch.Tensor, is_loading: bool) -> None:
     if isinstance(tensor, ShardedTensor) and tensor.is_cpu and not is_tied_by_memory(tensor):
         tensor._local = backends.on_huge_pages(tensor._local)
     if is_loading:  # glibc would keep the holes that whole tensors and first copies leave
@@ -94,7 +94,7 @@ def place_parameters(
             if shard is not None:
                 install(tensor, shard, pg, layout, compute)
                 del shard
-                _rehouse(tensor, is_loading=True)
+                _finish_shard(tensor, is_loading=True)
                 continue
             assert whole is not None
             install(tensor, whole, None, Layout(), None)
@@ -102,7 +102,7 @@ def place_parameters(
         if equal_over is not None:
             make_equal(tensor, pg, equal_over)
         set_layout(tensor, pg, layout, compute)
-        _rehouse(tensor, is_loading=bool(lazy))
+        _finish_shard(tensor, is_loading=bool(lazy))
     materialize_attributes(module)
     for device in drawn_on:
         tape.catch_up(devices.default_generator(device))
@@ -133,10 +133,8 @@ def check_same_everywhere(
     own_sum = zlib.crc32("\n".join(lines).encode()).to_bytes(4, "big")
     sums = everyone.exchange("compare models", own_sum)
     if others := mismatched_ranks(everyone, sums):
-        rank, lines = (
-            next(r for r, crc in enumerate(sums) if crc != sums[0]),
-            [*lines, "nothing more"],
-        )
+        rank = next(rank for rank, crc in enumerate(sums) if crc != sums[0])
+        lines.append("nothing more")
         listed = (everyone.broadcast_json("compare models", lines, one) for one in (0, rank))
         pairs = zip(*listed, strict=False)
         first, other = next(pair for pair in pairs if pair[0] != pair[1])

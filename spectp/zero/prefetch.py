@@ -57,6 +57,8 @@ class _Phase:
 
 
 class PrefetchTrace:
+    """The phases that have been recorded, and the ops that remain of the predicted one."""
+
     def __init__(self, voters: Axis) -> None:
         self._voters = voters
         self._phases: dict[Hashable, _Phase] = {}  # by what came before

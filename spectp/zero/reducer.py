@@ -147,6 +147,7 @@ class Reducer:
 
     @torch.no_grad()
     def _round(self, is_last: bool) -> None:
+        """A collective. Finds the gradients that are due on any rank, and launches them."""
         self._add_carried()
         mine, count = self._due(is_last), len(self._states)
         # One index past the last parameter's says that some gradient is sparse.
@@ -173,6 +174,8 @@ class Reducer:
                 self._launch(bucket, [True] * len(bucket), scatters, Channel.MAIN)
 
     def _replay_op(self, bucket: tuple[ParamState, ...], scatters: bool) -> CommOp:
+        """The op that reduces this bucket in a later pass, without a vote."""
+
         def can_send(state: ParamState) -> bool:
             is_in_pass = self._coordinator.in_backward and not self.failed_in_replay
             has_own = state.grad_state in (READY, HELD) and state.is_syncing
@@ -196,6 +199,7 @@ class Reducer:
     def _launch(
         self, bucket: Sequence[ParamState], sent: Sequence[bool], scatters: bool, channel: Channel
     ) -> None:
+        """Starts to reduce a bucket. This rank adds zeros for each gradient that is not `sent`."""
         wholes = []
         for state, is_sent in zip(bucket, sent, strict=True):
             if is_sent:

@@ -23,7 +23,7 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def entrances(model: nn.Module) -> list[nn.Module]:
+def entry_modules(model: nn.Module) -> list[nn.Module]:
     """`model`, its largest part, and the main part of that, down to a list of layers.
 
     Wrappers such as peft's call a forward() directly, and generate() calls an inner module.
@@ -52,7 +52,7 @@ class RootHook:
         return []
 
     def install(self, model: nn.Module) -> None:
-        for module in entrances(model):
+        for module in entry_modules(model):
             module.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
             _torch.reinsert_hooks(module)
 

@@ -131,7 +131,7 @@ def set_up(
         if settings is None:
             Engine.release(parameter)
     has_peers = pg.mesh.degree(pg.mesh.data_axes.reduce) > 1
-    if settings is not None and (has_peers or settings.concerns_one_rank):
+    if settings is not None and (has_peers or settings.casts_or_offloads):
         Engine.of(pg).manage(named, settings)
         state = ModelState(module, pg, settings, serial := new_serial(pg.everyone))
         expert_layers.install(experts, shares, pg, serial)

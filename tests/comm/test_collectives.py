@@ -1,4 +1,5 @@
 import os
+import pickle
 import warnings
 
 import pytest
@@ -152,3 +153,9 @@ def test_a_piece_that_does_not_fit_its_cut_is_refused():
     for run in (axis.all_gather, axis.reduce_scatter, lambda *at: axis.all_to_all(*at, 1, cut)):
         with pytest.raises(spectp.ShardError, match="cut gives dim 0"):
             run(x, 0, cut)
+
+
+@on_ranks(2)
+def test_a_pickled_group_keeps_its_timeout():
+    pg = spectp.ProcessGroup(timeout=77)
+    assert pickle.loads(pickle.dumps(pg)) == pg != spectp.ProcessGroup()

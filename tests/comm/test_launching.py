@@ -89,11 +89,11 @@ def test_srun_s_ranks_find_each_other(monkeypatch):
 
 def test_new_ranks_do_not_read_the_dead_ones_keys():
     def run():
-        from spectp.comm.rendezvous import unused_part
+        from spectp.comm.rendezvous import fresh_store
 
         rank, store = spectp.ProcessGroup().rank(), spectp.comm.launch.dist.FileStore(path)
         for attempt in range(3):
-            fresh = unused_part(store, rank, 3)
+            fresh = fresh_store(store, rank, 3)
             fresh.set(f"address/{rank}", str(attempt))
             assert {fresh.get(f"address/{other}") for other in range(3)} == {b"%d" % attempt}
 

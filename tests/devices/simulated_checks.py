@@ -222,9 +222,9 @@ def hang(device):
         if axis.rank == 0:
             with queueing():
                 axis.all_reduce(torch.ones(2, device=device))
-            while not watchdog.has_news(()):
+            while not watchdog.has_failure(()):
                 time.sleep(0.05)
-            watchdog.raise_news("reading a result")
+            watchdog.raise_failure("reading a result")
         model(ids)
 
 

@@ -130,6 +130,18 @@ def test_layers_match_their_twins(ranks, count, batch, width, classes):
     ranks(count, check_layers, batch, width, classes)
 
 
+@on_ranks(4)
+def test_a_layer_copies_its_twin_s_settings():
+    torch.manual_seed(0)
+    twin, ids = nn.Embedding(5, 4, sparse=True), torch.tensor([[1, 3], [3, 4]])
+    table = layers.Embedding.from_module(twin, grid())
+    for one in (table, twin):
+        one(ids).square().sum().backward()
+    assert is_split(table.weight) and table.weight.grad.is_sparse
+    assert_close(table.weight.grad.to_dense(), twin.weight.grad.to_dense())
+    assert not layers.Classifier.from_module(nn.Linear(4, 5).eval(), grid()).training
+
+
 @on_ranks(2, 4, 8)
 def test_a_linear_s_traffic():
     pg, (m, k, n) = grid(), (64, 48, 80)

@@ -111,6 +111,26 @@ def test_if_nothing_fits_it_says_what_would(ask):
         assert ask(f"{job} {change}")["fits"], change
 
 
+def test_it_suggests_the_fewest_devices_that_fit(ask):
+    job = "--tp 1 --train --tokens 8 --kernels gpu"
+    at_three = ask(f"{job} --devices 3")["smallest"]["peak_bytes"]
+    answer = ask(f"{job} --devices 1 --memory {at_three}")
+    assert "--devices 3" in answer["would_fit"]
+
+
+def test_float16_s_traffic_is_that_of_a_real_step(saved, ask):
+    def run():
+        model, ids = copy.deepcopy(saved[1]).half(), torch.full((1, 64), 5)
+        spectp.init_module(model)
+        with spectp.record_collectives() as records:
+            model(ids, labels=ids).loss.backward()
+        return sum(record.nbytes for record in records)
+
+    job = "--devices 2 --tp 2 --train --tokens 64 --dtype float16 --no-master-weights"
+    (found,) = ask(job)["layouts"]
+    assert spectp.spawn(run, 2, timeout=100)[0] == pytest.approx(found["traffic_bytes"], rel=0.02)
+
+
 def test_offloading_moves_gradients_and_state_to_the_host(ask):
     job = "--tp 1 --devices 1 --kernels gpu --tokens 16"
     (usual,), (offloaded,) = (ask(f"{job} {way}")["layouts"] for way in ("--train", "--offload"))

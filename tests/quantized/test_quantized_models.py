@@ -262,7 +262,7 @@ def test_the_command_line_plans_and_verifies(name, base, capsys):
 @on_ranks(2)
 def test_a_first_format_checkpoint_of_bitsandbytes_layers_opens(format, tmp_path):
     """That format holds the layers' own state dicts."""
-    with mock.patch("spectp.checkpoint.model_state.quantized_weights", lambda _: []):
+    with mock.patch("spectp.checkpoint.flat_state.quantized_weights", lambda _: []):
         checkpoint.save(tmp_path, network(format))
     assert "quantized" not in read_manifest(tmp_path)
     spectp.init_module(model := network(format, seed=1), mode="row")

@@ -220,3 +220,21 @@ def test_stage_3_when_ranks_make_unequal_numbers_of_passes():
             loss(model, part).backward()
         (sum(loss(plain, part) for part in range(2)) / 2).backward()
     assert_same_gradients(model, plain)
+
+
+@on_ranks(2)
+def test_copies_of_copies_each_gather_their_own_weights():
+    torch.manual_seed(0)
+    plain, x = mlp(), torch.randn(3, 6)
+    model, _ = staged(copy.deepcopy(plain), 3)
+    first, second = copy.deepcopy(model), copy.deepcopy(model)
+    models = model, first, second, copy.deepcopy(first)
+    twins = [copy.deepcopy(plain) for _ in models]
+    with torch.no_grad():
+        for scale, (one, twin) in enumerate(zip(models, twins, strict=True), 1):
+            for parameter in (*one.parameters(), *twin.parameters()):
+                parameter.mul_(scale)
+        for _ in range(2):
+            for one, twin in zip(models, twins, strict=True):
+                assert all(map(is_split, one.parameters()))
+                assert_close(one(x), twin(x))

@@ -159,6 +159,7 @@ class Estimator:
         return _Weights(float(stored.max()), float(trained.max()), *largest)
 
     def _measure(self, tensor: int, context: int) -> Footprint:
+        """Traces one step of the first rank, with so many tensor and context ranks."""
         plan = self._plan(tensor)
         pg = ProcessGroup.simulated(Mesh(tensor, 1, plan.depth, context))
         lay_out_on_meta(self.model, plan, pg)
@@ -206,6 +207,7 @@ class Estimator:
         return 2 * largest / tensor + _UNEVEN_LOAD * kept, total * sent * (1 + self.trains)
 
     def _transfers(self, layout: Degrees, routed_bytes: float) -> list[Transfer]:
+        """All that a rank receives in a step: for ZeRO, for the experts, and for the traced ops."""
         tensor, context, _, _, expert = layout
         footprint, (dense, experts) = self.footprint(tensor, context), self._groups(layout)
         found = dense.transfers(self.trains, tensor) + experts.transfers(
@@ -230,6 +232,7 @@ class Estimator:
         return step_seconds(work, self.hardware) + on_host
 
     def estimate(self, layout: Degrees) -> Estimate:
+        """Adds the weights, gradients, optimizer state and buffers to the traced activations."""
         footprint, groups = self.footprint(*layout[:2]), self._groups(layout)
         weights = sum(
             one.whole.stored * one.share(3) if self.offloads else one.weights for one in groups

@@ -56,6 +56,8 @@ class Effort:
 
 
 class Footprint(NamedTuple):
+    """What a traced step has allocated and done."""
+
     # Over time, the bytes of activations, of ordinary gradients, and of experts' gradients.
     moments: list[tuple[int, int, int]]
     effort: Effort
@@ -69,6 +71,8 @@ class Footprint(NamedTuple):
 
 
 class Meter(KnownValues):
+    """A dispatch mode that notes when each block of memory is made and freed."""
+
     def __init__(
         self, model: nn.Module, more: Mapping[nn.Module, int], experts: ExpertLayers
     ) -> None:
@@ -160,6 +164,7 @@ class Meter(KnownValues):
         return footprint
 
     def _footprint(self, turn: float, grads: dict[int, Tensor]) -> Footprint:
+        """Adds the blocks up over time. `turn` is the moment at which forward ended."""
         of_grads = {id(self._alive[_torch.storage_id(g)]): key for key, g in grads.items()}
         # The other layers' gradients arrive only as their activations go.
         last = {b.more: b.made for b in self._blocks if id(b) in of_grads}

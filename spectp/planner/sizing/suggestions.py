@@ -17,18 +17,24 @@ _SWITCHES = (
 
 
 def _on_more_devices(estimator: Estimator, least: Estimate, memory: int) -> Estimate | None:
+    """A layout that fits, found by doubling the data or context ranks. None if none does."""
     for _ in range(_MOST_DOUBLINGS):
         # More data ranks shrink everything but the activations, and need no new trace.
         is_by_data = 2 * least.activations < min(memory, least.peak)
         layout = least.layout._replace(data=2 * least.layout.data, zero_stage=3)
         if not is_by_data:
             layout = least.layout._replace(context=2 * least.layout.context)
-        if (least := estimator.estimate(layout)).peak <= memory:
-            return least
+        fewer, least = least.layout.data, estimator.estimate(layout)
+        if least.peak <= memory:
+            counts = range(fewer + 1, layout.data)  # fewer than twice as many may do
+            usable = (count for count in counts if count * layout.context % layout.expert == 0)
+            between = (estimator.estimate(layout._replace(data=count)) for count in usable)
+            return next((one for one in between if one.peak <= memory), least)
     return None
 
 
 def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int) -> Iterator[str]:
+    """Each option that would make the job fit by itself."""
     if larger := _on_more_devices(estimator, least, memory):
         tensor, context, data, *_ = larger.layout
         yield f"--devices {tensor * context * data}"
@@ -40,10 +46,8 @@ def _one_change(estimator: Estimator, least: Estimate, memory: int, tokens: int)
         offloading.footprint = estimator.footprint  # which needs no second trace
         if offloading.estimate(least.layout).peak <= memory:
             yield "--offload"
-    frozen, trains_all = (
-        least.weights + least.activations,
-        least.optimizer + least.host > least.weights,
-    )
+    frozen = least.weights + least.activations
+    trains_all = least.optimizer + least.host > least.weights
     if trains_all and frozen <= memory:
         yield "--lora 16"
     elif not estimator.packed and frozen - _SAVED_BY_INT4 * least.weights <= memory:

@@ -70,6 +70,7 @@ def _transfer_seconds(one: Transfer, hardware: Hardware) -> float:
 
 
 def step_seconds(work: Work, hardware: Hardware) -> float:
+    """The time for arithmetic and memory traffic, plus that of the transfers not hidden by it."""
     # What travels is copied into a buffer and out of one.
     moved = work.moved + _COPYING * sum(one.nbytes for one in work.transfers)
     memory_speed = hardware.memory_speed * _OF_MEMORY

@@ -24,7 +24,7 @@ _idle: deque[mmap.mmap] = deque(maxlen=3)  # two operands and their result
 
 
 def is_large(shape: Sequence[int], like: Tensor) -> bool:
-    """Would a result of this shape, with `like`'s dtype and device, gain from `empty`?"""
+    """Whether a result of this shape, with `like`'s dtype and device, would gain from `empty`."""
     if not like.is_cpu or _torch.is_traced(like):  # a compiled graph plans its own memory
         return False
     return math.prod(shape) * like.itemsize >= _LEAST_BYTES

@@ -52,6 +52,8 @@ def _in_expert_order(run: Callable[[Tensor], Tensor], rows: Tensor, experts: Ten
 
 @dataclass(frozen=True)
 class Convention:
+    """One way of calling a module of experts. Each subclass names its arguments."""
+
     count: int  # of the experts
 
     def example(self, noise: Callable[..., Tensor], width: int, experts: Sequence[int]) -> Args:

@@ -110,7 +110,7 @@ class _Dispatch(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         call: _Call = ctx.call
-        call.exchange.meet(ExpertStep.DISPATCH_BACKWARD, call.number)
+        call.exchange.wait_for_step(ExpertStep.DISPATCH_BACKWARD, call.number)
         return call.to_tokens(grad).sum(1).div_(call.scale), None
 
 
@@ -160,7 +160,9 @@ class Exchange:
         self._calls = 0
         self._engine.coordinator.add_experts(serial, index, self)
 
-    def meet(self, step: ExpertStep, call: int = 0, rows: _Rows | None = None) -> list[_Rows]:
+    def wait_for_step(
+        self, step: ExpertStep, call: int = 0, rows: _Rows | None = None
+    ) -> list[_Rows]:
         """Returns once all ranks are about to take `step`, with what those who asked have said."""
         request = self._request._replace(in_backward=_torch.in_backward(), step=step, call=call)
         request = request._replace(rows=_ROWS.pack(*rows)) if rows else request
@@ -176,7 +178,7 @@ class Exchange:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         codes = _CODES.index(tokens.dtype), _CODES.index(autocast)
         rows = _Rows(width, *codes, has_gradients and tokens.requires_grad)
-        asked = self.meet(ExpertStep.DISPATCH, rows=rows)
+        asked = self.wait_for_step(ExpertStep.DISPATCH, rows=rows)
         if has_gradients and not rows.needs_gradient and any(one.needs_gradient for one in asked):
             tokens, rows = tokens.detach().requires_grad_(), rows._replace(needs_gradient=True)
         return self._forward(module, tokens, experts, rows)
@@ -191,7 +193,7 @@ class Exchange:
         arrived = _Dispatch.apply(tokens, call)
         results, width = self._compute(module, arrived, route, rows.width)
         call.rows = rows._replace(result_width=width, result_dtype=_CODES.index(results.dtype))
-        self.meet(ExpertStep.COMBINE)
+        self.wait_for_step(ExpertStep.COMBINE)
         with _torch.no_torch_function():
             return _Combine.apply(results, call, tokens.detach(), arrived, *trained), width
 
@@ -210,7 +212,7 @@ class Exchange:
     def begin_backward(self, call: _Call, tokens: Tensor) -> None:
         self._engine.await_end_of_backward()
         rows = call.rows._replace(accumulates=_torch.runs_whole_graph())
-        asked = self.meet(ExpertStep.COMBINE_BACKWARD, call.number, rows)
+        asked = self.wait_for_step(ExpertStep.COMBINE_BACKWARD, call.number, rows)
         if len(asked) < self._pg.mesh.degree(self._pg.mesh.data_axes.reduce):
             Route.recall(call.route, self._shares, call.settings, self._axis)
             call.to_experts(tokens)
@@ -245,7 +247,7 @@ class Exchange:
             with torch.autocast(device.type, enabled=False):
                 results.backward(grad)
         if rows.needs_gradient:
-            self.meet(ExpertStep.DISPATCH_BACKWARD, number)
+            self.wait_for_step(ExpertStep.DISPATCH_BACKWARD, number)
             route.to_tokens(torch.zeros_like(arrived) if arrived.grad is None else arrived.grad)
 
 

@@ -47,7 +47,9 @@ class Experts(NamedTuple):
     weights: list[Tensor]  # those with a slice for each expert
 
 
-class _Verdict(NamedTuple):
+class _Candidate(NamedTuple):
+    """A guess at how a module is called, and at which of its weights are split by experts."""
+
     convention: Convention
     width: int
     names: list[str]
@@ -93,17 +95,17 @@ def _as_rank(module: nn.Module, names: Sequence[str], shares: Cut, rank: int) ->
         for name in names:
             path, _, key = name.rpartition(".")
             table = _torch.tensor_tables(module.get_submodule(path))[0]
-            shard, table[key] = (
-                table[key][own.start : own.stop],
-                nn.Parameter(torch.empty(0), False),
-            )
+            shard = table[key][own.start : own.stop]
+            table[key] = nn.Parameter(torch.empty(0), False)
             install(table[key], shard, pg, WHOLE.by_experts(shares), None)
         yield own
 
 
-def _is_same_on_ranks(module: nn.Module, verdict: _Verdict, noise: Any, is_wrapper: bool) -> bool:
+def _is_same_on_ranks(
+    module: nn.Module, candidate: _Candidate, noise: Any, is_wrapper: bool
+) -> bool:
     """A wrapper may compute with all experts' weights, so it is never run on more than a rank's."""
-    convention, width, names = verdict
+    convention, width, names = candidate
     shares = Cut.even(convention.count, max(2, -(-convention.count // 2)))
     ranks = [0] if is_wrapper else [0, shares.parts - 1]
     tried = [expert for rank in ranks for expert in own_experts.own_range(shares, rank)]
@@ -128,15 +130,15 @@ def _is_same_on_ranks(module: nn.Module, verdict: _Verdict, noise: Any, is_wrapp
     return bool((found[compared] - wanted).abs().max() < 1e-3 * wanted.abs().max())
 
 
-def _first_that_holds(
-    module: nn.Module, verdicts: Sequence[_Verdict], is_wrapper: bool
-) -> _Verdict | None:
+def _first_passing(
+    module: nn.Module, candidates: Sequence[_Candidate], is_wrapper: bool
+) -> _Candidate | None:
     noise = partial(_noise, torch.Generator().manual_seed(0))
     with torch.device("cpu"), _with_placeholders(module, noise):
-        for verdict in verdicts:
+        for candidate in candidates:
             with suppress(Exception):  # the module's own, for arguments that it cannot take
-                if _is_same_on_ranks(module, verdict, noise, is_wrapper):
-                    return verdict
+                if _is_same_on_ranks(module, candidate, noise, is_wrapper):
+                    return candidate
     return None
 
 
@@ -148,7 +150,8 @@ def _stacks(module: nn.Module) -> list[Tensor]:
     return [p for p in own if p.ndim == 3 and min(p.shape) > 1 and p.is_floating_point()]
 
 
-def _try_out(module: nn.Module) -> _Verdict | None:
+def _try_out(module: nn.Module) -> _Candidate | None:
+    """The first candidate under which `module` gives the same result on expert ranks, if any."""
     stacks = _stacks(module)
     count, widths = len(stacks[0]), dict.fromkeys(n for p in stacks for n in p.shape[:0:-1])
     alike = {name: p for name, p in module.named_parameters() if p.shape[:1] == (count,)}
@@ -156,20 +159,20 @@ def _try_out(module: nn.Module) -> _Verdict | None:
     choices = dict.fromkeys(
         tuple(n for n, p in alike.items() if p.ndim > least) for least in (1, 2)
     )
-    verdicts = [
-        _Verdict(convention, width, list(names))
+    candidates = [
+        _Candidate(convention, width, list(names))
         for names in choices
         for convention in conventions(count)
         for width in widths
     ]
-    return _first_that_holds(module, verdicts, is_wrapper=False)
+    return _first_passing(module, candidates, is_wrapper=False)
 
 
 def _wraps(wrapper: nn.Module, convention: Convention, width: int, weights: set[int]) -> bool:
     names = [name for name, parameter in wrapper.named_parameters() if id(parameter) in weights]
     is_callable = type(wrapper).forward is not nn.Module.forward
-    verdicts = [_Verdict(convention, width, names)]
-    return is_callable and _first_that_holds(wrapper, verdicts, is_wrapper=True) is not None
+    candidates = [_Candidate(convention, width, names)]
+    return is_callable and _first_passing(wrapper, candidates, is_wrapper=True) is not None
 
 
 def is_wrapper_of_experts(
@@ -188,17 +191,17 @@ def find_experts(model: nn.Module) -> list[Experts]:
     whole = {one.name for one in quantized if one.format is None}
     whole |= {name for name, parameter in real.items() if is_tied_by_memory(parameter)}
     parents = {child: parent for parent in model.modules() for child in parent.children()}
-    found, verdicts, wrappers = list[Experts](), dict[object, Any](), dict[object, bool]()
+    found, candidates, wrappers = list[Experts](), dict[object, Any](), dict[object, bool]()
     with as_floats(model, quantized):
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         for module in filter(_stacks, model.modules()):
             if any(module in one.modules[-1].modules() for one in found[-1:]):
                 continue
-            if (build := build_of(module)) not in verdicts:
-                verdicts[build] = _try_out(module)
-            if verdicts[build] is None:
+            if (build := build_of(module)) not in candidates:
+                candidates[build] = _try_out(module)
+            if candidates[build] is None:
                 continue
-            convention, width, own = verdicts[build]
+            convention, width, own = candidates[build]
             weights, modules = [id(module.get_parameter(name)) for name in own], [module]
             if whole.intersection(names[weight] for weight in weights):
                 continue

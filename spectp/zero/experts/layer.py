@@ -7,7 +7,6 @@ that it computes on are not those that it is called with.
 import copy
 import inspect
 import weakref
-import zlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from spectp import _torch
+from spectp.comm.agreement import serial_of_copy
 from spectp.comm.process_group import ProcessGroup
 from spectp.errors import warn_once
 from spectp.planner.exploring import build_of
@@ -48,12 +48,8 @@ class _Layer:
         shares: Cut,
     ) -> None:
         self.pg, self.convention, self.width, self.shares = pg, convention, width, shares
-        self._holder, self._serial, self._index, self._copies = (
-            weakref.ref(holder),
-            serial,
-            index,
-            0,
-        )
+        self._holder, self._copies = weakref.ref(holder), 0
+        self._serial, self._index = serial, index
         entry = weakref.WeakMethod(self._entry)
         self._exchange = Exchange(pg, serial, index, convention, shares, lambda: entry()())  # type: ignore[misc]
         self.tried: dict[object, bool] = {}  # whether each build of wrapper has passed its trial
@@ -66,7 +62,7 @@ class _Layer:
     def copy_for(self, module: nn.Module, memo: dict[int, Any]) -> "_Layer":
         if id(self) not in memo:
             self._copies += 1
-            serial = zlib.crc32(bytes(self._copies), self._serial)
+            serial = serial_of_copy(self._serial, self._copies)
             rest = self._index, self.convention, self.width, self.shares
             memo[id(self)] = _Layer(memo.get(id(self._holder()), module), self.pg, serial, *rest)
         return memo[id(self)]

@@ -15,7 +15,7 @@ from spectp.quantized.formats import Parts
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original$")
 
 
-class ModelState(NamedTuple):
+class FlatState(NamedTuple):
     values: dict[str, Any]
     encodings: dict[str, str]  # of the quantised weights
     parts: list[Tensor]  # among the values
@@ -26,9 +26,10 @@ def leaves(name: str, tensor: Tensor) -> dict[str, Tensor]:
     return {key: one for found in inner for key, one in found.items()} or {name: tensor}
 
 
-def model_state(model: nn.Module) -> ModelState:
+def flat_state(model: nn.Module) -> FlatState:
+    """`model`'s state dict, in which each quantised weight has given way to its parts."""
     found = list(quantized_weights(model))
-    state = ModelState(model.state_dict(keep_vars=True), {}, [])
+    state = FlatState(model.state_dict(keep_vars=True), {}, [])
     first: dict[int, dict[str, Tensor]] = {}  # so that ties stay ties
     for one in found:
         parts = first.setdefault(id(one.weight), one.parts)
@@ -53,7 +54,7 @@ def _refuse(name: str, theirs: object, ours: object) -> NoReturn:
 
 
 def match_encodings(
-    model: nn.Module, state: ModelState, saved: dict[str, str], names: Container[str]
+    model: nn.Module, state: FlatState, saved: dict[str, str], names: Container[str]
 ) -> dict[str, Callable[[Tensor], Tensor]]:
     """Raises unless the encodings fit. Returns the conversion of each part that needs one."""
     formats = {one.name: one.format for one in quantized_weights(model)}
