@@ -166,7 +166,7 @@ def _steps() -> list[_Step]:
 
 @_torch.hidden_from_compiler
 def _begin(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    """torch's hook before any optimizer's step. It leaves other libraries' optimizers alone."""
+    """torch's hook before any optimizer's step. It does nothing if no parameter is ours."""
     parameters = parameters_of(optimizer)
     managed = next(filter(None, map(Engine.state_of, parameters)), None)
     if (pg := managed.pg if managed else group_of_tensors(parameters)) is None:
