@@ -84,10 +84,8 @@ class Reader:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        with (
-            as_checkpoint_error("read", self.folder / name),
-            open(self.folder / name, "rb") as file,
-        ):
+        path = self.folder / name
+        with as_checkpoint_error("read", path), open(path, "rb") as file:
             yield file
 
     def _matches(self, file: BinaryIO, start: int, length: int, expected: int) -> bool:

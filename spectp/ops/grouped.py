@@ -35,9 +35,8 @@ def _multiply(x: Tensor, weights: Tensor, offs: Tensor, *_: object, **kwargs: An
     inner, outer = _padding(x, *weights.shape[1:])
     if not inner and not outer:
         return _torch.grouped_mm(x.contiguous(), weights, offs, **kwargs)
-    if not is_host_readable(
-        x
-    ):  # Splitting the rows at `offs` would make the host wait for the device.
+    if not is_host_readable(x):
+        # Splitting the rows at `offs` would make the host wait for the device.
         padded = F.pad(x, (0, inner)), F.pad(weights, (0, outer, 0, inner))
         return _torch.grouped_mm(*padded, offs, **kwargs)[:, : weights.shape[-1]]
     *groups, unused = x.tensor_split(offs.tolist())

@@ -70,7 +70,10 @@ def share_all(axis: Axis, modules: Iterable[nn.Module] = ()) -> None:
 
 
 def share_for_one_pass(axis: Axis) -> Callable[[], None]:
-    """Shares those streams until the result is called. One that was equal already just goes on."""
+    """Shares Python's and NumPy's generators until the result is called.
+
+    A generator that was already equal on the ranks is not set back.
+    """
     generators = of_python_and_numpy()
     own = [(one, states([one]), fingerprint([one])) for one in generators]
     share(axis, generators)

@@ -102,6 +102,7 @@ class _Step:
         optimizer_steps.leave(self.call)
         whole_matrices.forget()
         self._has_written = self.has_written()
+        # Before a closure, the optimizer has often written nothing yet.
         if is_last or self._has_written:
             before = self._random_state
             has_drawn = before is not None and not before.equal(_random_state(self.parameters[0]))

@@ -29,6 +29,7 @@ from spectp.spec.cut import Cut
 from spectp.spec.layout import WHOLE, Layout
 from spectp.spec.mesh import EP, TP
 from spectp.tensor import own_experts
+from spectp.tensor.autocast import is_autocasting, without_autocast
 from spectp.tensor.bare_shards import from_shard, to_shard
 from spectp.tensor.boundaries import full_tensor
 from spectp.tensor.wrapper import layout_of
@@ -175,7 +176,7 @@ class Exchange:
         Returns its features of the (tokens, k, result width) results, and that width.
         """
         device, has_gradients = tokens.device.type, torch.is_grad_enabled()
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        autocast = torch.get_autocast_dtype(device) if is_autocasting(tokens) else None
         codes = _CODES.index(tokens.dtype), _CODES.index(autocast)
         rows = _Rows(width, *codes, has_gradients and tokens.requires_grad)
         asked = self.wait_for_step(ExpertStep.DISPATCH, rows=rows)
@@ -244,7 +245,7 @@ class Exchange:
             arrived.requires_grad_(rows.needs_gradient)
             results = self._compute(module, arrived, route, rows.width)[0]
         if results.requires_grad:
-            with torch.autocast(device.type, enabled=False):
+            with without_autocast(grad):
                 results.backward(grad)
         if rows.needs_gradient:
             self.wait_for_step(ExpertStep.DISPATCH_BACKWARD, number)
